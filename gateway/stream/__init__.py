@@ -1,0 +1,8 @@
+"""One generation's state: token ids go in, text and a true ending come out. No I/O."""
+
+from gateway.request import Rules
+from gateway.stream.events import Finish, Next, Step, StopOverrun, Token
+from gateway.stream.stream import Stream
+from gateway.tokenizer import Tokenizer
+
+__all__ = ["Finish", "Next", "Rules", "Step", "StopOverrun", "Stream", "Token", "Tokenizer"]

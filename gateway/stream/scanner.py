@@ -1,0 +1,66 @@
+"""Finds patterns in a sequence that comes in pieces, and knows how much of it is undecided.
+
+It is an Aho-Corasick automaton, so a symbol costs the same however many patterns there are. Its
+states are made when first reached: most requests never leave the first few.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
+
+Pattern = TypeVar("Pattern", bytes, tuple[int, ...])
+
+
+class _State(Generic[Pattern]):
+    """The last `depth` symbols are the first of each of `patterns`."""
+
+    __slots__ = ("children", "depth", "fallback", "match", "onward", "undecided")
+
+    def __init__(
+        self, patterns: Iterable[Pattern], depth: int, fallback: "_State[Pattern] | None"
+    ) -> None:
+        self.depth = depth
+        self.fallback: _State[Pattern] | None = fallback  # The next shorter partial match.
+        self.children: dict[int, _State[Pattern]] = {}
+        self.onward: dict[int, list[Pattern]] = defaultdict(list)
+        self.match: Pattern | None = fallback.match if fallback else None
+        for pattern in patterns:
+            if len(pattern) > depth:
+                self.onward[pattern[depth]].append(pattern)
+            elif pattern:
+                self.match = pattern
+        self.undecided: int = depth if self.onward or not fallback else fallback.undecided
+
+
+class Scanner(Generic[Pattern]):
+    """Scans bytes or token ids. It ends nothing: what a match means is up to the caller."""
+
+    def __init__(self, patterns: Iterable[Pattern]) -> None:
+        self._root: _State[Pattern] = _State(patterns, 0, None)
+        self._state: _State[Pattern] = self._root
+
+    @property
+    def undecided(self) -> int:
+        """How many of the last symbols could still become a match."""
+        return self._state.undecided
+
+    def feed(self, symbols: Sequence[int]) -> list[tuple[int, Pattern]]:
+        """Each place in `symbols` where a match ends, in order, with the longest one there."""
+        root, state, matches = self._root, self._state, []
+        for end, symbol in enumerate(symbols, 1):
+            if state is not root or symbol in root.onward:
+                state = self._after(state, symbol)
+                if state.match is not None:
+                    matches.append((end, state.match))
+        self._state = state
+        return matches
+
+    def _after(self, state: _State[Pattern] | None, symbol: int) -> _State[Pattern]:
+        while state and symbol not in state.onward:
+            state = state.fallback
+        if state is None:
+            return self._root
+        if symbol not in state.children:
+            fallback = self._after(state.fallback, symbol)
+            state.children[symbol] = _State(state.onward[symbol], state.depth + 1, fallback)
+        return state.children[symbol]

@@ -1,0 +1,70 @@
+"""One stream's stops: where they match, on text and on ids, and which the backend may be told."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gateway.request import Ids, Rules
+from gateway.stream.events import Stop
+from gateway.stream.scanner import Scanner
+from gateway.tokenizer import Tokenizer
+
+
+class Match(NamedTuple):
+    """Offsets count the bytes generated."""
+
+    start: int
+    end: int
+    stop: Stop
+
+
+class Stops:
+    def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
+        strings = {text.encode(): text for text in rules.stop if text}
+        self._named: dict[bytes | Ids, Stop] = {}
+        self._named.update(strings.items())
+        id_stops = [tuple(ids) for ids in rules.stop_token_sequences if ids]
+        self._named.update((ids, ids) for ids in id_stops)
+        spellings = []
+        for data, text in strings.items():
+            ids = tuple(tokenizer.encode(text))
+            if not tokenizer.special_ids.isdisjoint(ids):
+                id_stops.append(ids)  # Special tokens may add no text to match on.
+                self._named[ids] = text
+            elif b"".join(map(tokenizer.piece, ids)).endswith(data):
+                spellings.append(ids)
+        # Wherever one of these sequences occurs in the generated ids, a stop matches.
+        self.sequences = id_stops + spellings
+        self._in_text = Scanner(strings)
+        self._in_ids = Scanner(id_stops)
+        self._token_starts: list[int] = []
+        self.size = 0
+
+    def advance(self, token_id: int, piece: bytes) -> Match | None:
+        """Of the matches that this token completes, the first to end; of those, the longest."""
+        before = self.size
+        self.size += len(piece)
+        self._token_starts.append(before)
+        in_text, in_ids = self._in_text.feed(piece), self._in_ids.feed((token_id,))
+        if not (in_text or in_ids):
+            return None
+        matches = [Match(before + n - len(s), before + n, self._named[s]) for n, s in in_text]
+        matches += [
+            Match(self._token_starts[-len(s)], self.size, self._named[s]) for _, s in in_ids
+        ]
+        return min(matches, key=lambda match: (match.end, match.start))
+
+    def undecided_bytes(self) -> int:
+        """How many of the last bytes could still become a match."""
+        tokens = self._in_ids.undecided
+        return max(
+            self._in_text.undecided, self.size - self._token_starts[-tokens] if tokens else 0
+        )
+
+
+def could_start_in(prompt_ids: Sequence[int], sequence: Ids) -> bool:
+    """Whether a backend, which matches over prompt and output alike, could find it astride them."""
+    tail = tuple(prompt_ids[-len(sequence) :])
+    return any(
+        sequence[n - 1] == tail[-1] and sequence[:n] == tail[-n:]
+        for n in range(1, min(len(sequence), len(tail) + 1))
+    )

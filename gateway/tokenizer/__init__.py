@@ -1,0 +1,3 @@
+from gateway.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["Tokenizer"]

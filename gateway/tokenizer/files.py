@@ -1,0 +1,59 @@
+"""A model's files, from a local folder or the Hugging Face Hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from gateway.errors import SetupError
+
+HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+TOKENIZER_FILES = [
+    "tokenizer*",
+    "config.json",
+    "generation_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "spiece.model",
+]
+
+
+def model_folder(name_or_dir: str, files: list[str]) -> Path:
+    """The folder itself, or the cache's folder for a hub name, with `files` downloaded."""
+    folder = Path(name_or_dir).expanduser()
+    if folder.is_dir():
+        return folder.absolute()
+    if folder.is_file():
+        raise SetupError(f"{name_or_dir!r} is a file; give the folder that holds it.")
+    if not HUB_NAME.fullmatch(name_or_dir):
+        raise SetupError(f"There is no folder {name_or_dir!r}.")
+
+    from huggingface_hub import snapshot_download  # Slow to import, and a folder needs none of it.
+
+    try:
+        return Path(snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns="*/*"))
+    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+        raise SetupError(
+            f"{name_or_dir!r} is not a folder, and Hugging Face did not give it "
+            f"({first_line(error)}): check the name, and set HF_TOKEN if the model is gated."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {path} as JSON: {first_line(error)}.") from error
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__

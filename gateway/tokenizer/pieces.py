@@ -1,0 +1,56 @@
+"""The bytes of every token id.
+
+The tokenizer's own streaming decoder can leak prompt text, fail on half a character and take
+quadratic time. A table does none of that, but must be proved against the tokenizer.
+"""
+
+import re
+
+import tokenizers
+
+from gateway.errors import SetupError
+
+# Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
+PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+UNPRINTABLE = sorted(set(range(256)) - set(PRINTABLE))
+BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + n): b for n, b in enumerate(UNPRINTABLE)}
+FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def piece_table(tokenizer: tokenizers.Tokenizer, special: dict[int, str]) -> list[bytes]:
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
+    byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġ"]) == "a "
+    spell = _byte_level_piece if byte_level else _sentencepiece_piece
+    table = [b""] * (max(vocabulary.values()) + 1)
+    for token, token_id in vocabulary.items():
+        table[token_id] = spell(token)
+    for token_id, text in special.items():
+        table[token_id] = text.encode()
+    _prove(table, tokenizer, sorted(set(vocabulary.values()) - special.keys()))
+    return table
+
+
+def _byte_level_piece(token: str) -> bytes:
+    try:
+        return bytes([BYTE_OF[character] for character in token])
+    except KeyError:  # An added token, written as plain text.
+        return token.encode()
+
+
+def _sentencepiece_piece(token: str) -> bytes:
+    if byte := FALLBACK_BYTE.fullmatch(token):
+        return bytes.fromhex(byte[1])
+    return token.replace("▁", " ").encode()
+
+
+def _prove(table: list[bytes], tokenizer: tokenizers.Tokenizer, ids: list[int]) -> None:
+    # Decoders drop the space that starts a text, so each id is decoded after an anchor.
+    anchor = next((i for i in ids if len(table[i]) > 1 and table[i].isalpha()), ids[0])
+    lead = tokenizer.decode([anchor])
+    for token_id, text in zip(ids, tokenizer.decode_batch([[anchor, i] for i in ids]), strict=True):
+        if text != lead + table[token_id].decode(errors="replace"):
+            raise SetupError(
+                "This tokenizer cannot be streamed, because its text is not its tokens' bytes "
+                f"joined (id {token_id} decodes as {text.removeprefix(lead)!r}): "
+                "use a byte-level BPE or a SentencePiece tokenizer."
+            )

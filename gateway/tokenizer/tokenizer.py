@@ -1,0 +1,113 @@
+from collections.abc import Iterable
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import tokenizers
+
+from gateway.errors import SetupError
+from gateway.tokenizer.encoders import load_encoders
+from gateway.tokenizer.files import TOKENIZER_FILES, model_folder, read_json_if_present
+from gateway.tokenizer.pieces import piece_table
+
+T = TypeVar("T")
+
+SLICE_CHARS = 16_384
+# Cutting a text changes only the tokens near the cut, and adds far fewer than this.
+TOKENS_ADDED_BY_A_CUT = 16
+
+
+class Tokenizer:
+    """A model's tokenizer, as streams need it. It is shared, and safe on any thread."""
+
+    @classmethod
+    def load(cls, name_or_dir: str | PathLike[str], *, eos_token_ids: Iterable[int] = ()) -> Self:
+        """`eos_token_ids` replaces the end ids of `generation_config.json`."""
+        return cls(model_folder(fspath(name_or_dir), TOKENIZER_FILES), list(eos_token_ids))
+
+    def __init__(self, folder: Path, eos_token_ids: list[int]) -> None:
+        self.folder = folder
+        self._start, self._mid_text = load_encoders(folder)
+        added = self._start.get_added_tokens_decoder()
+        special = {token_id: token.content for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(special)
+        self._pieces = piece_table(self._start, special)
+        self.vocab_size = len(self._pieces)
+
+        config = read_json_if_present(folder / "special_tokens_map.json")
+        config |= read_json_if_present(folder / "tokenizer_config.json")
+        self._bos_id = self._id_named(config.get("bos_token"))
+        # Some models, DeepSeek's among them, ask for a BOS in this file alone.
+        self._always_adds_bos = bool(config.get("add_bos_token"))
+
+        eos_id = self._id_named(config.get("eos_token"))
+        end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
+        if strays := [i for i in end_ids if not 0 <= i < self.vocab_size]:
+            raise SetupError(f"End id {strays[0]} is outside the vocabulary of {self.vocab_size}.")
+        # The tokenizer's own EOS comes first.
+        self.end_ids = tuple(dict.fromkeys(end_ids))
+
+    def piece(self, token_id: int) -> bytes:
+        """A token's bytes; none for an id that the tokenizer lacks, as in a padded vocabulary."""
+        return self._pieces[token_id] if 0 <= token_id < self.vocab_size else b""
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of `text` as in mid-text: no BOS, and no dummy space before it."""
+        return _ids(self._mid_text, text, add_special_tokens=False)
+
+    def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
+        ids = _ids(self._start, text, add_special_tokens)
+        return self._with_one_bos(ids) if add_special_tokens else ids
+
+    def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
+        """The ids of `encode_prompt`, each with the span of characters that it came from."""
+        [encoding] = self._start.encode_batch([text], add_special_tokens=add_special_tokens)
+        ids = self._with_one_bos(encoding.ids) if add_special_tokens else encoding.ids
+        spans = [(0, 0), *encoding.offsets]
+        return list(zip(ids, spans[len(spans) - len(ids) :], strict=True))
+
+    def tail_over(self, text: str, tokens: int) -> str | None:
+        """An end of `text` with more than `tokens` tokens, if one is found short of the whole.
+
+        It costs what `tokens` tokens cost, however long the text: 4 MB would take seconds.
+        """
+        counted = 0
+        for start in range(len(text) - SLICE_CHARS, 0, -SLICE_CHARS):
+            counted += len(self.encode(text[start : start + SLICE_CHARS])) - TOKENS_ADDED_BY_A_CUT
+            if counted > tokens:
+                return text[start:]
+        return None
+
+    def last_tokens(self, tokens: list[T], first_id: int, count: int) -> list[T]:
+        """The end of a prompt, `count` tokens in all. A BOS stays: models go astray without it."""
+        if len(tokens) > count > 1 and first_id == self._bos_id:
+            return [tokens[0], *tokens[1 - count :]]
+        return tokens[-count:]
+
+    def _with_one_bos(self, ids: list[int]) -> list[int]:
+        bos = self._bos_id
+        if bos is not None and self._always_adds_bos and ids[:1] != [bos]:
+            return [bos, *ids]
+        return ids[1:] if ids[:2] == [bos, bos] else ids
+
+    def _id_named(self, token: Any) -> int | None:
+        content = token.get("content") if isinstance(token, dict) else token
+        return self._start.token_to_id(content) if isinstance(content, str) else None
+
+
+def _ids(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    # Unlike `encode`, the batch form lets go of the GIL, so other streams go on meanwhile.
+    [encoding] = encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    ids: list[int] = encoding.ids
+    return ids
+
+
+def _model_end_ids(folder: Path) -> list[int]:
+    for file in ("generation_config.json", "config.json"):
+        match read_json_if_present(folder / file).get("eos_token_id"):
+            case int(end_id):
+                return [end_id]
+            case list(end_ids):
+                return end_ids
+    return []
