@@ -1,0 +1,1 @@
+"""`/generate` and its kin: a superset of Hugging Face's Text Generation Inference (TGI)."""

@@ -1,0 +1,139 @@
+"""One call of `/generate`: from its body to generations, and from their tokens to its reply."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from starlette.responses import Response
+
+from gateway.api.encoding import event, json_response
+from gateway.api.errors import Error, error_body, error_response
+from gateway.api.reply import Result
+from gateway.api.tgi import shapes
+from gateway.api.tgi.parameters import Parameters, read_parameters
+from gateway.api.validation import MAX_GENERATIONS
+from gateway.errors import GatewayError, InvalidRequest, UnknownModel
+from gateway.generation.batch import Update
+from gateway.generation.generation import Generation
+from gateway.generation.model import Model
+from gateway.stream import Finish, StopOverrun, Token
+
+
+class Member:
+    """One request of a call. `position` is its place in `requests`, if it came in that."""
+
+    def __init__(
+        self, model: Model, parameters: Parameters, position: int | None, streamed: bool
+    ) -> None:
+        self.request = parameters.to_request(model, streamed=streamed)
+        self._position = position
+        self._prefix = model.text_of(parameters.inputs) if parameters.return_full_text else ""
+        self._sent = 0
+
+    def events(self, update: Update) -> bytes:
+        events: list[shapes.Event] = [
+            {"index": index, "token": _token(token), "generated_text": None, "details": None}
+            for index, token in enumerate(update.tokens, self._sent + 1)
+        ]
+        self._sent += len(events)
+        errors = [error_body(update.ending)] if isinstance(update.ending, GatewayError) else []
+        if isinstance(update.ending, Finish):
+            events[-1]["generated_text"] = self._prefix + update.ending.text
+            events[-1]["details"] = self._details(update.ending, [])
+        contents: list[shapes.Event | Error] = [*events, *errors]
+        if self._position is not None:
+            for content in contents:
+                content["request"] = self._position
+        return b"".join(map(event, contents))
+
+    def result(self, result: Result) -> shapes.Generated | Error:
+        tokens, ending = result
+        if isinstance(ending, Finish):
+            details = self._details(ending, tokens if self.request.logprobs else [])
+            return {"generated_text": self._prefix + ending.text, "details": details}
+        body = error_body(ending)
+        if isinstance(ending, StopOverrun):
+            body["generated_text"] = self._prefix + ending.finish.text
+        return body
+
+    def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
+        stop, sampling = finish.matched_stop, self.request.sampling
+        return {
+            "finish_reason": finish.reason,
+            "matched_stop": list(stop) if isinstance(stop, tuple) else stop,
+            "generated_tokens": finish.generated_tokens,
+            "input_length": len(self.request.prompt_ids),
+            "seed": sampling.seed if sampling else None,
+            "prefill": [],
+            "tokens": list(map(_token, tokens)),
+        }
+
+
+class GenerateCall:
+    def __init__(
+        self, model: Model, body: dict[str, Any], *, always_stream: bool, in_list: bool
+    ) -> None:
+        self._in_list = in_list
+        requests = body.pop("requests", None)
+        self._is_batch = requests is not None
+        if requests is None:
+            parameters = read_parameters(body)
+            self.stream = always_stream or parameters.stream
+            self._members = [Member(model, parameters, None, self.stream)]
+        else:
+            self._members = self._read_batch(model, requests, body, always_stream)
+        self.generations: Sequence[Generation] = [
+            Generation(model, member.request) for member in self._members
+        ]
+
+    def _read_batch(
+        self, model: Model, requests: Any, shared: dict[str, Any], always_stream: bool
+    ) -> list[Member]:
+        if not (isinstance(requests, list) and 1 <= len(requests) <= MAX_GENERATIONS):
+            raise InvalidRequest(f"requests must be a list of 1 to {MAX_GENERATIONS} objects.")
+        self.stream = read_parameters({"inputs": ""}, shared).stream or always_stream
+        # Every member is read before any is tokenized, so that a mistake is refused quickly.
+        parameters = []
+        for position, member in enumerate(requests):
+            with _blame(position):
+                if not isinstance(member, dict):
+                    raise InvalidRequest('Give an object, such as {"inputs": "Hello"}.')
+                parameters.append(read_parameters(member, shared))
+                if parameters[-1].stream and not self.stream:
+                    raise InvalidRequest("stream is for the whole call. Put it beside requests.")
+        members = []
+        for position, member_parameters in enumerate(parameters):
+            with _blame(position):
+                members.append(Member(model, member_parameters, position, self.stream))
+        return members
+
+    def early_error(self, first: Update) -> Response | None:
+        if isinstance(first.ending, GatewayError) and not (first.tokens or self._is_batch):
+            return error_response(first.ending)
+        return None
+
+    def events(self, update: Update) -> bytes:
+        return self._members[update.position].events(update)
+
+    def response(self, results: list[Result]) -> Response:
+        bodies = [
+            member.result(result) for member, result in zip(self._members, results, strict=True)
+        ]
+        if self._is_batch:
+            batch: shapes.Results = {"results": bodies}
+            return json_response([batch] if self._in_list else batch)
+        if isinstance(ending := results[0].ending, GatewayError):
+            return error_response(ending, bodies[0])
+        return json_response(bodies if self._in_list else bodies[0])
+
+
+@contextmanager
+def _blame(position: int) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, UnknownModel) as error:
+        raise type(error)(f"requests[{position}]: {error}") from error
+
+
+def _token(token: Token) -> shapes.Token:
+    return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

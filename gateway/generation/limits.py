@@ -1,0 +1,88 @@
+"""How many tokens fit. The engine shortens an output without a word, so the gateway must know."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from gateway.errors import InvalidRequest, SetupError
+from gateway.settings import Settings
+from gateway.tokenizer.files import read_json, read_json_if_present
+
+DEFAULT_NEW_TOKENS = 1024
+INT32_MAX = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_total_tokens: int | None
+    max_input_tokens: int | None
+
+    @classmethod
+    def load(cls, settings: Settings, model_folder: Path) -> Self:
+        built_total, built_input = None, None
+        if settings.engine_config:
+            built_total, built_input = _engine_limits(settings.engine_config)
+        total = settings.max_total_tokens or built_total or _context_size(model_folder)
+        inputs = [settings.max_input_tokens or built_input, total and total - 1]
+        return cls(total, min((limit for limit in inputs if limit is not None), default=None))
+
+    def prompt_too_long(self, tokens: int | None = None) -> InvalidRequest:
+        counted = "is longer" if tokens is None else f"has {tokens}"
+        context = f" (its context is {self.max_total_tokens})" if self.max_total_tokens else ""
+        return InvalidRequest(
+            f"The prompt is too long: this model takes {self.max_input_tokens} input tokens"
+            f"{context}, and the prompt {counted}. Shorten it, or set truncate."
+        )
+
+    def check_prompt(self, tokens: int) -> None:
+        if self.max_input_tokens is not None and tokens > self.max_input_tokens:
+            raise self.prompt_too_long(tokens)
+
+    def new_tokens(self, prompt_tokens: int, asked: int | None) -> int:
+        """The limit for a generation: the one asked for, if it fits."""
+        room = self.max_total_tokens - prompt_tokens if self.max_total_tokens else INT32_MAX
+        if asked is not None and asked > room:
+            raise InvalidRequest(
+                f"The prompt's {prompt_tokens} tokens and max_new_tokens of {asked} do not fit in "
+                f"this model's {self.max_total_tokens}. Ask for {room} at most."
+            )
+        return asked or min(DEFAULT_NEW_TOKENS, room)
+
+
+def _engine_limits(path: Path) -> tuple[int, int | None]:
+    file = path / "config.json" if path.is_dir() else path
+    config = read_json(file)
+    build = _section(config, "build_config") or _section(config, "builder_config")
+    max_input, max_output = _count(build, "max_input_len"), _count(build, "max_output_len")
+    total = _count(build, "max_seq_len") or (max_input and max_output and max_input + max_output)
+    if not total:
+        raise SetupError(
+            f"{file} has no build_config.max_seq_len: give the config.json that trtllm-build "
+            "wrote beside the engine."
+        )
+    plugins = _section(build, "plugin_config")
+    packed = plugins.get("context_fmha") and plugins.get("remove_input_padding")
+    if packed and "max_seq_len" in build:
+        # The runtime then ignores max_input_len, which is usually left at 1024. Its own bound
+        # depends on chunked context, a setting of Triton's, and it reports a prompt over that.
+        return total, None
+    return total, max_input
+
+
+def _context_size(folder: Path) -> int | None:
+    config = read_json_if_present(folder / "config.json")
+    config |= _section(config, "text_config")
+    return (
+        _count(config, "max_position_embeddings")
+        or _count(config, "n_positions")
+        or _count(read_json_if_present(folder / "tokenizer_config.json"), "model_max_length")
+    )
+
+
+def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    return section if isinstance(section := config.get(key), dict) else {}
+
+
+def _count(config: dict[str, Any], key: str) -> int | None:
+    # Tokenizers write 1e30 for "no limit".
+    return value if isinstance(value := config.get(key), int) and 0 < value <= INT32_MAX else None

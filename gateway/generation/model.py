@@ -1,0 +1,76 @@
+"""A model as the gateway serves it: names, tokenizer, limits and Triton."""
+
+import logging
+from collections.abc import Iterable
+from os.path import normpath
+from pathlib import Path
+
+from gateway.errors import InvalidRequest, UnknownModel
+from gateway.generation.limits import Limits
+from gateway.request import Ids
+from gateway.settings import Settings
+from gateway.tokenizer import Tokenizer
+from gateway.triton.replica import Replica
+
+log = logging.getLogger(__name__)
+
+
+class Model:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
+        self.limits = Limits.load(settings, self.tokenizer.folder)
+        self.replica = Replica(settings.triton[0], settings.model)
+        folder = Path(settings.tokenizer).expanduser()
+        own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
+        self.names = settings.served_name or [own_name]
+        if not (
+            settings.eos_token_ids or (self.tokenizer.folder / "generation_config.json").exists()
+        ):
+            log.warning(
+                "The tokenizer has no generation_config.json, so the end ids are %s: if the model "
+                "has others, give them with --eos-token-ids.",
+                list(self.tokenizer.end_ids),
+            )
+
+    def check_name(self, name: str | None) -> None:
+        if name is not None and name not in (*self.names, self.settings.model):
+            raise UnknownModel(f"There is no model {name[:100]!r}. Use {self.names[0]!r}.")
+
+    def check_ids(self, ids: Iterable[int], where: str) -> None:
+        """The engine does not check them, and a stray one can fail every request on it."""
+        size = self.tokenizer.vocab_size
+        if (stray := next((i for i in ids if not 0 <= i < size), None)) is not None:
+            raise InvalidRequest(
+                f"{where} has the id {stray}, outside the vocabulary (0 to {size - 1})."
+            )
+
+    def prompt_ids(
+        self, prompt: str | list[int], *, add_special_tokens: bool, truncate: int | None
+    ) -> Ids:
+        if isinstance(prompt, str):
+            ids = self._encode(prompt, add_special_tokens, truncate) if prompt else []
+        else:
+            ids = prompt
+        if not ids:
+            raise InvalidRequest("The prompt is empty. Give some text or token ids.")
+        if truncate:
+            ids = self.tokenizer.last_tokens(ids, ids[0], truncate)
+        self.limits.check_prompt(len(ids))
+        if not isinstance(prompt, str):
+            self.check_ids(ids, "The prompt")
+        return tuple(ids)
+
+    def text_of(self, prompt: str | list[int]) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        ordinary = (i for i in prompt if i not in self.tokenizer.special_ids)
+        return b"".join(map(self.tokenizer.piece, ordinary)).decode(errors="replace")
+
+    def _encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        most = self.limits.max_input_tokens
+        if truncate and (most is None or truncate <= most):
+            text = self.tokenizer.tail_over(text, truncate) or text
+        elif most is not None and self.tokenizer.tail_over(text, most):
+            raise self.limits.prompt_too_long()
+        return self.tokenizer.encode_prompt(text, add_special_tokens=add_special_tokens)

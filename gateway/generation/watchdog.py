@@ -1,0 +1,25 @@
+import asyncio
+from collections.abc import Callable
+from time import monotonic
+
+
+class Watchdog:
+    """Calls back after each stretch of silence. A `reset` touches no timer, so tokens are cheap."""
+
+    def __init__(self, seconds: float, on_silence: Callable[[], None]) -> None:
+        self._seconds, self._on_silence = seconds, on_silence
+        self._last = monotonic()
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
+
+    def reset(self) -> None:
+        self._last = monotonic()
+
+    def cancel(self) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        left = self._last + self._seconds - monotonic()
+        wait = left if left > 0 else self._seconds
+        self._timer = asyncio.get_running_loop().call_later(wait, self._check)
+        if left <= 0:
+            self._on_silence()

@@ -1,0 +1,23 @@
+"""Listening sockets and their addresses."""
+
+import os
+import socket
+
+from gateway.errors import SetupError
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host.strip("[]"), port), family=family)
+    except (OSError, TypeError) as error:
+        errno = getattr(error, "errno", None) or 0
+        reason = os.strerror(errno) if errno > 0 else "Unknown host"
+        raise SetupError(
+            f"Cannot listen on {host}:{port} ({reason}): choose another --host or --port."
+        ) from error
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

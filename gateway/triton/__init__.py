@@ -1,0 +1,1 @@
+"""Everything that knows Triton: its protocol, and each model's tensors."""

@@ -1,0 +1,85 @@
+"""Tensors to and from their raw bytes, as a model's config declares them."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+from tritonclient.grpc import model_config_pb2, service_pb2
+
+from gateway.errors import InvalidRequest
+
+FORMATS = {
+    "BOOL": "?",
+    "INT32": "i",
+    "UINT32": "I",
+    "INT64": "q",
+    "UINT64": "Q",
+    "FP16": "e",
+    "FP32": "f",
+}
+
+
+class MalformedResponse(Exception):
+    """The backend sent something that its dialect never does."""
+
+
+class Signature:
+    """A model's tensors. Triton refuses any input that is not just as declared."""
+
+    def __init__(self, config: Any) -> None:
+        self.model: str = config.name
+        self.decoupled: bool = config.model_transaction_policy.decoupled
+        self.inputs = {tensor.name: tensor for tensor in config.input}
+        self.outputs = {tensor.name for tensor in config.output}
+        self._batch_shape = [1] if config.max_batch_size else []
+
+    def first_declared(self, *names: str) -> str:
+        """This model's name for an input that has been renamed between releases."""
+        return next((name for name in names if name in self.inputs), names[0])
+
+    def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
+        """Each input is a number, a list of them, or a list of rows. `None` is left out."""
+        message = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
+        message.parameters["triton_enable_empty_final_response"].bool_param = True
+        for name, value in inputs.items():
+            if value is not None:
+                self._add_input(message, name, value)
+        for name in outputs:
+            if name not in self.outputs:
+                raise InvalidRequest(
+                    f"This request needs the output {name}, which the model lacks."
+                )
+            message.outputs.add(name=name)
+        return message
+
+    def _add_input(self, message: Any, name: str, value: Any) -> None:
+        if name not in self.inputs:
+            raise InvalidRequest(f"This request needs the input {name}, which the model lacks.")
+        values = value if isinstance(value, list | tuple) else [value]
+        shape = [len(values)]
+        if isinstance(values[0], list):
+            shape.append(len(values[0]))
+            values = [number for row in values for number in row]
+        datatype = model_config_pb2.DataType.Name(self.inputs[name].data_type).removeprefix("TYPE_")
+        try:
+            raw = struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
+        except (KeyError, OverflowError, struct.error) as error:
+            raise InvalidRequest(
+                f"The model's input {name} is {datatype}, which cannot hold this request's value."
+            ) from error
+        message.inputs.add(name=name, datatype=datatype, shape=self._batch_shape + shape)
+        message.raw_input_contents.append(raw)
+
+
+def read_output(response: Any, name: str, datatype: str) -> Sequence[Any] | None:
+    """An output's values, flat and not copied; `None` if the response lacks it."""
+    for position, output in enumerate(response.outputs):
+        if output.name == name:
+            if output.datatype != datatype:
+                raise MalformedResponse(f"{name} is {output.datatype}, not {datatype}")
+            try:
+                raw = memoryview(response.raw_output_contents[position])
+                return raw.cast("i") if datatype == "INT32" else raw.cast("f")
+            except (IndexError, TypeError) as error:
+                raise MalformedResponse(f"{name} has missing or partial values") from error
+    return None
