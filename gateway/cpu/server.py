@@ -1,0 +1,172 @@
+"""The real Triton server in NVIDIA's `nvidia-pytriton` wheel, as a child process."""
+
+import ctypes
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from gateway.errors import SetupError
+from gateway.sockets import address_of, listen
+
+READY = "Started GRPCInferenceService"
+POLL_S = 0.05
+PR_SET_PDEATHSIG = 1
+
+
+class Triton:
+    def __init__(self, process: subprocess.Popen[bytes], address: str, log_file: Path) -> None:
+        self.process, self.address, self._log_file = process, address, log_file
+        self._stubs: list[psutil.Process] = []
+
+    def log(self) -> str:
+        return self._log_file.read_text(errors="replace")
+
+    def wait_until_ready(self) -> None:
+        while READY not in self.log():  # Triton listens only once its models have loaded.
+            self._check()
+            time.sleep(POLL_S)
+        self._stubs = psutil.Process(self.process.pid).children()
+
+    def wait(self) -> NoReturn:
+        """Raises when Triton dies."""
+        while True:
+            self._check()
+            time.sleep(POLL_S)
+
+    @contextmanager
+    def interrupting_on_death(self) -> Iterator[None]:
+        """If Triton dies, end the block by a SIGTERM to this process, and raise the reason."""
+        leaving = threading.Event()
+
+        def watch() -> None:
+            while not leaving.wait(POLL_S):
+                if self._death():
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            leaving.set()
+            self._check()
+
+    def _check(self) -> None:
+        if death := self._death():
+            raise SetupError(death)
+
+    def _death(self) -> str | None:
+        if (status := self.process.poll()) is not None:
+            how = f"exited with status {status}"
+            if status < 0:
+                how = f"was killed by {signal.Signals(-status).name}"
+            return f"Triton {how}. {_cause(self.log())}".strip()
+        # Triton lives on without its model's process, and would leave every request hanging.
+        if not all(map(_is_alive, self._stubs)):
+            return "The process that runs Triton's model died. It may have run out of memory."
+        return None
+
+
+@contextmanager
+def running_triton(repository: Path, host: str = "127.0.0.1", port: int = 0) -> Iterator[Triton]:
+    """Triton, ready, with gRPC alone. It leaves no process, file or shared memory behind."""
+    with listen(host, port) as probe:  # Triton would share a port in use, without a word.
+        address = address_of(probe)
+    with tempfile.TemporaryDirectory(prefix="triton-gateway-") as name:
+        folder = Path(name)
+        with (folder / "log").open("wb") as log:
+            process = subprocess.Popen(
+                _command(repository, address, folder),
+                env=_environment(),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=_die_with_parent,
+            )
+        try:
+            triton = Triton(process, address, folder / "log")
+            triton.wait_until_ready()
+            yield triton
+        finally:
+            _kill(process, folder.name)
+
+
+def _command(repository: Path, address: str, folder: Path) -> list[str]:
+    server = _site_packages() / "pytriton" / "tritonserver"
+    # The backend wants the stub for this Python beside it, and the wheel may be read-only.
+    backend = shutil.copytree(server / "backends" / "python", folder / "backends" / "python")
+    stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
+    Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
+    host, _, port = address.rpartition(":")
+    return [
+        str(server / "bin" / "tritonserver"),
+        f"--model-repository={repository}",
+        f"--backend-directory={backend.parent}",
+        f"--backend-config=python,shm-region-prefix-name={folder.name}",
+        "--disable-auto-complete-config",
+        "--allow-http=false",
+        "--allow-metrics=false",
+        f"--grpc-address={host}",
+        f"--grpc-port={port}",
+    ]
+
+
+def _environment() -> dict[str, str]:
+    def before(variable: str, *paths: Any) -> str:
+        return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(variable)]))
+
+    libraries = Path(sys.base_prefix) / "lib", _site_packages() / "nvidia_pytriton.libs"
+    return os.environ | {
+        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", *libraries),
+        # The stub takes the packages of the first python3 on PATH.
+        "PATH": before("PATH", Path(sys.executable).parent),
+    }
+
+
+def _site_packages() -> Path:
+    return Path(str(distribution("nvidia-pytriton").locate_file("")))
+
+
+def _die_with_parent() -> None:
+    """For a parent that is killed outright. On SIGTERM, Triton frees its own shared memory."""
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _kill(process: subprocess.Popen[bytes], shared_memory_prefix: str) -> None:
+    """At once: Triton has nothing to save, and would wait half a minute for open streams."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    for region in Path("/dev/shm").glob(f"{shared_memory_prefix}*"):
+        region.unlink(missing_ok=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _cause(log: str) -> str:
+    if library := re.search(r"shared libraries: (libpython[\w.]+)", log):
+        return f"It needs {library[1]}: install your Python's shared library (libpython)."
+    # Without a GPU, Triton always complains of CUDA.
+    errors = re.findall(r'^[EF]\d{4} .*?\] "?(.*?)(?:\\n\\nAt:.*|")?$', log, re.MULTILINE)
+    errors = [error for error in errors if "CUDA" not in error and "CudaDriver" not in error]
+    return f"Its last error: {errors[-1]}" if errors else ""
