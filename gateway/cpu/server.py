@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NoReturn
@@ -96,7 +97,8 @@ def running_triton(repository: Path, host: str = "127.0.0.1", port: int = 0) -> 
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                preexec_fn=_die_with_parent,
+                # If we are killed outright, Triton gets a SIGTERM, and frees its own shared memory.
+                preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM),
             )
         try:
             triton = Triton(process, address, folder / "log")
@@ -140,11 +142,6 @@ def _environment() -> dict[str, str]:
 
 def _site_packages() -> Path:
     return Path(str(distribution("nvidia-pytriton").locate_file("")))
-
-
-def _die_with_parent() -> None:
-    """For a parent that is killed outright. On SIGTERM, Triton frees its own shared memory."""
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _kill(process: subprocess.Popen[bytes], shared_memory_prefix: str) -> None:

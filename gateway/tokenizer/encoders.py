@@ -37,6 +37,8 @@ def _without_dummy_space(stage: Any) -> Any:
             }
         case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}
+        case {"type": "WhitespaceSplit"}:  # T5 drops real spaces, and counts on dummy ones.
+            return {"type": "Sequence", "pretokenizers": []}
         case {"type": "Metaspace"}:
             return stage | {"prepend_scheme": "never", "add_prefix_space": False}
         case {"type": "ByteLevel", "add_prefix_space": True}:

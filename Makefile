@@ -1,0 +1,38 @@
+# The demo's Triton needs Python 3.11 or 3.12. Name another with `make PYTHON=...`.
+PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
+	&& echo $$python && break; done)
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
+
+.PHONY: demo test lint constraints
+
+demo: .venv/demo-installed
+	exec $(BIN)/triton-gateway demo $(FLAGS)
+
+test: .venv/dev-installed
+	$(BIN)/pytest $(FLAGS)
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins what is installed, by name and version alone.
+constraints:
+	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip \
+		| sed 's/+.*//' > constraints.txt
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[demo]'
+	@touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(INSTALL) '.[demo,dev]'
+	@touch .venv/demo-installed $@
+
+$(BIN)/pip:
+	@test "$$(uname)" = Linux -a -n "$(PYTHON)" || { \
+		echo 'This needs Linux and Python 3.11 or 3.12. Elsewhere, run `docker compose up`.'; exit 1; }
+	$(PYTHON) -m venv .venv

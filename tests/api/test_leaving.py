@@ -1,0 +1,67 @@
+"""Generations that nobody wants any more end, without harm to Triton."""
+
+import asyncio
+import gc
+
+import pytest
+
+from gateway.generation.generation import Generation
+from gateway.triton.rpc import Rpc
+from tests.support.gateway import running_gateway
+from tests.support.tokenizers import ids
+from tests.support.triton import eventually
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("tokens", ["", " one two"], ids=["before the first token", "later"])
+async def test_a_client_that_leaves_stops_its_generations(gateway, script, stream, tokens):
+    played = [script(tokens, then="hang") for _ in range(2)]
+    body = {"requests": [{"inputs": each.prompt} for each in played], "stream": stream}
+    calling = asyncio.create_task(gateway.post("/generate", json=body))
+    for each in played:
+        await each.received()
+    await asyncio.sleep(0.1)
+    calling.cancel()
+    assert [await each.ended() for each in played] == ["stopped", "stopped"]
+
+
+async def test_the_rpc_is_cancelled_only_if_a_stop_request_does_not_help(
+    gateway, script, monkeypatch
+):
+    monkeypatch.setattr("gateway.triton.rpc.GRACE_AFTER_STOP_S", 0.2)
+    played = script(" one two", then="hang", honours_stop_request=False)
+    assert (await gateway.generate(played, stop="w")).json()["generated_text"] == " one t"
+    assert await played.ended() == "cancelled"
+
+
+async def test_without_a_stop_input_the_rpc_is_cancelled(triton, script):
+    async with running_gateway(triton.address, model="trimmed") as gateway:
+        played = script(" one two", then="hang")
+        await gateway.generate(played, stop="w")
+        assert await played.ended() == "cancelled"
+
+
+async def test_triton_survives_3000_generations_ended_just_before_their_end(
+    triton, gateway, script
+):
+    def held():
+        gc.collect()
+        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation)]
+
+    await gateway.get("/live")
+    tasks = asyncio.all_tasks()
+    # The stop ends inside a token, so only the gateway sees it.
+    played = [
+        script(ids(" one two three") + ids(" four") * left, then="cut", step_s=step_s)
+        for left in (1, 2)
+        for step_s in (0, 0.001, 0.003)
+    ]
+    body = {"requests": [{"inputs": each.prompt} for each in played] * 2, "stop": "thr"}
+    for _ in range(250):
+        results = (await gateway.post("/generate", json=body)).json()["results"]
+        assert [result.get("generated_text") for result in results] == [" one two "] * 12
+
+    await eventually(lambda: len(asyncio.all_tasks()) <= len(tasks) and not held())
+    assert triton.process.poll() is None
+    endings = {entry.get("ended") for each in played for entry in each.journal()}
+    assert endings == {None, "finished", "stopped"}

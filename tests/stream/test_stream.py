@@ -1,0 +1,104 @@
+import sys
+
+import pytest
+
+from gateway.stream import Finish, Next, Rules, StopOverrun, Stream, Token
+from tests.support.tokenizers import ids, tokenizer
+
+
+def stream_of(prompt="Go", name="smollm2", max_new_tokens=50, **rules):
+    vocab = tokenizer(name)
+    return Stream(vocab, vocab.encode(prompt), Rules(max_new_tokens=max_new_tokens, **rules))
+
+
+def texts(step):
+    return [token.text for token in step.tokens]
+
+
+def test_a_partial_stop_is_held_and_released_when_violated():
+    step = stream_of(stop=(" the end",)).feed(ids(" to the top"))
+    assert texts(step) == [" to", "", " the top"]
+
+
+def test_a_character_is_sent_only_whole():
+    step = stream_of(name="mistral").feed(tokenizer("mistral").encode("🦜"))
+    assert texts(step) == ["", "", "", "🦜"]
+
+
+def test_a_stop_that_the_backend_was_told_waits_for_its_end():
+    stream = stream_of(stop=(" two",))
+    assert stream.feed(ids(" one two")).next is Next.WAIT
+    step = stream.feed([], final=True)
+    assert (step.next, step.ending) == (Next.DONE, Finish("stop_sequence", " one", 2, " two"))
+
+
+def test_a_stop_that_the_backend_could_not_see_cancels_it():
+    step = stream_of(stop=("wo",)).feed(ids(" one two three"))
+    assert (step.next, step.ending) == (Next.CANCEL, Finish("stop_sequence", " one t", 2, "wo"))
+
+
+def test_an_overrun_names_the_stop_and_the_stray_ids():
+    error = stream_of(stop=(" two",)).feed(ids(" one two three")).ending
+    assert isinstance(error, StopOverrun)
+    assert (error.stop, error.stray_ids, error.finish.text) == (" two", ids(" three"), " one")
+
+
+@pytest.mark.parametrize(
+    ("last", "whole", "reason"),
+    [
+        ("", False, "eos_token"),
+        (" a", False, "length"),
+        (" a b", False, "eos_token"),
+        (" a", True, "eos_token"),
+    ],
+)
+def test_the_last_response_shows_why_the_backend_ended(last, whole, reason):
+    finish = stream_of(stop=(" a b c",)).feed(ids(last), final=True, whole=whole).ending
+    assert (finish.reason, finish.text) == (reason, last)
+
+
+def test_a_failure_releases_the_held_text():
+    stream = stream_of(stop=(" the end",))
+    stream.feed(ids(" to the"))
+    assert stream.abort() == [Token(-1, " the")]
+
+
+def test_an_ended_stream_takes_no_more():
+    stream = stream_of(max_new_tokens=1)
+    stream.feed([100])
+    with pytest.raises(RuntimeError, match="ended"):
+        stream.feed([100])
+
+
+def test_a_bare_string_is_not_taken_for_one_stop_a_character():
+    with pytest.raises(TypeError, match="tuple"):
+        Rules(max_new_tokens=1, stop="END")
+
+
+def test_the_longest_stops_can_overlap_themselves():
+    stream = stream_of(max_new_tokens=5000, stop=tuple("a" * (1023 - n) + "b" for n in range(64)))
+    step = stream.feed(ids("a") * 3000 + ids("b"), final=True)
+    assert step.ending.text == "a" * (3000 - 1023)
+
+
+def lines_run(stream, token_ids):
+    count = 0
+
+    def trace(frame, event, argument):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    stream.feed(token_ids)
+    sys.settrace(None)
+    return count
+
+
+def test_work_for_a_token_grows_with_neither_the_stream_nor_the_stops():
+    phrase = ids(" the end is not the end of it")
+    short = stream_of(max_new_tokens=10**6, stop=(" the end.",))
+    long = stream_of(max_new_tokens=10**6, stop=tuple(f" the end.{n}" for n in range(64)))
+    short.feed(phrase)
+    long.feed(phrase * 1000)
+    assert lines_run(long, phrase) == lines_run(short, phrase) > 0

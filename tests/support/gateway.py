@@ -1,0 +1,101 @@
+"""The gateway on a real socket, in the tests' own event loop or as a user starts it."""
+
+import asyncio
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from gateway.api.app import create_app
+from gateway.generation.model import Model
+from gateway.settings import Settings
+from gateway.sockets import address_of, listen
+from tests.support.tokenizers import folder
+from tests.support.triton import eventually
+
+EXECUTABLE = Path(sys.executable).with_name("triton-gateway")
+
+
+class Client(httpx.AsyncClient):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=60, trust_env=False)
+        self.url = url
+
+    async def generate(self, script, **fields):
+        return await self.post("/generate", json={"inputs": script.prompt} | fields)
+
+    async def events(self, script, **fields):
+        return events_of(await self.generate(script, stream=True, **fields))
+
+    async def is_healthy(self):
+        return (await self.get("/health")).is_success
+
+    async def is_unhealthy(self):
+        return not await self.is_healthy()
+
+
+def events_of(reply):
+    assert reply.status_code == 200, reply.text
+    assert reply.headers["content-type"] == "text/event-stream"
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: ")]
+
+
+def texts(events):
+    return [event["token"]["text"] for event in events if "token" in event]
+
+
+@asynccontextmanager
+async def running_gateway(triton, **settings):
+    settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
+    server = uvicorn.Server(uvicorn.Config(create_app(Model(settings)), log_config=None))
+    with listen("127.0.0.1", 0) as listener:
+        url = f"http://{address_of(listener)}"
+        serving = asyncio.create_task(server.serve([listener]))
+        await eventually(lambda: server.started)
+        try:
+            async with Client(url) as client:
+                yield client
+        finally:
+            server.should_exit = True
+            await serving
+
+
+class Command:
+    def __init__(self, process, output):
+        self.process, self._output = process, output
+
+    def output(self):
+        return self._output.read_text()
+
+    async def says(self, pattern, seconds=30):
+        def found():
+            ended = self.process.poll() is not None
+            match = re.search(pattern, self.output())
+            assert match or not ended, self.output()
+            return match
+
+        return await eventually(found, seconds)
+
+    async def url(self):
+        return (await self.says(r"Serving .* at (http://[\d.:]+)", 600))[1]
+
+    async def status(self):
+        return await asyncio.to_thread(self.process.wait, 60)
+
+
+@contextmanager
+def command(*arguments, executable=EXECUTABLE, **options):
+    with tempfile.NamedTemporaryFile() as output:
+        argv = [executable, *map(str, arguments)]
+        process = subprocess.Popen(argv, stdout=output, stderr=output, **options)
+        try:
+            yield Command(process, Path(output.name))
+        finally:
+            process.terminate()
+            process.wait(30)

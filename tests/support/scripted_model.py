@@ -1,0 +1,127 @@
+"""A model for Triton's Python backend that behaves as TensorRT-LLM does, or misbehaves on cue.
+
+A request plays the script that is filed under its prompt:
+
+    tokens          the ids to generate; when they run out, the text ends
+    burst           ids in each response (1)
+    step_s          pause before each response (0)
+    honours_stops, honours_limit, honours_stop_request   (true)
+    then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
+    error           the text to fail with
+"""
+
+import json
+import threading
+import time
+import zlib
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+TRACE = 'engine fault\nTraceback (most recent call last):\n  File "/opt/engine/run.py", line 7'
+
+
+def words(tensor):
+    ids, ends = tensor[: len(tensor) // 2], [e for e in tensor[len(tensor) // 2 :] if e > 0]
+    return [ids[start:end] for start, end in pairwise([0, *ends])]
+
+
+def generate(script, inputs):
+    """The ids to send, and whether the last of them ends the request."""
+    stop_words = words(inputs.get("stop_words_list", [])) * script.get("honours_stops", True)
+    sequence, start = list(inputs["input_ids"]), len(inputs["input_ids"])
+    for token in script["tokens"]:
+        if [token] == inputs.get("end_id"):
+            break
+        sequence.append(token)
+        full = [len(sequence) - start] == inputs["request_output_len"]
+        stopped = any(sequence[-len(word) :] == word for word in stop_words)
+        if stopped or (full and script.get("honours_limit", True)):
+            return sequence[start:], True
+    return sequence[start:], script.get("then") == "cut"
+
+
+class Play:
+    def __init__(self, request, inputs, script, echoes):
+        self.sender, self.wanted = request.get_response_sender(), request.requested_output_names()
+        self.inputs, self.script, self.echoes = inputs, script, echoes
+        self.stopped = False
+
+    def interruption(self):
+        if self.stopped and self.script.get("honours_stop_request", True):
+            return "stopped"
+        return "cancelled" if self.sender.is_cancelled() else None
+
+    def pause(self, seconds):
+        deadline = time.monotonic() + seconds
+        while not self.interruption() and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(left, 0.01))
+        return self.interruption()
+
+    def send(self, ids, total, final):
+        outputs = {
+            "output_ids": np.array([[ids]], np.int32),
+            "sequence_length": np.array([[len(ids)]], np.int32),
+            "output_log_probs": np.array([[-np.arange(1, total + 1) / 8]], np.float32),
+        }
+        tensors = [pb.Tensor(name, a) for name, a in outputs.items() if name in self.wanted]
+        self.sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
+
+    def run(self):
+        """How it ended."""
+        ids, ends_on_last = generate(self.script, self.inputs)
+        if self.inputs.get("streaming") != [True]:
+            echoes = self.echoes and self.inputs.get("exclude_input_in_output") != [True]
+            self.send(self.inputs["input_ids"] * echoes + ids, len(ids), final=True)
+            return "finished"
+        burst, then = self.script.get("burst", 1), self.script.get("then")
+        for sent in range(0, len(ids), burst):
+            if interruption := self.pause(self.script.get("step_s", 0)):
+                self.sender.send(flags=FINAL)
+                return interruption
+            chunk = ids[sent : sent + burst]
+            self.send(chunk, sent + len(chunk), ends_on_last and sent + burst >= len(ids))
+        if ends_on_last:
+            return "finished"
+        if then == "fail":
+            error = pb.TritonError(self.script.get("error", TRACE))
+            self.sender.send(pb.InferenceResponse(error=error), flags=FINAL)
+            return "failed"
+        interruption = self.pause(600) if then == "hang" else None
+        self.send([], len(ids), final=True)
+        return interruption or "finished"
+
+
+class TritonPythonModel:
+    def initialize(self, args):
+        parameters = json.loads(args["model_config"])["parameters"]
+        self.folder = Path(parameters["scripts"]["string_value"])
+        self.echoes = "exclude_input_in_output" not in parameters
+        self.playing = {}
+
+    def execute(self, requests):
+        for request in requests:
+            inputs = {t.name(): t.as_numpy().ravel().tolist() for t in request.inputs()}
+            if inputs.get("stop") == [True]:
+                if play := self.playing.get(request.request_id()):
+                    play.stopped = True
+                request.get_response_sender().send(pb.InferenceResponse([]), flags=FINAL)
+                continue
+            file = self.folder / str(zlib.crc32(str(inputs["input_ids"]).encode()))
+            script = json.loads(file.with_suffix(".script").read_text())
+            self.playing[request.request_id()] = Play(request, inputs, script, self.echoes)
+            threading.Thread(target=self.serve, args=(request.request_id(), file)).start()
+
+    def serve(self, request_id, file):
+        def record(**outcome):
+            entry = {"id": request_id, "inputs": play.inputs} | outcome
+            with file.with_suffix(".journal").open("a") as journal:
+                journal.write(json.dumps(entry, default=bytes.decode) + "\n")
+
+        play = self.playing[request_id]
+        record()
+        record(ended=play.run())
+        del self.playing[request_id]

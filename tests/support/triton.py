@@ -1,0 +1,87 @@
+"""A real Triton whose models play scripts, each with the real tensors of a release."""
+
+import asyncio
+import json
+import shutil
+import time
+import zlib
+from itertools import count
+from pathlib import Path
+
+from tests.support.tokenizers import ids
+
+HERE = Path(__file__).parent
+RELEASES = json.loads((HERE / "tensors.json").read_text())
+ENGINE_RELEASES = [name for name, r in RELEASES.items() if r["inputs"][0]["name"] == "input_ids"]
+
+
+def data_type(tensor):
+    if tensor["dtype"].startswith("$"):  # Filled in at deployment.
+        return "TYPE_FP32" if "logits" in tensor["dtype"] else "TYPE_FP16"
+    return "TYPE_" + tensor["dtype"].replace("BYTES", "STRING")
+
+
+async def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while True:
+        result = condition()
+        if result := await result if asyncio.iscoroutine(result) else result:
+            return result
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.01)
+
+
+class Script:
+    def __init__(self, folder, prompt):
+        self.prompt = prompt
+        self.file = folder / str(zlib.crc32(str(prompt).encode()))
+
+    def journal(self):
+        file = self.file.with_suffix(".journal")
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [json.loads(line) for line in lines]
+
+    async def received(self):
+        return (await eventually(self.journal))[-1]["inputs"]
+
+    async def ended(self):
+        """How its generation ended: finished, failed, stopped (by request) or cancelled (RPC)."""
+        [*_, last] = await eventually(lambda: [e["ended"] for e in self.journal() if "ended" in e])
+        return last
+
+
+class Repository:
+    def __init__(self, folder):
+        self.models, self._scripts = folder / "models", folder / "scripts"
+        self._scripts.mkdir()
+        self._numbers = count(1000)
+
+    def add(self, name, release="1.x", decoupled=True, without=(), **parameters):
+        signature = RELEASES[release]
+        lines = [
+            'backend: "python"',
+            f"max_batch_size: {64 if signature['batch_dimension'] else 0}",
+            f"model_transaction_policy {{ decoupled: {str(decoupled).lower()} }}",
+            "instance_group [ { kind: KIND_CPU } ]",
+        ]
+        for key, value in (parameters | {"scripts": self._scripts}).items():
+            lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
+        for side in ("input", "output"):
+            for tensor in (t for t in signature[f"{side}s"] if t["name"] not in without):
+                fields = f'name: "{tensor["name"]}" data_type: {data_type(tensor)}'
+                fields += f" dims: {tensor['dims']}"
+                fields += " reshape { shape: [] }" * (tensor["reshape"] == [])
+                fields += " optional: true" * tensor["optional"]
+                lines.append(f"{side} [ {{ {fields} }} ]")
+        (self.models / name / "1").mkdir(parents=True, exist_ok=True)
+        (self.models / name / "config.pbtxt").write_text("\n".join(lines))
+        shutil.copy(HERE / "scripted_model.py", self.models / name / "1" / "model.py")
+
+    def script(self, tokens, prompt=None, **behaviour):
+        """Files a script (see scripted_model.py) under a prompt, by default one of its own."""
+        prompt = ids(prompt) if isinstance(prompt, str) else prompt or [next(self._numbers), 999]
+        script = Script(self._scripts, prompt)
+        tokens = ids(tokens) if isinstance(tokens, str) else tokens
+        script.file.with_suffix(".journal").unlink(missing_ok=True)
+        script.file.with_suffix(".script").write_text(json.dumps({"tokens": tokens} | behaviour))
+        return script

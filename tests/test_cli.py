@@ -1,0 +1,137 @@
+import asyncio
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gateway.errors import SetupError
+from gateway.generation.limits import Limits
+from gateway.settings import Settings
+from tests.support.gateway import Client, command, events_of
+from tests.support.tokenizers import folder
+
+
+def serve(*flags, **variables):
+    defaults = {"GATEWAY_TOKENIZER": str(folder("smollm2")), "GATEWAY_PORT": "0"}
+    return command("serve", *flags, env=os.environ | defaults | variables)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_serve_says_one_line_and_flags_beat_variables(triton, script, workers):
+    variables = {"GATEWAY_TRITON": triton.address, "GATEWAY_SERVED_NAME": "loser"}
+    with serve("--served-name", "winner", "--workers", workers, **variables) as gateway:
+        async with Client(url := await gateway.url()) as client:
+            reply = await client.generate(script(" hi"), model="winner")
+        assert reply.json()["generated_text"] == " hi"
+        [line] = gateway.output().splitlines()
+        assert line.endswith(
+            f"Serving winner at {url}, from model 'tensorrt_llm' on Triton at {triton.address}."
+        )
+
+
+async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script):
+    played = script(" one", then="hang")
+    with serve("--triton", triton.address) as gateway:
+        async with Client(await gateway.url()) as client:
+            body, headers = {"inputs": played.prompt}, {"x-request-id": "mine"}
+            calling = asyncio.create_task(
+                client.post("/generate_stream", json=body, headers=headers)
+            )
+            await played.received()
+            gateway.process.terminate()
+            assert events_of(await calling)[-1]["code"] == "backend_unavailable"
+        assert await gateway.status() == 0
+        assert "Traceback" not in gateway.output()
+    assert await played.ended() == "stopped"
+
+
+async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script):
+    with serve("--triton", triton.address) as gateway:
+        async with Client(await gateway.url()) as client:
+            reply = await client.generate(script([], then="fail"))
+        _, line = gateway.output().splitlines()
+    assert f"[{reply.headers['x-request-id']}] Triton reported an error" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "sentence"),
+    [
+        ([], {"GATEWAY_TOKENIZER": ""}, "Give --tokenizer or GATEWAY_TOKENIZER"),
+        (["--tokenizer", "./no/such"], {}, "There is no folder './no/such'"),
+        (["--tokenizer", "no/such"], {"HF_HUB_OFFLINE": "1"}, "set HF_TOKEN if the model is gated"),
+        (["--tokenizer", "/"], {}, "has no tokenizer.json"),
+        (["--triton", "host:port"], {}, "--triton: 'host:port' is not HOST:PORT"),
+        (["--triton", "a:1", "--triton", "b:1"], {}, "--triton: give one address"),
+        ([], {"GATEWAY_WORKERS": "many"}, "GATEWAY_WORKERS: input should be a valid integer"),
+        (["--eos-token-ids", "99999"], {}, "End id 99999 is outside the vocabulary"),
+        (["--engine-config", "nowhere.json"], {}, "Cannot read nowhere.json"),
+    ],
+)
+async def test_a_mistake_gets_one_sentence(flags, variables, sentence):
+    with serve(*flags, **variables) as gateway:
+        assert await gateway.status() == 1
+        [line] = gateway.output().splitlines()
+    assert sentence in line
+
+
+async def test_a_port_in_use_gets_one_sentence(triton):
+    with serve("--port", triton.address.rpartition(":")[2]) as gateway:
+        assert await gateway.status() == 1
+        assert "Address already in use" in gateway.output()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("port", "tcp://10.0.0.1:80", 8080),
+        ("triton", "triton", ["triton:8001"]),
+        ("triton", "http://triton:9001/", ["triton:9001"]),
+        ("triton", "[::1]:8001", ["[::1]:8001"]),
+        ("eos_token_ids", "1, 2", [1, 2]),
+        ("eos_token_ids", "[1, 2]", [1, 2]),
+        ("served_name", '["a:1", "b"]', ["a:1", "b"]),
+    ],
+)
+def test_variables_are_read_as_people_write_them(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"GATEWAY_{name.upper()}", text)
+    assert getattr(Settings(tokenizer="any"), name) == value
+
+
+PACKED = {"plugin_config": {"context_fmha": True, "remove_input_padding": True}}
+
+
+@pytest.mark.parametrize(
+    ("name", "built", "flags", "limits"),
+    [
+        ("smollm2", None, {}, (8192, 8191)),
+        ("gpt2", None, {}, (1024, 1023)),
+        ("mistral", None, {}, (None, None)),
+        ("smollm2", {"max_input_len": 100, "max_seq_len": 300}, {}, (300, 100)),
+        ("smollm2", {"max_input_len": 100, "max_output_len": 50} | PACKED, {}, (150, 100)),
+        ("smollm2", {"max_input_len": 100, "max_seq_len": 300} | PACKED, {}, (300, 299)),
+        ("smollm2", {"max_input_len": 100, "max_seq_len": 300}, {"max_total_tokens": 50}, (50, 49)),
+        ("mistral", None, {"max_input_tokens": 9}, (None, 9)),
+    ],
+)
+def test_limits_come_from_flags_then_the_engine_then_the_model(
+    tmp_path, name, built, flags, limits
+):
+    (tmp_path / "config.json").write_text(json.dumps({"build_config": built}), encoding="utf-8-sig")
+    settings = Settings(tokenizer="any", engine_config=built and tmp_path, **flags)
+    assert Limits.load(settings, folder(name)) == Limits(*limits)
+
+
+def test_a_models_config_is_not_taken_for_an_engines():
+    with pytest.raises(SetupError, match="trtllm-build"):
+        Limits.load(Settings(tokenizer="any", engine_config=folder("gpt2")), folder("gpt2"))
+
+
+def test_a_plain_start_imports_neither_torch_nor_transformers():
+    code = f"""
+import sys, gateway.cli, gateway.serving, gateway.tokenizer
+gateway.tokenizer.Tokenizer.load({str(folder("smollm2"))!r})
+print({{"torch", "transformers"}} & set(sys.modules))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
