@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
+# Building millions of them would hold the GIL, and so every stream, for seconds.
+MAX_CONTAINERS = 250_000
 NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 # Up to here, tokenizing costs about what a hop to a thread does.
@@ -58,8 +60,11 @@ def _check_size(size: int) -> None:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    if _too_deep(body):
+    depth, containers = _shape(body)
+    if depth > MAX_DEPTH:
         raise InvalidRequest(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
+    if containers > MAX_CONTAINERS:
+        raise InvalidRequest(f"The body's JSON has more than {MAX_CONTAINERS} arrays and objects.")
     try:
         content = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -69,11 +74,11 @@ def _parse(body: bytes) -> dict[str, Any]:
     return content
 
 
-def _too_deep(body: bytes) -> bool:
-    """Works on the bytes, since walking 16 MiB of parsed values would take seconds."""
-    if body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
-        return False
+def _shape(body: bytes) -> tuple[int, int]:
+    """The depth and the count of arrays and objects, from the bytes, before any is built."""
+    if (openings := body.count(b"[") + body.count(b"{")) <= MAX_DEPTH:
+        return openings, openings  # Upper bounds, which is all that a usual body needs.
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
-    outside_strings = marks[~np.logical_xor.accumulate(marks == ord('"'))]
-    return bool(DEPTH_CHANGE[outside_strings].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH)
+    changes = DEPTH_CHANGE[marks[~np.logical_xor.accumulate(marks == ord('"'))]]
+    return int(changes.cumsum(dtype=np.int32).max(initial=0)), int((changes > 0).sum())

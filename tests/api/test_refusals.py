@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.api.body import _too_deep
+from gateway.api.body import _shape
 from gateway.tokenizer import Tokenizer, tokenizer
 from tests.support.gateway import running_gateway
 
@@ -25,6 +25,7 @@ def nested(depth):
         ("[]", "JSON object"),
         (f'{{"inputs": {nested(64)}}}', "nested more than 64"),
         pytest.param(nested(100_000), "nested more than 64", id="very deep"),
+        ({"stop": [[]] * 250_000}, "more than 250000 arrays and objects"),
         ("{}", "inputs is required"),
         ({"inputs": ""}, "prompt is empty"),
         ({"inputs": []}, "prompt is empty"),
@@ -94,7 +95,7 @@ def test_brackets_in_strings_are_not_nesting(depth, text):
     value = text + "[" * 70
     for level in range(depth):
         value = {text: value} if level % 2 else [text, value]
-    assert _too_deep(json.dumps(value).encode()) == (depth > 64)
+    assert _shape(json.dumps(value).encode()) == (depth, depth)
 
 
 @pytest.mark.parametrize("declared", [True, False])

@@ -6,7 +6,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Random weights are enough for the engine's rules, and far quicker than real ones."""
-    torch.manual_seed(0)
+    torch.manual_seed(1)
     config = LlamaConfig(
         vocab_size=300,
         hidden_size=32,
