@@ -1,6 +1,6 @@
 """A gateway for language models on NVIDIA Triton.
 
-The public Python API is what `gateway.stream` lists in its `__all__`. The rest is internal.
+The public Python API is what `gateway.stream` and `gateway.guides` list in their `__all__`.
 """
 
 from importlib.metadata import version

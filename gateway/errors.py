@@ -29,6 +29,10 @@ class Overloaded(GatewayError):
     code = "overloaded"
 
 
+class GuideViolation(GatewayError):
+    code = "guide_violation"
+
+
 class BackendError(GatewayError):
     code = "backend_error"
 

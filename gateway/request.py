@@ -1,10 +1,12 @@
 """A request as it is behind the door: checked, with its defaults filled in."""
 
+import json
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 Ids = tuple[int, ...]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
+GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -34,6 +36,19 @@ class Sampling:
     top_p: float = 1.0
 
 
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    """As backends take it. `json` is any JSON, and has no text; `ebnf` is GBNF."""
+
+    kind: GrammarKind
+    text: str = ""
+
+    @classmethod
+    def of_choices(cls, choices: list[str]) -> Self:
+        literals = json.dumps(choices, ensure_ascii=False, separators=(" | ", ""))[1:-1]
+        return cls("ebnf", f"root ::= {literals}")
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     prompt_ids: Ids
@@ -44,3 +59,4 @@ class Request:
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
     logprobs: bool = False
+    grammar: Grammar | None = None

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from gateway.cpu.server import running_triton
-from tests.support.gateway import running_gateway
+from tests.support.gateway import Client, command, running_gateway
 from tests.support.triton import ENGINE_RELEASES, Repository
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -19,6 +19,7 @@ def repository(tmp_path_factory):
     repository.add("burst_echoing", "v0.9.0", decoupled=False)
     repository.add("burst_excluding", "v0.9.0", decoupled=False, exclude_input_in_output="true")
     repository.add("trimmed", without=("stop", "bad_words_list", "presence_penalty"))
+    repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
     repository.add("text", "vllm")
     return repository
 
@@ -33,6 +34,14 @@ def triton(repository):
 async def gateway(triton):
     async with running_gateway(triton.address) as gateway:
         yield gateway
+
+
+@pytest.fixture(scope="session")
+async def demo():
+    with command("demo", "--port", 0) as demo:
+        async with Client(await demo.url()) as client:
+            client.output = demo.output()
+            yield client
 
 
 @pytest.fixture

@@ -26,14 +26,6 @@ def is_gone(process):
         return True
 
 
-@pytest.fixture(scope="module")
-async def demo():
-    with command("demo", "--port", 0) as demo:
-        async with Client(await demo.url()) as client:
-            client.output = demo.output()
-            yield client
-
-
 async def test_the_printed_curl_line_streams_up_to_its_stop(demo):
     *_, url, _, body = shlex.split(re.search(r"curl .*", demo.output)[0])
     assert json.loads(body) == {"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": True}

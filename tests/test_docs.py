@@ -10,7 +10,7 @@ from gateway.settings import Settings
 DOCS = Path(__file__).parents[1] / "docs"
 
 
-@pytest.mark.parametrize("page", ["stops.md"])
+@pytest.mark.parametrize("page", ["stops.md", "guides.md"])
 def test_the_python_examples_hold(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples

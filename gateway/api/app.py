@@ -19,7 +19,7 @@ def create_app(model: Model) -> FastAPI:
         title="triton-gateway",
         version=__version__,
         redoc_url=None,
-        lifespan=lambda _: model.replica.connected(),
+        lifespan=lambda _: model.running(),
         exception_handlers={GatewayError: _refuse, HTTPException: _no_such_route},
     )
     app.add_middleware(Frame)

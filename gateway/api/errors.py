@@ -21,6 +21,7 @@ KINDS = {
     "unknown_model": Kind(404, "validation"),
     "overloaded": Kind(429, "overloaded", {"retry-after": "1"}),
     "stop_overrun": Kind(502, "generation", {"x-should-retry": "false"}),
+    "guide_violation": Kind(502, "generation", {"x-should-retry": "false"}),
     "backend_error": Kind(502, "generation"),
     "backend_unavailable": Kind(503, "incomplete_generation"),
     "backend_timeout": Kind(504, "incomplete_generation"),

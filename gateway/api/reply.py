@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from starlette.requests import ClientDisconnect
@@ -34,6 +35,9 @@ class Call(Protocol):
     generations: Sequence[Generation]
     stream: bool
 
+    def blame(self, position: int) -> AbstractContextManager[None]:
+        """Makes a refusal that is raised inside it say which generation it is about."""
+
     def early_error(self, first: Update) -> Response | None:
         """The reply to give in place of a stream that would start with `first`."""
 
@@ -50,6 +54,9 @@ class Reply(Response):
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for position, generation in enumerate(self._call.generations):
+            with self._call.blame(position):
+                await generation.check_grammar()
         batch = Batch(self._call.generations, self._slots)
         watching = asyncio.create_task(self._notice_leaving(batch, receive))
         try:

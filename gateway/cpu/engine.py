@@ -1,10 +1,12 @@
 """The running batch. Requests join and leave it between forward passes."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
+from gateway.cpu.guides import Guides
 from gateway.cpu.network import Feed, Network
 from gateway.cpu.order import Capacity, Inputs, Order, Refused
 from gateway.cpu.row import Client, Row
@@ -15,8 +17,10 @@ TOKENS_PER_PASS = 128
 
 
 class Engine:
-    def __init__(self, network: Network, capacity: Capacity, log: Callable[[str], None]) -> None:
-        self._network, self._capacity, self._log = network, capacity, log
+    def __init__(
+        self, network: Network, guides: Guides, capacity: Capacity, log: Callable[[str], None]
+    ) -> None:
+        self._network, self._guides, self._capacity, self._log = network, guides, capacity, log
         self._rows: list[Row] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -25,13 +29,16 @@ class Engine:
 
     def submit(self, request_id: str, inputs: Inputs, client: Client) -> None:
         try:
-            row = Row(request_id, Order.read(inputs, self._capacity), client)
+            order = Order.read(inputs, self._capacity)
         except Refused as refusal:
             client.fail(str(refusal))
             return
+        guide = self._guides.new(order.grammar) if order.grammar else None
         with self._changed:
-            self._rows.append(row)
-            self._changed.notify()
+            self._rows.append(Row(request_id, order, client, guide))
+        if guide:
+            guide.add_done_callback(lambda _: self._wake())
+        self._wake()
 
     def stop(self, request_id: str) -> None:
         with self._changed:
@@ -39,19 +46,21 @@ class Engine:
                 row.stop_requested |= row.request_id == request_id
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._closed = True
+        self._wake()
         self._thread.join()
+        self._guides.close()
+
+    def _wake(self) -> None:
+        with self._changed:
+            self._changed.notify()
 
     @torch.inference_mode()
     def _run(self) -> None:
         while rows := self._wait_for_rows():
             for row in rows:
-                if row.stop_requested or row.client.is_cancelled():
-                    cause = "stopped" if row.stop_requested else "cancelled"
-                    self._log(f"Request {row.request_id!r} was {cause} after {row.generated} ids.")
-                    row.end()
+                with _failing_alone(row):
+                    self._attend_to(row)
             if running := [row for row in rows if not row.ended][:MAX_RUNNING]:
                 self._step(running)
 
@@ -59,8 +68,16 @@ class Engine:
         """Nothing, once the engine is closed."""
         with self._changed:
             self._rows = [row for row in self._rows if not row.ended]
-            self._changed.wait_for(lambda: self._rows or self._closed)
-            return [] if self._closed else list(self._rows)
+            self._changed.wait_for(lambda: self._closed or any(row.ready for row in self._rows))
+            return [] if self._closed else [row for row in self._rows if row.ready]
+
+    def _attend_to(self, row: Row) -> None:
+        if row.stop_requested or row.client.is_cancelled():
+            cause = "stopped" if row.stop_requested else "cancelled"
+            self._log(f"Request {row.request_id!r} was {cause} after {len(row.generated())} ids.")
+            row.end()
+        elif not row.begun:
+            row.begin(self._capacity.fast_forward)
 
     def _step(self, rows: list[Row]) -> None:
         feeds = _share_a_pass(rows)
@@ -71,11 +88,18 @@ class Engine:
                 row.fail(f"The forward pass failed: {error!r}")
             return
         for row, its_logits in zip(feeds, logits, strict=True):
-            try:
-                if not row.unread():
+            if not row.unread():
+                with _failing_alone(row):
                     row.advance(its_logits)
-            except Exception as error:  # Say, penalties that left no token possible.
-                row.fail(f"Choosing a token failed: {error!r}")
+
+
+@contextmanager
+def _failing_alone(row: Row) -> Iterator[None]:
+    """For a bad grammar, say, or bans that leave no token."""
+    try:
+        yield
+    except Exception as error:
+        row.fail(f"The request cannot go on: {error!r}")
 
 
 def _share_a_pass(rows: list[Row]) -> dict[Row, Feed]:
@@ -83,7 +107,11 @@ def _share_a_pass(rows: list[Row]) -> dict[Row, Feed]:
     feeds: dict[Row, Feed] = {}
     room = TOKENS_PER_PASS
     for row in sorted(rows, key=lambda row: len(row.unread())):
-        if ids := row.unread()[:room]:
+        ids = row.unread()
+        # Only a prompt is read in parts: a guide's Write enters the cache in one pass.
+        if row.unread_prompt() > room:
+            ids = ids[:room]
+        if ids:
             feeds[row] = (row.cache, ids)
-            room -= len(ids)
+            room = max(room - len(ids), 0)
     return feeds

@@ -6,7 +6,16 @@ from itertools import pairwise
 from math import inf, isfinite
 from typing import Any, Self
 
+from gateway.request import Grammar, GrammarKind
+
 Inputs = dict[str, list[Any]]  # Each tensor's values, flat.
+
+GUIDE_TYPES: dict[bytes | None, GrammarKind] = {
+    b"json": "json",
+    b"json_schema": "json_schema",
+    b"regex": "regex",
+    b"ebnf_grammar": "ebnf",
+}
 
 
 class Refused(Exception):
@@ -23,6 +32,7 @@ class Capacity:
     decoupled: bool
     exclude_input_in_output: bool
     tokens_per_response: int
+    fast_forward: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,7 @@ class Order:
     log_probs: bool
     tokens_per_response: int | None  # None answers once.
     echo: bool
+    grammar: Grammar | None
 
     @classmethod
     def read(cls, inputs: Inputs, capacity: Capacity) -> Self:
@@ -70,6 +81,7 @@ class Order:
             repetition_penalty=one("repetition_penalty", 1.0),
             presence_penalty=one("presence_penalty", 0.0),
             frequency_penalty=one("frequency_penalty", 0.0),
+            grammar=_grammar(one("guided_decoding_guide_type"), one("guided_decoding_guide")),
             log_probs=one("return_log_probs", False),
             tokens_per_response=capacity.tokens_per_response if streaming else None,
             echo=not (
@@ -110,6 +122,16 @@ def _check(
         raise Refused("Assertion failed: an id is outside the vocabulary")
     if inputs.get("streaming") == [True] and not capacity.decoupled:
         raise Refused("Streaming is only supported by a decoupled model.")
+
+
+def _grammar(guide_type: bytes | None, guide: bytes | None) -> Grammar | None:
+    if guide_type is None:
+        return None
+    if guide_type not in GUIDE_TYPES:
+        raise Refused(f"Assertion failed: unknown guided_decoding_guide_type {guide_type[:40]!r}")
+    if guide_type != b"json" and not guide:
+        raise Refused("Assertion failed: this guide type needs guided_decoding_guide")
+    return Grammar(GUIDE_TYPES[guide_type], (guide or b"").decode(errors="replace"))
 
 
 def _words(inputs: Inputs, name: str) -> list[list[int]]:

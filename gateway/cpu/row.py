@@ -1,5 +1,7 @@
 """One request in the running batch, with all of its state."""
 
+from concurrent.futures import Future
+from math import inf
 from typing import Protocol
 
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from gateway.cpu.network import Cache
 from gateway.cpu.order import Order
 from gateway.cpu.sampling import Sampler
+from gateway.guides import FastForward, Guide, GuideLogitsProcessor
 
 
 class Client(Protocol):
@@ -18,34 +21,49 @@ class Client(Protocol):
 
 
 class Row:
-    def __init__(self, request_id: str, order: Order, client: Client) -> None:
+    def __init__(
+        self, request_id: str, order: Order, client: Client, guide: Future[Guide] | None
+    ) -> None:
         self.request_id, self.client, self.cache = request_id, client, Cache()
-        self.stop_requested = False
-        self.ended = False
-        self._order, self._sampler = order, Sampler(order)
+        self.stop_requested = self.begun = self.ended = False
+        self._order, self._sampler, self._guide = order, Sampler(order), guide
+        self._mask: GuideLogitsProcessor | None = None
+        self._forced: FastForward | None = None
         self._sequence = list(order.prompt)
         self._log_probs: list[float] = []
         self._sent = 0 if order.echo else len(order.prompt)
 
     @property
-    def generated(self) -> int:
-        return len(self._sequence) - len(self._order.prompt)
+    def ready(self) -> bool:
+        return self._guide is None or self._guide.done()
+
+    def generated(self) -> list[int]:
+        return self._sequence[len(self._order.prompt) :]
 
     def unread(self) -> list[int]:
-        """The ids that are not yet in the KV cache."""
+        """The ids that are not yet in the KV cache. The next pass reads them all at once."""
         return self._sequence[self.cache.length :]
 
+    def unread_prompt(self) -> int:
+        return len(self._order.prompt) - self.cache.length
+
+    def begin(self, fast_forward: bool) -> None:
+        self.begun = True
+        if self._guide:
+            self._mask = GuideLogitsProcessor(self._guide.result())
+            self._forced = FastForward(self._guide.result()) if fast_forward else None
+            self._write_and_respond()
+
     def advance(self, logits: Tensor) -> None:
-        order = self._order
         scores = self._sampler.scores(logits, self._sequence)
+        if self._mask:
+            scores = self._mask(self.generated(), scores)
         token_id = self._sampler.choose(scores)
-        if token_id == order.end_id:
-            self._end_of_text()
-            return
-        self._append(token_id, float(scores.log_softmax(0)[token_id]) if order.log_probs else 0.0)
-        unsent = len(self._sequence) - self._sent
-        if self.ended or (order.tokens_per_response and unsent >= order.tokens_per_response):
-            self._respond()
+        if scores[token_id] == -inf:
+            raise ValueError("no token is allowed")
+        log_prob = float(scores.log_softmax(0)[token_id]) if self._order.log_probs else 0.0
+        self._append(token_id, log_prob)
+        self._write_and_respond()
 
     def end(self) -> None:
         self.ended = True
@@ -55,18 +73,28 @@ class Row:
         self.ended = True
         self.client.fail(message)
 
-    def _end_of_text(self) -> None:
-        # A stream shows the end of text by a response with no ids.
-        if self._order.tokens_per_response and self._sent < len(self._sequence):
+    def _write_and_respond(self) -> None:
+        while self._forced and not self.ended and (forced := self._forced(self.generated())):
+            for token_id in forced:
+                if not self.ended:
+                    self._append(token_id, 0.0)  # The only legal token is certain.
+        size = self._order.tokens_per_response
+        if size and not self.ended and len(self._sequence) - self._sent >= size:
             self._respond()
-        self.end()
 
     def _append(self, token_id: int, log_prob: float) -> None:
         order, sequence = self._order, self._sequence
+        if token_id == order.end_id:
+            # A stream shows the end of text by a response with no ids.
+            if order.tokens_per_response and self._sent < len(sequence):
+                self._respond()
+            self.end()
+            return
         sequence.append(token_id)
         self._log_probs.append(log_prob)
         at_stop_word = any(sequence[-len(word) :] == word for word in order.stop_words)
-        self.ended = at_stop_word or self.generated == order.limit
+        if at_stop_word or len(self._log_probs) == order.limit:
+            self.end()
 
     def _respond(self) -> None:
         ids, self._sent = self._sequence[self._sent :], len(self._sequence)

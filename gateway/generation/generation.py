@@ -1,14 +1,15 @@
 """One generation: its stream, its RPC and its clocks."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import Callable
 
 from gateway import logs
-from gateway.errors import BackendTimeout, GatewayError
+from gateway.errors import BackendTimeout, GatewayError, GuideViolation, InvalidRequest
 from gateway.generation.model import Model
 from gateway.generation.watchdog import Watchdog
-from gateway.request import Ids, Request
+from gateway.request import Grammar, Ids, Request
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
 from gateway.triton.dialects.base import Chunk, Job
 
@@ -31,6 +32,14 @@ class Generation:
         job = Job(job_id, request, stream.end_id, stream.stop_words, self._bad_words())
         self._exchange = model.replica.ready_dialect().exchange(job)
         self._waiting_for_end = False
+        self._checking: asyncio.Task[None] | None = None
+
+    async def check_grammar(self) -> None:
+        """Before `start`, because on TensorRT-LLM a bad grammar fails every running request."""
+        if grammar := self.request.grammar:
+            verdict = asyncio.wrap_future(self._model.sandbox.grammar_fault(grammar))
+            if fault := await asyncio.shield(verdict):
+                raise InvalidRequest(f"The grammar cannot be used: {fault}.")
 
     def start(self, deliver: Deliver) -> None:
         """`deliver` gets the tokens as they come, and with the last of them one ending."""
@@ -41,6 +50,8 @@ class Generation:
     def cancel(self) -> None:
         self._watchdog.cancel()
         self._rpc.stop()
+        if self._checking:
+            self._checking.cancel()
 
     def on_chunk(self, chunk: Chunk) -> None:
         step = self._stream.feed(
@@ -76,6 +87,17 @@ class Generation:
             log.warning("Triton generated past a stop that it was told.")
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
+        grammar = self.request.grammar
+        if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
+            self._checking = asyncio.create_task(self._end_if_it_fits(grammar, tokens, ending))
+        else:
+            self._deliver(tokens, ending)
+
+    async def _end_if_it_fits(self, grammar: Grammar, tokens: list[Token], finish: Finish) -> None:
+        ending: Ending = finish
+        if fault := await asyncio.wrap_future(self._model.sandbox.text_fault(grammar, finish.text)):
+            log.warning("Triton's output does not fit its grammar.")
+            ending = GuideViolation(f"The output does not fit the grammar: {fault}.")
         self._deliver(tokens, ending)
 
     def _bad_words(self) -> list[Ids]:

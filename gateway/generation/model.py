@@ -1,13 +1,15 @@
 """A model as the gateway serves it: names, tokenizer, limits and Triton."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing
 from os.path import normpath
 from pathlib import Path
 
 from gateway.errors import InvalidRequest, UnknownModel
 from gateway.generation.limits import Limits
 from gateway.request import Ids
+from gateway.sandbox import Sandbox
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.replica import Replica
@@ -21,6 +23,7 @@ class Model:
         self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
         self.limits = Limits.load(settings, self.tokenizer.folder)
         self.replica = Replica(settings.triton[0], settings.model)
+        self.sandbox = Sandbox()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
@@ -32,6 +35,12 @@ class Model:
                 "has others, give them with --eos-token-ids.",
                 list(self.tokenizer.end_ids),
             )
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with closing(self.sandbox):
+            async with self.replica.connected():
+                yield
 
     def check_name(self, name: str | None) -> None:
         if name is not None and name not in (*self.names, self.settings.model):

@@ -13,19 +13,23 @@ from gateway.tokenizer.files import first_line, read_json
 def load_encoders(folder: Path) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
     """One encoder for the start of a text, and one for its middle, which adds no dummy space."""
     file = folder / "tokenizer.json"
-    # A prompt is never cut or padded just because the file was saved that way.
-    spec = (read_json(file) if file.exists() else _converted(folder)) | {
-        "truncation": None,
-        "padding": None,
-    }
-    mid_text = spec | {
-        stage: _without_dummy_space(spec.get(stage)) for stage in ("normalizer", "pre_tokenizer")
-    }
+    spec = read_json(file) if file.exists() else _converted(folder)
     try:
-        start = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        start = encoder_from(spec)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise SetupError(f"{file} is not a tokenizer: {first_line(error)}.") from error
-    return start, start if mid_text == spec else tokenizers.Tokenizer.from_str(json.dumps(mid_text))
+    mid_text = mid_text_spec(spec)
+    return start, start if mid_text == spec else encoder_from(mid_text)
+
+
+def encoder_from(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+    # A text is never cut or padded just because the file was saved that way.
+    return tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+
+
+def mid_text_spec(spec: dict[str, Any]) -> dict[str, Any]:
+    stages = spec.keys() & {"normalizer", "pre_tokenizer"}
+    return spec | {stage: _without_dummy_space(spec[stage]) for stage in stages}
 
 
 def _without_dummy_space(stage: Any) -> Any:

@@ -17,7 +17,13 @@ BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + n): b for n, b in enumerat
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def piece_table(tokenizer: tokenizers.Tokenizer, special: dict[int, str]) -> list[bytes]:
+def special_tokens(tokenizer: tokenizers.Tokenizer) -> dict[int, str]:
+    added = tokenizer.get_added_tokens_decoder()
+    return {token_id: token.content for token_id, token in added.items() if token.special}
+
+
+def piece_table(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
+    special = special_tokens(tokenizer)
     vocabulary = tokenizer.get_vocab(with_added_tokens=True)
     byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġ"]) == "a "
     spell = _byte_level_piece if byte_level else _sentencepiece_piece

@@ -8,7 +8,7 @@ import tokenizers
 from gateway.errors import SetupError
 from gateway.tokenizer.encoders import load_encoders
 from gateway.tokenizer.files import TOKENIZER_FILES, model_folder, read_json_if_present
-from gateway.tokenizer.pieces import piece_table
+from gateway.tokenizer.pieces import piece_table, special_tokens
 
 T = TypeVar("T")
 
@@ -28,10 +28,8 @@ class Tokenizer:
     def __init__(self, folder: Path, eos_token_ids: list[int]) -> None:
         self.folder = folder
         self._start, self._mid_text = load_encoders(folder)
-        added = self._start.get_added_tokens_decoder()
-        special = {token_id: token.content for token_id, token in added.items() if token.special}
-        self.special_ids = frozenset(special)
-        self._pieces = piece_table(self._start, special)
+        self.special_ids = frozenset(special_tokens(self._start))
+        self._pieces = piece_table(self._start)
         self.vocab_size = len(self._pieces)
 
         config = read_json_if_present(folder / "special_tokens_map.json")

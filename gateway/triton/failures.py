@@ -26,6 +26,8 @@ def reported(message: str) -> GatewayError:
     if too_long := TOO_LONG.search(message):
         limit = f" of {too_long[1]} tokens" if too_long[1] else ""
         return InvalidRequest(f"The prompt is over the engine's input limit{limit}. Shorten it.")
+    if "GuidedDecoder is not setup" in message:
+        return InvalidRequest("This model cannot take a grammar: its guided decoding is off.")
     if NOT_SERVING.search(message):
         return BackendUnavailable("Triton is not serving the model now. Try again shortly.")
     return BackendError("Triton reported an error. The gateway's log has it, by x-request-id.")

@@ -38,7 +38,7 @@ class Signature:
         return next((name for name in names if name in self.inputs), names[0])
 
     def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
-        """Each input is a number, a list of them, or a list of rows. `None` is left out."""
+        """Each input is a number or text, a list of them, or a list of rows. `None` is left out."""
         message = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in inputs.items():
@@ -61,14 +61,23 @@ class Signature:
             shape.append(len(values[0]))
             values = [number for row in values for number in row]
         datatype = model_config_pb2.DataType.Name(self.inputs[name].data_type).removeprefix("TYPE_")
+        datatype = datatype.replace("STRING", "BYTES")
         try:
-            raw = struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
-        except (KeyError, OverflowError, struct.error) as error:
+            raw = _packed(values, datatype)
+        except (AttributeError, KeyError, OverflowError, struct.error) as error:
             raise InvalidRequest(
                 f"The model's input {name} is {datatype}, which cannot hold this request's value."
             ) from error
         message.inputs.add(name=name, datatype=datatype, shape=self._batch_shape + shape)
         message.raw_input_contents.append(raw)
+
+
+def _packed(values: Sequence[Any], datatype: str) -> bytes:
+    if datatype == "BYTES":
+        return b"".join(
+            struct.pack("<I", len(data)) + data for data in (v.encode() for v in values)
+        )
+    return struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
 
 
 def read_output(response: Any, name: str, datatype: str) -> Sequence[Any] | None:

@@ -2,6 +2,8 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from tests.support.tokenizers import transformers_tokenizer
+
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
@@ -18,5 +20,17 @@ def tiny_model(tmp_path_factory):
         initializer_range=0.3,
     )
     folder = tmp_path_factory.mktemp("tiny")
+    LlamaForCausalLM(config).save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_text_model(tmp_path_factory, tiny_model):
+    """The same, with a real tokenizer."""
+    folder = tmp_path_factory.mktemp("tiny-text")
+    tokenizer = transformers_tokenizer("smollm2")
+    tokenizer.save_pretrained(folder)
+    config = LlamaConfig.from_pretrained(tiny_model, vocab_size=len(tokenizer) + 64)
+    torch.manual_seed(1)
     LlamaForCausalLM(config).save_pretrained(folder)
     return str(folder)

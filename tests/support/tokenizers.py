@@ -37,5 +37,12 @@ def tokenizer(name="smollm2", eos_token_ids=()):
     return Tokenizer.load(folder(name), eos_token_ids=eos_token_ids)
 
 
+@cache
+def transformers_tokenizer(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder(name))
+
+
 def ids(text):
     return tokenizer().encode(text)

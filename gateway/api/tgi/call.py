@@ -12,7 +12,7 @@ from gateway.api.reply import Result
 from gateway.api.tgi import shapes
 from gateway.api.tgi.parameters import Parameters, read_parameters
 from gateway.api.validation import MAX_GENERATIONS
-from gateway.errors import GatewayError, InvalidRequest, UnknownModel
+from gateway.errors import GatewayError, GuideViolation, InvalidRequest, UnknownModel
 from gateway.generation.batch import Update
 from gateway.generation.generation import Generation
 from gateway.generation.model import Model
@@ -52,8 +52,8 @@ class Member:
             details = self._details(ending, tokens if self.request.logprobs else [])
             return {"generated_text": self._prefix + ending.text, "details": details}
         body = error_body(ending)
-        if isinstance(ending, StopOverrun):
-            body["generated_text"] = self._prefix + ending.finish.text
+        if isinstance(ending, StopOverrun | GuideViolation):
+            body["generated_text"] = self._prefix + "".join(token.text for token in tokens)
         return body
 
     def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
@@ -95,7 +95,7 @@ class GenerateCall:
         # Every member is read before any is tokenized, so that a mistake is refused quickly.
         parameters = []
         for position, member in enumerate(requests):
-            with _blame(position):
+            with self.blame(position):
                 if not isinstance(member, dict):
                     raise InvalidRequest('Give an object, such as {"inputs": "Hello"}.')
                 parameters.append(read_parameters(member, shared))
@@ -103,9 +103,16 @@ class GenerateCall:
                     raise InvalidRequest("stream is for the whole call. Put it beside requests.")
         members = []
         for position, member_parameters in enumerate(parameters):
-            with _blame(position):
+            with self.blame(position):
                 members.append(Member(model, member_parameters, position, self.stream))
         return members
+
+    @contextmanager
+    def blame(self, position: int) -> Iterator[None]:
+        try:
+            yield
+        except (InvalidRequest, UnknownModel) as error:
+            raise type(error)(f"requests[{position}]: " * self._is_batch + str(error)) from error
 
     def early_error(self, first: Update) -> Response | None:
         if isinstance(first.ending, GatewayError) and not (first.tokens or self._is_batch):
@@ -125,14 +132,6 @@ class GenerateCall:
         if isinstance(ending := results[0].ending, GatewayError):
             return error_response(ending, bodies[0])
         return json_response(bodies if self._in_list else bodies[0])
-
-
-@contextmanager
-def _blame(position: int) -> Iterator[None]:
-    try:
-        yield
-    except (InvalidRequest, UnknownModel) as error:
-        raise type(error)(f"requests[{position}]: {error}") from error
 
 
 def _token(token: Token) -> shapes.Token:

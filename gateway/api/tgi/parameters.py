@@ -8,10 +8,11 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from gateway.api import grammars
 from gateway.api import validation as types
 from gateway.errors import InvalidRequest
 from gateway.generation.model import Model
-from gateway.request import Request, Rules, Sampling
+from gateway.request import Grammar, Request, Rules, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,6 @@ NEUTRAL: dict[str, Any] = {
     "adapter_id": None,
     "best_of": 1,
     "decoder_input_details": False,
-    "grammar": None,
     "top_n_tokens": 0,
     "watermark": False,
 }
@@ -60,6 +60,11 @@ class Parameters(BaseModel):
     presence_penalty: types.Penalty | None = None
     frequency_penalty: types.Penalty | None = None
     bad_words: types.Words = Field([], description="Banned, with and without a leading space.")
+    grammar: dict[str, Any] | None = Field(
+        None,
+        description="What the output must fit.",
+        json_schema_extra={"properties": {"type": {"enum": [*grammars.TYPES]}, "value": {}}},
+    )
     details: bool = Field(False, description="List an unstreamed result's tokens, with logprobs.")
     logprobs: bool = Field(False, description="Give each token's log probability.")
     return_full_text: bool = Field(False, description="Start generated_text with the prompt.")
@@ -82,6 +87,7 @@ class Parameters(BaseModel):
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(self.bad_words),
             logprobs=self.logprobs or (self.details and not streamed),
+            grammar=self._grammar(),
         )
 
     def _rules(self, model: Model, prompt_tokens: int) -> Rules:
@@ -105,6 +111,19 @@ class Parameters(BaseModel):
             skip_special_tokens=self.skip_special_tokens,
             ignore_eos=self.ignore_eos,
         )
+
+    def _grammar(self) -> Grammar | None:
+        if self.grammar is None:
+            return None
+        if strays := self.grammar.keys() - {"type", "value", "schema"}:
+            raise types.unknown_name(min(strays), ["type", "value"])
+        for name in ("ignore_eos", "min_new_tokens", "bad_words"):
+            if getattr(self, name) not in (0, [], [""]):
+                raise InvalidRequest(
+                    f"{name} cannot go with a grammar, because it could leave no token legal."
+                )
+        value = self.grammar.get("value", self.grammar.get("schema"))
+        return grammars.read_grammar(self.grammar.get("type"), value)
 
     def _sampling(self) -> Sampling | None:
         temperature = 1.0 if self.temperature is None else self.temperature

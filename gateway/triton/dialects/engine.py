@@ -5,7 +5,8 @@ from functools import partial
 from itertools import accumulate
 from typing import Any
 
-from gateway.request import Ids, Sampling
+from gateway.errors import InvalidRequest
+from gateway.request import Grammar, Ids, Sampling
 from gateway.triton.dialects.base import Chunk, Exchange, Job
 from gateway.triton.tensors import MalformedResponse, Signature, read_output
 
@@ -38,6 +39,11 @@ class Engine:
         self.abilities = ["streaming"] * self.streams + [
             ability for ability, names in ABILITIES.items() if signature.inputs.keys() & names
         ]
+        # The tensors are declared even where guides are off, which only this parameter shows.
+        backend = parameters.get("guided_decoding_backend", "not said")
+        self._guides_off = not backend or backend.startswith("${")
+        if "guided_decoding_guide_type" in signature.inputs and not self._guides_off:
+            self.abilities.append("grammar")
         # Without streaming the output starts with the prompt, unless an input or this says not.
         excluded = parameters.get("exclude_input_in_output", "").lower() in ("true", "1")
         self._echoes = not (excluded or "exclude_input_in_output" in signature.inputs)
@@ -54,6 +60,7 @@ class Engine:
             "frequency_penalty": request.frequency_penalty,
             "return_log_probs": request.logprobs or None,
             **self._sampling(request.sampling),
+            **self._guide(request.grammar),
         }
         outputs = [*OUTPUTS, "output_log_probs"] if request.logprobs else OUTPUTS
         stop = self._basics((0,), 1) | {"stop": True}
@@ -81,6 +88,16 @@ class Engine:
             "temperature": sampling.temperature,
             self._input_for("seed"): sampling.seed,
         }
+
+    def _guide(self, grammar: Grammar | None) -> dict[str, Any]:
+        if grammar is None:
+            return {}
+        if self._guides_off:
+            raise InvalidRequest(
+                "This model cannot take a grammar: its config has no guided_decoding_backend."
+            )
+        kind = "ebnf_grammar" if grammar.kind == "ebnf" else grammar.kind
+        return {"guided_decoding_guide_type": kind, "guided_decoding_guide": grammar.text or None}
 
     def _input_for(self, ability: str) -> str:
         return self._signature.first_declared(*ABILITIES[ability])

@@ -7,6 +7,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from gateway.cpu.engine import Engine
+from gateway.cpu.guides import Guides
 from gateway.cpu.network import Network
 from gateway.cpu.order import Capacity
 
@@ -54,8 +55,9 @@ class TritonPythonModel:
             decoupled=pb.using_decoupled_model_transaction_policy(config),
             exclude_input_in_output=given["exclude_input_in_output"] == "true",
             tokens_per_response=int(given["tokens_per_response"]),
+            fast_forward=given["fast_forward"] == "true",
         )
-        self._engine = Engine(network, capacity, pb.Logger.log_info)
+        self._engine = Engine(network, Guides(given["hf_model"]), capacity, pb.Logger.log_info)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -1,0 +1,95 @@
+"""Forward passes and time on the CPU engine: guided with and without fast-forward, and free."""
+
+import json
+import statistics
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import closing
+
+from torch import Tensor
+
+from gateway.cpu.engine import Engine
+from gateway.cpu.guides import Guides
+from gateway.cpu.network import Feed, Network
+from gateway.cpu.order import Capacity, Inputs
+from gateway.settings import DEFAULT_HF_MODEL
+from gateway.stream import Tokenizer
+
+PROMPT = "Ada, 36, is a paying customer in London who wants no newsletter. Her record in JSON:\n"
+FIELDS = {
+    "customer_first_name": {"type": "string", "maxLength": 12},
+    "customer_age_in_years": {"type": "integer", "minimum": 0, "maximum": 120},
+    "city_of_residence": {"enum": ["London", "Paris", "Tokyo"]},
+    "is_paying_customer": {"type": "boolean"},
+    "wants_the_newsletter": {"type": "boolean"},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": FIELDS,
+    "required": [*FIELDS],
+    "additionalProperties": False,
+}
+
+
+class CountingNetwork(Network):
+    passes = 0
+
+    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+        self.passes += 1
+        return super().forward(feeds)
+
+
+class Client:
+    def __init__(self) -> None:
+        self.tokens, self.error, self.over = 0, "", threading.Event()
+
+    def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None:
+        self.tokens += len(ids)
+        if final:
+            self.over.set()
+
+    def fail(self, message: str) -> None:
+        self.error = message
+        self.over.set()
+
+    def is_cancelled(self) -> bool:
+        return False
+
+
+def measure(network: CountingNetwork, name: str, inputs: Inputs, fast_forward: bool) -> int:
+    """Prints the median of three runs after a warm-up, and gives the tokens of one."""
+    size = network.context_size
+    capacity = Capacity(network.vocab_size, size, size - 1, True, False, 1, fast_forward)
+    seconds = []
+    with closing(Engine(network, Guides(DEFAULT_HF_MODEL), capacity, print)) as engine:
+        for _ in range(4):
+            network.passes, client, start = 0, Client(), time.perf_counter()
+            engine.submit(name, inputs, client)
+            client.over.wait()
+            seconds.append(time.perf_counter() - start)
+            if client.error:
+                raise RuntimeError(client.error)
+    median = statistics.median(seconds[1:])
+    rate = client.tokens / median
+    print(f"| {name} | {client.tokens} | {network.passes} | {median:.2f} | {rate:.1f} |")
+    return client.tokens
+
+
+def main() -> None:
+    network, tokenizer = CountingNetwork(DEFAULT_HF_MODEL), Tokenizer.load(DEFAULT_HF_MODEL)
+    free = {"input_ids": tokenizer.encode_prompt(PROMPT), "streaming": [True]}
+    guided = free | {
+        "request_output_len": [200],
+        "end_id": [tokenizer.end_ids[0]],
+        "guided_decoding_guide_type": [b"json_schema"],
+        "guided_decoding_guide": [json.dumps(SCHEMA).encode()],
+    }
+    print("| run | tokens | forward passes | seconds | tokens a second |\n|---|---|---|---|---|")
+    tokens = measure(network, "guided, with fast-forward", guided, True)
+    measure(network, "guided, without", guided, False)
+    measure(network, "free", free | {"request_output_len": [tokens]}, False)
+
+
+if __name__ == "__main__":
+    main()

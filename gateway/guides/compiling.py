@@ -1,0 +1,63 @@
+"""From a grammar, as the backend takes it, to llguidance's matcher."""
+
+import json
+import re
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import GbnfToLarkError
+
+from gateway.guides import gbnf
+from gateway.request import Grammar
+
+JSON_OPTIONS: Any = {
+    # Free whitespace is a choice between any two tokens, so it leaves little to write.
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Ordinary schemas have keywords that no grammar can enforce, such as uniqueItems.
+    "lenient": True,
+    "coerce_one_of": True,
+}
+
+
+class GuideError(ValueError):
+    """A grammar that cannot be used, or a token that it does not allow."""
+
+
+def compile_matcher(grammar: Grammar, vocabulary: LLTokenizer, *, exact: bool = False) -> LLMatcher:
+    try:
+        source = _source(grammar, exact)
+    except (ValueError, IndexError, GbnfToLarkError, RecursionError) as error:
+        raise GuideError(_brief(str(error))) from error
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # A grammar that allows nothing fails only here.
+    check(matcher)
+    return matcher
+
+
+def check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        error = matcher.get_error()
+        raise GuideError("no text can fit it" if error.startswith("NoExtension") else _brief(error))
+
+
+def _source(grammar: Grammar, exact: bool) -> str:
+    match grammar.kind:
+        case "regex":
+            return LLMatcher.grammar_from_regex(grammar.text)
+        case "ebnf":
+            return gbnf.to_lark(grammar.text, exact=exact)
+        case "json":
+            return LLMatcher.grammar_from_json_schema({"type": "object"}, defaults=JSON_OPTIONS)
+        case "json_schema":
+            schema = "{}" if json.loads(grammar.text) is True else grammar.text
+            return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_OPTIONS)
+
+
+def _brief(error: str) -> str:
+    """llguidance quotes the grammar, often in a form that the caller never wrote."""
+    reason = re.search(r"^error: (.*)", error, re.MULTILINE)
+    line = f"bad regex: {reason[1]}" if reason else error.partition("\n")[0]
+    return re.sub(r"^at \d+\(\d+\): ", "", line)[:300]

@@ -1,0 +1,64 @@
+"""GBNF, the backend's grammar format, as llguidance's Lark."""
+
+import re
+
+from llguidance import gbnf_to_lark as syntax
+
+ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[abfnrtv0]|[^\w\n])")
+CONTROLS = dict(zip("abfnrtv0", "\a\b\f\n\r\t\v\0", strict=True))
+CHARACTER = re.compile(r"\\x..|.", re.DOTALL)
+
+
+def to_lark(gbnf: str, *, exact: bool = False) -> str:
+    """Each rule that reaches no recursion becomes one lexeme, which makes masks quick.
+
+    Lexemes are greedy, so a recursive grammar can lose some of its texts that way. The `exact` form
+    loses none, because there each character is a lexeme; it is too slow for masks.
+    """
+    rules = syntax.GrammarParser().parse(ESCAPE.sub(_plain_escape, gbnf) + "\n")
+    regular = _regular_rules(rules)
+    by_character = exact and "root" not in regular
+    names = {
+        name: f"R{n}" if name in regular and not by_character else f"r{n}"
+        for n, name in enumerate(rules)
+    }
+
+    def lark(node: syntax.ASTNode) -> str:
+        match node:
+            case syntax.RuleRefNode(name):
+                return names[name]
+            case syntax.LiteralNode(value) if by_character and value:
+                return " ".join(f'"{character}"' for character in CHARACTER.findall(value))
+            case syntax.RepetitionNode(inner, least, most):
+                return f"({lark(inner)}){{{least},{'' if most is None else most}}}"
+            case syntax.SequenceNode(parts):
+                return " ".join(map(lark, parts)) or '""'
+            case syntax.AlternativeNode(options):
+                return f"({' | '.join(map(lark, options))})"
+        return str(node)
+
+    lines = [f"{names[name]}: {lark(rule.alternatives)}" for name, rule in rules.items()]
+    return "\n".join([f"start: {names['root']}", *lines])
+
+
+def _regular_rules(rules: dict[str, syntax.RuleNode]) -> set[str]:
+    uses = {name: _references(rule) for name, rule in rules.items()}
+    if missing := {"root"}.union(*uses.values()) - rules.keys():
+        raise ValueError(f"there is no rule named {min(missing)}")
+    regular: set[str] = set()
+    while more := {name for name in rules.keys() - regular if uses[name] <= regular}:
+        regular |= more
+    return regular
+
+
+def _references(node: syntax.ASTNode) -> set[str]:
+    if isinstance(node, syntax.RuleRefNode):
+        return {node.name}
+    return set().union(*map(_references, node.children()))
+
+
+def _plain_escape(escape: re.Match[str]) -> str:
+    """llguidance's parser lacks some escapes that the backend takes, and garbles `\\u00e9`."""
+    body = escape[1]
+    code = int(body[1:], 16) if len(body) > 1 else ord(CONTROLS.get(body, body))
+    return f"\\x{code:02x}" if code < 0x80 else chr(code)

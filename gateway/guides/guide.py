@@ -1,0 +1,101 @@
+import json
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from typing import Any, Self
+
+from llguidance import LLMatcher, LLTokenizer
+
+from gateway.guides.compiling import GuideError, check, compile_matcher
+from gateway.guides.instructions import Generate, Write
+from gateway.guides.vocabulary import vocabulary_of
+from gateway.request import Grammar
+
+
+class IllegalToken(GuideError):
+    """The guide stays as it was."""
+
+
+class Guide:
+    """One sequence's progress through a grammar. Compile it once, and `copy` it for each."""
+
+    @classmethod
+    def from_regex(cls, pattern: str, tokenizer: Any) -> Self:
+        return cls._from_grammar(Grammar("regex", pattern), tokenizer)
+
+    @classmethod
+    def from_json_schema(cls, schema: Mapping[str, Any] | str, tokenizer: Any) -> Self:
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        return cls._from_grammar(Grammar("json_schema", text), tokenizer)
+
+    @classmethod
+    def from_choices(cls, choices: Iterable[str], tokenizer: Any) -> Self:
+        listed = [] if isinstance(choices, str) else list(choices)
+        if not listed or not all(isinstance(choice, str) for choice in listed):
+            raise GuideError("choices must be a list of one or more strings")
+        return cls._from_grammar(Grammar.of_choices(listed), tokenizer)
+
+    @classmethod
+    def from_ebnf(cls, grammar: str, tokenizer: Any) -> Self:
+        """`grammar` is GBNF, and starts at its rule `root`."""
+        return cls._from_grammar(Grammar("ebnf", grammar), tokenizer)
+
+    @classmethod
+    def _from_grammar(cls, grammar: Grammar, tokenizer: Any) -> Self:
+        vocabulary = vocabulary_of(tokenizer)
+        return cls(compile_matcher(grammar, vocabulary), vocabulary, [])
+
+    def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, token_ids: list[int]) -> None:
+        self._vocabulary, self.eos_token_id = vocabulary, vocabulary.eos_token
+        self._matcher = matcher  # It has read `_token_ids`, but for a last EOS.
+        self._token_ids = token_ids
+
+    def copy(self) -> Self:
+        return type(self)(self._matcher.deep_copy(), self._vocabulary, list(self._token_ids))
+
+    def advance(self, token_ids: Iterable[int]) -> None:
+        """Take any number of tokens. Those after EOS are padding, and are passed over."""
+        ids = [] if self._has_ended() else self._through_eos(token_ids)
+        if not ids:
+            return
+        # An id outside the vocabulary would fail the matcher for good.
+        known = takewhile(lambda i: 0 <= i < self._vocabulary.vocab_size, self._text_ids(ids))
+        taken = self._matcher.try_consume_tokens(list(known))
+        check(self._matcher)
+        rest = ids[taken:]
+        if rest and not (rest == [self.eos_token_id] and self._matcher.is_accepting()):
+            self._matcher.rollback(taken)
+            position = len(self._token_ids) + taken
+            raise IllegalToken(f"the grammar does not allow token {rest[0]} at position {position}")
+        self._token_ids += ids
+
+    def move_to(self, generated_ids: Iterable[int]) -> None:
+        """Stand after just these tokens, stepping back first where they differ from those taken."""
+        ids, taken = self._through_eos(generated_ids), self._token_ids
+        shared = min(len(ids), len(taken))
+        if ids[:shared] != taken[:shared]:
+            shared = next(n for n in range(shared) if ids[n] != taken[n])
+        if shared < len(taken):
+            self._matcher.rollback(len(self._text_ids(taken[shared:])))
+            del taken[shared:]
+        self.advance(ids[shared:])
+
+    def next_instruction(self) -> Write | Generate:
+        """A complete text gives `Write([EOS])`. After that nothing is left to write."""
+        if self._has_ended():
+            return Generate((1 << self.eos_token_id).to_bytes(self.eos_token_id // 8 + 1, "little"))
+        if forced := self._matcher.compute_ff_tokens():
+            return Write(forced)
+        bitmask = self._matcher.compute_bitmask()
+        check(self._matcher)
+        bits = int.from_bytes(bitmask, "little")
+        return Write([bits.bit_length() - 1]) if bits.bit_count() == 1 else Generate(bitmask)
+
+    def _has_ended(self) -> bool:
+        return self._token_ids[-1:] == [self.eos_token_id]
+
+    def _through_eos(self, token_ids: Any) -> list[int]:
+        ids = list(map(int, token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids))
+        return ids[: ids.index(self.eos_token_id) + 1] if self.eos_token_id in ids else ids
+
+    def _text_ids(self, ids: list[int]) -> list[int]:
+        return ids[:-1] if ids[-1:] == [self.eos_token_id] else ids
