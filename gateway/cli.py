@@ -4,6 +4,7 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable
+from difflib import get_close_matches
 from types import FrameType
 from typing import Any, NoReturn, get_origin
 
@@ -22,12 +23,20 @@ COMMANDS: dict[str, tuple[type[BaseSettings], Callable[[Any], None]]] = {
 
 
 def main() -> None:
-    flags = vars(_parser().parse_args())
+    parsed, unknown = _parser().parse_known_args()
+    flags = vars(parsed)
     settings_type, command = COMMANDS[flags.pop("command")]
+    if unknown:
+        known = list(map(_flag, settings_type.model_fields))
+        [nearest] = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0)
+        sys.exit(
+            f"triton-gateway: {unknown[0]} is no flag of this command; the nearest is {nearest}."
+        )
     logs.configure()
-    for signum in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # nohup
-            signal.signal(signum, _exit)
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, _exit)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     try:
         command(_settings(settings_type, flags))
     except SetupError as error:

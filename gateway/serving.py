@@ -10,13 +10,15 @@ from uvicorn.supervisors import Multiprocess
 
 from gateway import logs
 from gateway.api.app import create_app
+from gateway.api.shutdown import SHUTDOWN_GRACE_S
 from gateway.generation.model import Model
 from gateway.settings import Settings
 from gateway.sockets import address_of
 
 log = logging.getLogger(__name__)
 
-SHUTDOWN_GRACE_S = 3
+# After the grace period, for the last events to reach clients that are still reading.
+LAST_EVENTS_S = 2
 
 
 def serve(settings: Settings, listener: socket.socket) -> None:
@@ -36,7 +38,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
         log_config=None,
         access_log=False,
         ws="none",
-        timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
+        timeout_graceful_shutdown=SHUTDOWN_GRACE_S + LAST_EVENTS_S,
     )
     if alone:
         uvicorn.Server(config).run([listener])

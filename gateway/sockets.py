@@ -12,7 +12,7 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host.strip("[]"), port), family=family)
     except (OSError, TypeError) as error:
         errno = getattr(error, "errno", None) or 0
-        reason = os.strerror(errno) if errno > 0 else "Unknown host"
+        reason = os.strerror(errno) if errno > 0 else "No such host; a port goes in --port"
         raise SetupError(
             f"Cannot listen on {host}:{port} ({reason}): choose another --host or --port."
         ) from error

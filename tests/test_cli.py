@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
@@ -31,7 +32,8 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
         )
 
 
-async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script):
+@pytest.mark.parametrize("signals", [[SIGTERM], [SIGINT, SIGINT], [SIGHUP]])
+async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script, signals):
     played = script(" one", then="hang")
     with serve("--triton", triton.address) as gateway:
         async with Client(await gateway.url()) as client:
@@ -40,10 +42,12 @@ async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script)
                 client.post("/generate_stream", json=body, headers=headers)
             )
             await played.received()
-            gateway.process.terminate()
-            assert events_of(await calling)[-1]["code"] == "backend_unavailable"
+            for signum in signals:
+                gateway.process.send_signal(signum)
+                await gateway.says("for 1 open streams")
+            assert "shutting down" in events_of(await calling)[-1]["error"]
         assert await gateway.status() == 0
-        assert "Traceback" not in gateway.output()
+        assert len(gateway.output().splitlines()) == 2
     assert await played.ended() == "stopped"
 
 
@@ -61,6 +65,7 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
         ([], {"GATEWAY_TOKENIZER": ""}, "Give --tokenizer or GATEWAY_TOKENIZER"),
         (["--tokenizer", "./no/such"], {}, "There is no folder './no/such'"),
         (["--tokenizer", "no/such"], {"HF_HUB_OFFLINE": "1"}, "set HF_TOKEN if the model is gated"),
+        (["--tritn", "a:1"], {}, "the nearest is --triton"),
         (["--tokenizer", "/"], {}, "has no tokenizer.json"),
         (["--triton", "host:port"], {}, "--triton: 'host:port' is not HOST:PORT"),
         (["--triton", "a:1", "--triton", "b:1"], {}, "--triton: give one address"),

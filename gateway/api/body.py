@@ -37,12 +37,18 @@ class BodyReader:
         def work() -> T:
             return interpret(_parse(body))
 
-        if len(body) <= INLINE_BYTES:
-            return work()
+        if len(body) <= INLINE_BYTES and not _asks_for_many(content := _parse(body)):
+            return interpret(content)
         if len(body) <= LONG_BYTES:
             return await asyncio.to_thread(work)
         async with self._long_turns:
             return await asyncio.to_thread(work)
+
+
+def _asks_for_many(content: dict[str, Any]) -> bool:
+    """A few bytes can ask for hundreds of generations, each with stops to tokenize."""
+    lists = isinstance(content.get("requests"), list) or isinstance(content.get("prompt"), list)
+    return lists or content.get("n") not in (None, 1)
 
 
 async def _receive(request: Request) -> bytes:

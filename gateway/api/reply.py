@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.errors import BackendUnavailable
-from gateway.generation.batch import Batch, Slots, Update
+from gateway.generation.admission import Admission
+from gateway.generation.batch import Batch, Update
 from gateway.generation.generation import Ending, Generation
 from gateway.generation.watchdog import Watchdog
 from gateway.stream import Token
@@ -48,16 +48,16 @@ class Call(Protocol):
 
 
 class Reply(Response):
-    def __init__(self, call: Call, slots: Slots) -> None:
+    def __init__(self, call: Call, admission: Admission) -> None:
         super().__init__()
-        self._call, self._slots = call, slots
+        self._call, self._admission = call, admission
         self._client_left = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for position, generation in enumerate(self._call.generations):
             with self._call.blame(position):
                 await generation.check_grammar()
-        batch = Batch(self._call.generations, self._slots)
+        batch = self._admission.start(self._call.generations)
         watching = asyncio.create_task(self._notice_leaving(batch, receive))
         try:
             response = await (
@@ -99,11 +99,7 @@ class Reply(Response):
             silence.cancel()
 
     async def _updates(self, batch: Batch) -> list[Update]:
-        try:
-            updates = await batch.updates()
-        except asyncio.CancelledError:  # The server is stopping, but a stream is owed its ending.
-            batch.fail(BackendUnavailable("The gateway is shutting down. Try again."))
-            updates = await batch.updates()
+        updates = await batch.updates()
         if self._client_left:
             raise ClientDisconnect
         return updates

@@ -38,6 +38,7 @@ class Info(TypedDict):
 def routes(model: Model) -> APIRouter:
     router = APIRouter(tags=["Status"])
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
         """200 while Triton is ready to generate; else 503, with the reason."""
@@ -45,6 +46,7 @@ def routes(model: Model) -> APIRouter:
         model.replica.ready_dialect()
         return {"status": "ok"}
 
+    @router.head("/live", include_in_schema=False)
     @router.get("/live")
     async def live() -> Status:
         """200 while the process runs."""

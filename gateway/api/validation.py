@@ -31,12 +31,21 @@ def _short(text: str) -> str:
     return text
 
 
+def _listed(words: Any) -> Any:
+    if not isinstance(words, str | list):
+        raise ValueError("must be a string or a list of strings")
+    return [words] if isinstance(words, str) else words
+
+
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _text_or_ids(prompt: Any) -> Any:
-    if isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int}):
+    # The other ids are checked once it is known that there are not too many.
+    if isinstance(prompt, str) or (
+        isinstance(prompt, list) and set(map(type, prompt[:1])) <= {int}
+    ):
         return prompt
     raise ValueError("must be text or a list of token ids (several prompts go in requests)")
 
@@ -56,10 +65,7 @@ Penalty = Annotated[float, Field(ge=-1e4, le=1e4)]
 Words = Annotated[
     list[Annotated[str, AfterValidator(_short)]],
     Field(max_length=MAX_STOPS),
-    BeforeValidator(
-        lambda words: [words] if isinstance(words, str) else words,
-        json_schema_input_type=str | list[str],
-    ),
+    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
 ]
 StopIds = Annotated[list[int], Field(max_length=MAX_STOPS)]
 StopSequences = Annotated[

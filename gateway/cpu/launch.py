@@ -31,7 +31,7 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
     from gateway.cpu.server import running_triton  # It needs the demo extra.
 
     log.info("Loading %s. A model from Hugging Face is downloaded only once.", hf_model)
-    weights = model_folder(hf_model, [*TOKENIZER_FILES, "model*.safetensors*"])
+    weights = model_folder(hf_model, [*TOKENIZER_FILES, "model*.safetensors*"], progress=True)
     with tempfile.TemporaryDirectory(prefix="triton-gateway-models-") as repository:
         write_model(Path(repository), hf_model=str(weights))
         with running_triton(Path(repository), host, port) as triton:

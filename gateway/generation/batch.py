@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from gateway.errors import GatewayError, InvalidRequest, Overloaded
 from gateway.generation.generation import Ending, Generation
 from gateway.stream import Token
 
@@ -16,32 +15,12 @@ class Update(NamedTuple):
     ending: Ending | None
 
 
-class Slots:
-    """Admission: how many generations one worker runs at once."""
-
-    def __init__(self, size: int) -> None:
-        self._size = self._free = size
-
-    def take(self, count: int) -> None:
-        if count > self._size:  # Trying again would never help.
-            raise InvalidRequest(
-                f"This call has {count} generations, and the gateway runs {self._size} at once "
-                "(--max-streams). Send fewer."
-            )
-        if count > self._free:
-            raise Overloaded("The gateway is running all the streams it may. Try again shortly.")
-        self._free -= count
-
-    def give_back(self) -> None:
-        self._free += 1
-
-
 class Batch:
-    """Starts all its generations or none. It must be closed."""
+    """It must be closed. Each generation is in `in_flight` for just as long as it runs."""
 
-    def __init__(self, generations: Sequence[Generation], slots: Slots) -> None:
-        slots.take(len(generations))
-        self._slots = slots
+    def __init__(self, generations: Sequence[Generation], in_flight: set[Generation]) -> None:
+        self._in_flight = in_flight
+        in_flight.update(generations)
         self._running = dict(enumerate(generations))
         self._updates: list[Update] = []
         self._news = asyncio.Event()
@@ -62,23 +41,17 @@ class Batch:
     def wake(self) -> None:
         self._news.set()
 
-    def fail(self, error: GatewayError) -> None:
-        """End each generation that is still running, with `error`."""
-        for generation in list(self._running.values()):
-            generation.on_failure(error)
-
     def close(self) -> None:
         """Cancel what is still running, because nobody will read it."""
         while self._running:
             _, generation = self._running.popitem()
             generation.cancel()
-            self._slots.give_back()
+            self._in_flight.remove(generation)
         self._updates.clear()
         self.wake()
 
     def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         if ending is not None:
-            del self._running[position]
-            self._slots.give_back()
+            self._in_flight.remove(self._running.pop(position))
         self._updates.append(Update(position, tokens, ending))
         self._news.set()

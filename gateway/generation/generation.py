@@ -65,15 +65,12 @@ class Generation:
         elif not self._waiting_for_end:
             self._waiting_for_end = True
             self._watchdog.cancel()
-            self._watchdog = Watchdog(WAIT_FOR_END_S, self._on_silence)
+            self._watchdog = Watchdog(WAIT_FOR_END_S, lambda: self.on_chunk(Chunk((), final=True)))
         if step.tokens:
             self._deliver(step.tokens, None)
 
     def on_failure(self, error: GatewayError) -> None:
-        if self._waiting_for_end:  # The text was complete, and no token came after it.
-            self.on_chunk(Chunk((), final=True))
-        else:
-            self._end(self._stream.abort(), error)
+        self._end(self._stream.abort(), error)
 
     def _on_silence(self) -> None:
         seconds = self._model.settings.token_timeout

@@ -31,7 +31,7 @@ class Limits:
         context = f" (its context is {self.max_total_tokens})" if self.max_total_tokens else ""
         return InvalidRequest(
             f"The prompt is too long: this model takes {self.max_input_tokens} input tokens"
-            f"{context}, and the prompt {counted}. Shorten it, or set truncate."
+            f"{context}, and the prompt {counted}. Shorten it, or truncate it to that many."
         )
 
     def check_prompt(self, tokens: int) -> None:
@@ -43,7 +43,7 @@ class Limits:
         room = self.max_total_tokens - prompt_tokens if self.max_total_tokens else INT32_MAX
         if asked is not None and asked > room:
             raise InvalidRequest(
-                f"The prompt's {prompt_tokens} tokens and max_new_tokens of {asked} do not fit in "
+                f"The prompt's {prompt_tokens} tokens and {asked} new ones do not fit in "
                 f"this model's {self.max_total_tokens}. Ask for {room} at most."
             )
         return asked or min(DEFAULT_NEW_TOKENS, room)

@@ -27,14 +27,7 @@ class Model:
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
-        if not (
-            settings.eos_token_ids or (self.tokenizer.folder / "generation_config.json").exists()
-        ):
-            log.warning(
-                "The tokenizer has no generation_config.json, so the end ids are %s: if the model "
-                "has others, give them with --eos-token-ids.",
-                list(self.tokenizer.end_ids),
-            )
+        self._warn_of_missing_end_ids()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -49,10 +42,13 @@ class Model:
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         """The engine does not check them, and a stray one can fail every request on it."""
         size = self.tokenizer.vocab_size
-        if (stray := next((i for i in ids if not 0 <= i < size), None)) is not None:
-            raise InvalidRequest(
-                f"{where} has the id {stray}, outside the vocabulary (0 to {size - 1})."
-            )
+        for token_id in ids:
+            if type(token_id) is not int:
+                raise InvalidRequest(f"{where} must hold whole numbers alone, as token ids.")
+            if not 0 <= token_id < size:
+                raise InvalidRequest(
+                    f"{where} has the id {token_id}, outside the vocabulary (0 to {size - 1})."
+                )
 
     def prompt_ids(
         self, prompt: str | list[int], *, add_special_tokens: bool, truncate: int | None
@@ -75,6 +71,21 @@ class Model:
             return prompt
         ordinary = (i for i in prompt if i not in self.tokenizer.special_ids)
         return b"".join(map(self.tokenizer.piece, ordinary)).decode(errors="replace")
+
+    def _warn_of_missing_end_ids(self) -> None:
+        listed = (self.tokenizer.folder / "generation_config.json").exists()
+        if not self.tokenizer.end_ids:
+            log.warning(
+                "No EOS is known, so every generation will run to its limit: put the model's "
+                "tokenizer_config.json and generation_config.json beside the tokenizer, "
+                "or give --eos-token-ids."
+            )
+        elif not (listed or self.settings.eos_token_ids):
+            log.warning(
+                "The tokenizer has no generation_config.json, so the end ids are %s: if the model "
+                "has others, give them with --eos-token-ids.",
+                list(self.tokenizer.end_ids),
+            )
 
     def _encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
         most = self.limits.max_input_tokens

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ TOKENIZER_FILES = [
 ]
 
 
-def model_folder(name_or_dir: str, files: list[str]) -> Path:
+def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) -> Path:
     """The folder itself, or the cache's folder for a hub name, with `files` downloaded."""
     folder = Path(name_or_dir).expanduser()
     if folder.is_dir():
@@ -30,10 +31,13 @@ def model_folder(name_or_dir: str, files: list[str]) -> Path:
     if not HUB_NAME.fullmatch(name_or_dir):
         raise SetupError(f"There is no folder {name_or_dir!r}.")
 
-    from huggingface_hub import snapshot_download  # Slow to import, and a folder needs none of it.
+    # Slow to import, and a folder needs none of it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
-        return Path(snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns="*/*"))
+        with nullcontext() if progress else disable_progress_bars():
+            return Path(snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns="*/*"))
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise SetupError(
             f"{name_or_dir!r} is not a folder, and Hugging Face did not give it "

@@ -34,11 +34,17 @@ async def test_an_overrun_can_be_truncated_instead(triton, script):
     assert (last["generated_text"], last["details"]["finish_reason"]) == (" one", "stop_sequence")
 
 
-@pytest.mark.parametrize(("then", "ended"), [("hang", "stopped"), ("fail", "failed")])
-async def test_a_stop_with_no_token_after_it_finishes_normally(gateway, script, then, ended):
-    played = script(" one two", honours_stops=False, then=then)
+async def test_a_backend_that_is_silent_after_a_stop_is_stopped(gateway, script):
+    played = script(" one two", honours_stops=False, then="hang")
     assert (await gateway.generate(played, stop=" two")).json()["generated_text"] == " one"
-    assert await played.ended() == ended
+    assert await played.ended() == "stopped"
+
+
+async def test_a_backend_that_fails_after_a_stop_is_an_error_and_the_stop_stays_out(
+    gateway, script
+):
+    events = await gateway.events(script(" one two", honours_stops=False, then="fail"), stop=" two")
+    assert ("".join(texts(events)), events[-1]["code"]) == (" one", "backend_error")
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -31,6 +31,9 @@ def nested(depth):
         ({"inputs": []}, "prompt is empty"),
         ({"inputs": ["a", "b"]}, "several prompts go in requests"),
         ({"inputs": [49152]}, "id 49152, outside the vocabulary"),
+        ({"inputs": [5, True]}, "whole numbers"),
+        ({"stop": 5}, "a string or a list"),
+        ({"parameters": {"requests": []}}, "belongs at the top"),
         ({"inputs": [-1]}, "id -1, outside the vocabulary"),
         (
             {"inputs": [5] * 8192},
@@ -38,13 +41,16 @@ def nested(depth):
         ),
         (
             {"max_tokens": 8192},
-            "1 tokens and max_new_tokens of 8192 do not fit in this model's 8192",
+            "1 tokens and 8192 new ones do not fit in this model's 8192",
         ),
         ({"max_tokens": 0}, "max_tokens: input should be greater than or equal to 1"),
         ({"max_tokens": 2**31}, "2147483647"),
         ({"max_tokens": True}, "valid integer"),
         ({"max_tokens": 1.5}, "valid integer"),
-        ({"max_tokens": 5, "parameters": {"max_new_tokens": 6}}, "mean the same, but differ"),
+        (
+            {"max_tokens": 5, "parameters": {"max_new_tokens": 6}},
+            "two different values for max_tokens and max_new_tokens",
+        ),
         ({"max_tokens": 5, "min_new_tokens": 6}, "min_new_tokens (6) is over"),
         ({"temperature": -1}, "temperature"),
         ({"temperature": 1e39}, "temperature"),
@@ -128,6 +134,11 @@ async def test_a_huge_prompt_is_refused_without_tokenizing_it_all(gateway, monke
     reply = await gateway.post("/generate", json={"inputs": "word " * 800_000})
     assert "The prompt is too long" in reply.json()["error"]
     assert 0 < sum(sizes) < 100_000
+
+
+async def test_tokenize_refuses_a_text_whose_list_would_take_gigabytes(gateway):
+    reply = await gateway.post("/tokenize", json={"inputs": "a 1," * 1_000_000})
+    assert "more than 200000 tokens" in reply.json()["error"]
 
 
 async def test_streams_go_on_while_a_long_prompt_is_tokenized(gateway, script, monkeypatch):

@@ -31,6 +31,12 @@ NEUTRAL: dict[str, Any] = {
     "top_n_tokens": 0,
     "watermark": False,
 }
+MISPLACED = {
+    "requests": "requests belongs at the top of a call to /generate.",
+    "parameters": "parameters cannot stand inside parameters.",
+    "messages": "messages is not taken here. Send it to /v1/chat/completions.",
+    "n": "n is not taken here. Send that many requests, or use /v1/completions.",
+}
 
 
 class Parameters(BaseModel):
@@ -160,12 +166,13 @@ def _gather(body: dict[str, Any]) -> dict[str, tuple[str, Any]]:
         if name in NEUTRAL:
             if value != NEUTRAL[name]:
                 raise InvalidRequest(f"{name} is not supported. Leave it out.")
+        elif name in MISPLACED:
+            raise InvalidRequest(MISPLACED[name])
         elif field not in Parameters.model_fields:
             raise types.unknown_name(name, NAMES)
         elif given.setdefault(field, (name, value))[1] != value:
-            raise InvalidRequest(
-                f"{given[field][0]} and {name} mean the same, but differ. Give one."
-            )
+            names = " and ".join(dict.fromkeys([given[field][0], name]))
+            raise InvalidRequest(f"There are two different values for {names}. Give one.")
     return given
 
 

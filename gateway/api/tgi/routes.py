@@ -13,13 +13,14 @@ from gateway.api.tgi.call import GenerateCall
 from gateway.api.tgi.parameters import ALIASES, Parameters, read_parameters
 from gateway.api.validation import MAX_GENERATIONS
 from gateway.errors import InvalidRequest
-from gateway.generation.batch import Slots
+from gateway.generation.admission import Admission
 from gateway.generation.model import Model
 
+MAX_TOKENS_LISTED = 200_000  # Each costs most of a kilobyte of memory.
 EXAMPLE = {"inputs": "1, 2, 3, 4,", "parameters": {"max_new_tokens": 40, "stop": [" 8"]}}
 
 
-def routes(model: Model, bodies: BodyReader, slots: Slots) -> APIRouter:
+def routes(model: Model, bodies: BodyReader, admission: Admission) -> APIRouter:
     router = APIRouter(tags=["Generate"])
     single, either = _body_schemas()
     events = {"content": openapi.event_stream(shapes.Event | Error)}
@@ -31,7 +32,7 @@ def routes(model: Model, bodies: BodyReader, slots: Slots) -> APIRouter:
 
     async def reply(request: Request, always_stream: bool = False, in_list: bool = False) -> Reply:
         read = partial(GenerateCall, model, always_stream=always_stream, in_list=in_list)
-        return Reply(await bodies.read(request, read), slots)
+        return Reply(await bodies.read(request, read), admission)
 
     @generating("/generate", response_model=shapes.Generated | shapes.Results)
     async def generate(request: Request) -> Response:
@@ -66,6 +67,9 @@ def _tokenize(model: Model, body: dict[str, Any]) -> Response:
     model.check_name(parameters.model)
     if not isinstance(text := parameters.inputs, str):
         raise InvalidRequest("inputs must be text here.")
+    most = max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
+    if model.tokenizer.tail_over(text, most):
+        raise InvalidRequest(f"The text has more than {most} tokens, the most that are listed.")
     located = model.tokenizer.locate(text, add_special_tokens=parameters.add_special_tokens)
     tokens: list[shapes.InputToken] = [
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}

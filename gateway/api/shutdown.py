@@ -1,0 +1,41 @@
+"""What a signal does to a worker's streams."""
+
+import asyncio
+import logging
+import signal
+from types import FrameType
+
+from gateway.generation.admission import Admission
+
+log = logging.getLogger(__name__)
+
+SHUTDOWN_GRACE_S = 3
+
+
+def drain_on_signal(admission: Admission, grace_s: float) -> None:
+    """Goes before uvicorn's handlers, which on a second Ctrl-C would cancel every RPC."""
+    loop = asyncio.get_running_loop()
+    uvicorns = signal.getsignal(signal.SIGTERM)
+    assert callable(uvicorns)
+    signals: list[int] = []
+
+    def drain() -> None:
+        admission.drain()
+        loop.call_later(grace_s, admission.end_all)
+        if admission.running:
+            log.info(
+                "Waiting up to %g s for %d open streams. Ctrl-C again ends them now.",
+                grace_s,
+                len(admission.running),
+            )
+
+    def handle(signum: int, frame: FrameType | None) -> None:
+        if not signals:
+            loop.call_soon_threadsafe(drain)
+            uvicorns(signum, frame)
+        elif signum == signal.SIGINT:
+            loop.call_soon_threadsafe(admission.end_all)
+        signals.append(signum)
+
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, handle)  # uvicorn puts the earlier ones back when it ends.
