@@ -5,13 +5,20 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test lint constraints
+.PHONY: demo test browser lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
 
-test: .venv/dev-installed
+test: .venv/dev-installed browser
 	$(BIN)/pytest $(FLAGS)
+
+# For the playground's test: the machine's Chromium, or Debian's if we are root, or Playwright's.
+browser: .venv/dev-installed
+	@command -v chromium > /dev/null \
+		|| { test "$$(id -u)" = 0 && grep -qs ^ID=debian /etc/os-release \
+			&& apt-get update -qq && apt-get install -y -qq chromium; } \
+		|| $(BIN)/playwright install chromium
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

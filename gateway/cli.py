@@ -20,6 +20,7 @@ COMMANDS: dict[str, tuple[type[BaseSettings], Callable[[Any], None]]] = {
     "cpu-triton": (CpuTritonSettings, commands.cpu_triton),
     "demo": (DemoSettings, commands.demo),
 }
+ACTIONS: dict[Any, Any] = {bool: argparse.BooleanOptionalAction}
 
 
 def main() -> None:
@@ -66,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
             )
             subparser.add_argument(
                 _flag(field_name),
-                action="append" if repeats else "store",
+                action="append" if repeats else ACTIONS.get(field.annotation, "store"),
                 help=f"{field.description}{note}",
             )
     return parser

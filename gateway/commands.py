@@ -43,7 +43,7 @@ def demo(settings: DemoSettings) -> None:
         url = f"http://{address_of(listener)}"
         print(
             f"\nTriton:   {triton.address} (gRPC), model {MODEL}\n"
-            f"Gateway:  {url}, with its API at {url}/docs\n\n"
+            f"Gateway:  {url} has a playground, and {url}/docs the API\n\n"
             f"  curl -N {url}/generate -d '{TRY_THIS}'\n\nCtrl-C ends both.\n",
             flush=True,
         )

@@ -12,6 +12,7 @@ from gateway import logs
 from gateway.api.app import create_app
 from gateway.api.shutdown import SHUTDOWN_GRACE_S
 from gateway.generation.model import Model
+from gateway.generation.models import Models
 from gateway.settings import Settings
 from gateway.sockets import address_of
 
@@ -23,6 +24,7 @@ LAST_EVENTS_S = 2
 
 def serve(settings: Settings, listener: socket.socket) -> None:
     model = Model(settings)  # Here first, so that a mistake is told once and not by every worker.
+    models = Models([model])
     log.info(
         "Serving %s at http://%s, from model %r on Triton at %s.",
         model.names[0],
@@ -32,7 +34,7 @@ def serve(settings: Settings, listener: socket.socket) -> None:
     )
     alone = settings.workers == 1
     config = uvicorn.Config(
-        partial(create_app, model) if alone else partial(_worker_app, settings),
+        partial(create_app, settings, models) if alone else partial(_worker_app, settings),
         factory=True,
         workers=settings.workers,
         log_config=None,
@@ -48,4 +50,4 @@ def serve(settings: Settings, listener: socket.socket) -> None:
 
 def _worker_app(settings: Settings) -> FastAPI:
     logs.configure()
-    return create_app(Model(settings))
+    return create_app(settings, Models([Model(settings)]))

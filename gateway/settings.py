@@ -57,6 +57,10 @@ class CommonSettings(BaseSettings):
         description="an end id beside the tokenizer's; repeatable "
         "(default: those in generation_config.json)",
     )
+    chat_template: Path | None = Field(
+        None, description="a Jinja file for chat (default: the tokenizer's template)"
+    )
+    playground: bool = Field(True, description="serve the playground page at /")
     on_overrun: Literal["error", "truncate"] = Field(
         "error", description="when Triton generates past a stop: error, or truncate and finish"
     )

@@ -1,4 +1,4 @@
-"""The one table that turns an error into an HTTP reply."""
+"""The one table that turns an error into an HTTP reply, and the two envelopes that carry it."""
 
 from typing import NamedTuple, NotRequired
 
@@ -14,6 +14,10 @@ class Kind(NamedTuple):
     error_type: str
     headers: dict[str, str] | None = None
 
+    @property
+    def openai_status(self) -> int:
+        return 400 if self.status == 422 else self.status
+
 
 KINDS = {
     "invalid_request": Kind(422, "validation"),
@@ -27,6 +31,9 @@ KINDS = {
     "backend_timeout": Kind(504, "incomplete_generation"),
     "internal_error": Kind(500, "generation"),
 }
+OPENAI_TYPES = {"validation": "invalid_request_error", "overloaded": "rate_limit_error"}
+# With these the text so far is whole, and of use.
+KEEPS_TEXT = {"stop_overrun", "guide_violation"}
 
 
 class Error(TypedDict):
@@ -37,10 +44,36 @@ class Error(TypedDict):
     request: NotRequired[int]
 
 
-def error_body(error: GatewayError) -> Error:
-    return {"error": str(error), "error_type": KINDS[error.code].error_type, "code": error.code}
+class OpenAiDetail(TypedDict):
+    message: str
+    type: str
+    param: None
+    code: str
+    generated_text: NotRequired[str]
 
 
-def error_response(error: GatewayError, body: object = None) -> Response:
+class OpenAiError(TypedDict):
+    error: OpenAiDetail
+
+
+def error_body(error: GatewayError, text: str | None = None) -> Error:
+    body = Error(error=str(error), error_type=KINDS[error.code].error_type, code=error.code)
+    if text is not None and error.code in KEEPS_TEXT:
+        body["generated_text"] = text
+    return body
+
+
+def openai_error_body(error: GatewayError, text: str | None = None) -> OpenAiError:
+    kind = OPENAI_TYPES.get(KINDS[error.code].error_type, "server_error")
+    detail = OpenAiDetail(message=str(error), type=kind, param=None, code=error.code)
+    if text is not None and error.code in KEEPS_TEXT:
+        detail["generated_text"] = text
+    return {"error": detail}
+
+
+def error_response(path: str, error: GatewayError, text: str | None = None) -> Response:
+    """In the envelope of the route's wire format. `text` is what was generated before it."""
     kind = KINDS[error.code]
-    return json_response(body or error_body(error), kind.status, kind.headers)
+    if path.startswith("/v1/"):
+        return json_response(openai_error_body(error, text), kind.openai_status, kind.headers)
+    return json_response(error_body(error, text), kind.status, kind.headers)

@@ -47,7 +47,9 @@ class Frame:
         except Exception:
             log.exception("Failed on a request")
             if not started:
-                failure = error_response(GatewayError("The gateway failed. Its log has the cause."))
+                failure = error_response(
+                    scope["path"], GatewayError("The gateway failed. Its log has the cause.")
+                )
                 await failure(scope, receive, send_with_id)
         finally:
             logs.request_id.reset(outer)

@@ -1,14 +1,18 @@
 """Replies that run a batch for as long as the client stays, in any wire format."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.encoding import json_response
+from gateway.api.errors import error_response
+from gateway.errors import GatewayError
 from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch, Update
 from gateway.generation.generation import Ending, Generation
@@ -28,23 +32,28 @@ class Result(NamedTuple):
     tokens: list[Token]
     ending: Ending
 
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
 
-class Call(Protocol):
+
+class Call(ABC):
     """One HTTP call's generations, and how its wire format shows them."""
 
     generations: Sequence[Generation]
     stream: bool
+    fails_as_one = True  # One generation's error ends the others, and is the call's error.
 
     def blame(self, position: int) -> AbstractContextManager[None]:
         """Makes a refusal that is raised inside it say which generation it is about."""
+        return nullcontext()
 
-    def early_error(self, first: Update) -> Response | None:
-        """The reply to give in place of a stream that would start with `first`."""
-
+    @abstractmethod
     def events(self, update: Update) -> bytes: ...
 
-    def response(self, results: list[Result]) -> Response:
-        """The unstreamed reply, from the generations' results in order."""
+    @abstractmethod
+    def body(self, results: list[Result]) -> Any:
+        """The unstreamed reply. It has no errors to show, if the call fails as one."""
 
 
 class Reply(Response):
@@ -52,6 +61,7 @@ class Reply(Response):
         super().__init__()
         self._call, self._admission = call, admission
         self._client_left = False
+        self._error: GatewayError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         for position, generation in enumerate(self._call.generations):
@@ -60,16 +70,16 @@ class Reply(Response):
         batch = self._admission.start(self._call.generations)
         watching = asyncio.create_task(self._notice_leaving(batch, receive))
         try:
-            response = await (
-                self._stream(batch, send) if self._call.stream else self._collect(batch)
-            )
-            if response:
+            if self._call.stream:
+                await self._stream(batch, send)
+            else:
+                response = await self._collect(batch, scope["path"])
                 await response(scope, receive, send)
         finally:
             watching.cancel()
             batch.close()
 
-    async def _collect(self, batch: Batch) -> Response:
+    async def _collect(self, batch: Batch, path: str) -> Response:
         tokens: list[list[Token]] = [[] for _ in self._call.generations]
         results: dict[int, Result] = {}
         while len(results) < len(tokens):
@@ -77,24 +87,26 @@ class Reply(Response):
                 tokens[position] += new
                 if ending is not None:
                     results[position] = Result(tokens[position], ending)
-        return self._call.response([results[position] for position in sorted(results)])
+            if self._error:
+                return error_response(path, self._error, results[position].text)
+        return json_response(self._call.body([results[position] for position in sorted(results)]))
 
-    async def _stream(self, batch: Batch, send: Send) -> Response | None:
+    async def _stream(self, batch: Batch, send: Send) -> None:
         silence = Watchdog(COMMENT_AFTER_S, batch.wake)
         try:
             # The headers wait, so that an early error comes with its own status.
             updates = await self._updates(batch)
-            if updates and (error := self._call.early_error(updates[0])):
-                return error
+            if self._error and not any(update.tokens for update in updates):
+                raise self._error
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-            while True:
-                body = b"".join(map(self._call.events, updates)) or COMMENT
-                more = not batch.over
-                await send({"type": "http.response.body", "body": body, "more_body": more})
-                if not more:
-                    return None
-                silence.reset()
+            while not batch.over:
+                # A token that is held back may have no event, and then the client hears nothing.
+                if body := b"".join(map(self._call.events, updates)) if updates else COMMENT:
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    silence.reset()
                 updates = await self._updates(batch)
+            body = b"".join(map(self._call.events, updates))
+            await send({"type": "http.response.body", "body": body})
         finally:
             silence.cancel()
 
@@ -102,6 +114,11 @@ class Reply(Response):
         updates = await batch.updates()
         if self._client_left:
             raise ClientDisconnect
+        for count, (_, _, ending) in enumerate(updates, 1):
+            if isinstance(ending, GatewayError) and self._call.fails_as_one:
+                self._error = ending
+                batch.close()
+                return updates[:count]
         return updates
 
     async def _notice_leaving(self, batch: Batch, receive: Receive) -> None:

@@ -7,6 +7,7 @@ from typing_extensions import TypedDict
 
 from gateway import __version__
 from gateway.api import openapi
+from gateway.api.door import Door
 from gateway.generation.model import Model
 
 
@@ -35,15 +36,14 @@ class Info(TypedDict):
     models: list[ModelInfo]
 
 
-def routes(model: Model) -> APIRouter:
+def routes(door: Door) -> APIRouter:
     router = APIRouter(tags=["Status"])
 
     @router.head("/health", include_in_schema=False)
     @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
         """200 while Triton is ready to generate; else 503, with the reason."""
-        model.check_name(name)
-        model.replica.ready_dialect()
+        door.models.named(name).replica.ready_dialect()
         return {"status": "ok"}
 
     @router.head("/live", include_in_schema=False)
@@ -55,20 +55,23 @@ def routes(model: Model) -> APIRouter:
     @router.get("/info")
     async def info() -> Info:
         """The version, and each model's dialect, limits and abilities."""
-        dialect = model.replica.dialect
-        described: ModelInfo = {
-            "name": model.names[0],
-            "served_names": model.names,
-            "triton_model": model.settings.model,
-            "dialect": dialect.name if dialect else None,
-            "limits": {
-                "max_total_tokens": model.limits.max_total_tokens,
-                "max_input_tokens": model.limits.max_input_tokens,
-            },
-            "eos_token_ids": list(model.tokenizer.end_ids),
-            "abilities": dialect.abilities if dialect else [],
-            "replicas_ready": int(dialect is not None),
-        }
-        return {"version": __version__, "models": [described]}
+        return {"version": __version__, "models": list(map(_described, door.models))}
 
     return router
+
+
+def _described(model: Model) -> ModelInfo:
+    dialect = model.replica.dialect
+    return {
+        "name": model.names[0],
+        "served_names": model.names,
+        "triton_model": model.settings.model,
+        "dialect": dialect.name if dialect else None,
+        "limits": {
+            "max_total_tokens": model.limits.max_total_tokens,
+            "max_input_tokens": model.limits.max_input_tokens,
+        },
+        "eos_token_ids": list(model.tokenizer.end_ids),
+        "abilities": dialect.abilities if dialect else [],
+        "replicas_ready": int(dialect is not None),
+    }

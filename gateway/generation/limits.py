@@ -8,7 +8,6 @@ from gateway.errors import InvalidRequest, SetupError
 from gateway.settings import Settings
 from gateway.tokenizer.files import read_json, read_json_if_present
 
-DEFAULT_NEW_TOKENS = 1024
 INT32_MAX = 2**31 - 1
 
 
@@ -38,15 +37,15 @@ class Limits:
         if self.max_input_tokens is not None and tokens > self.max_input_tokens:
             raise self.prompt_too_long(tokens)
 
-    def new_tokens(self, prompt_tokens: int, asked: int | None) -> int:
-        """The limit for a generation: the one asked for, if it fits."""
-        room = self.max_total_tokens - prompt_tokens if self.max_total_tokens else INT32_MAX
-        if asked is not None and asked > room:
+    def new_tokens(self, prompt_tokens: int, asked: int | None, default: int) -> int:
+        """The one asked for if it fits, or what fits of the default."""
+        room = (self.max_total_tokens or INT32_MAX) - prompt_tokens
+        if self.max_total_tokens and asked is not None and asked > room:
             raise InvalidRequest(
                 f"The prompt's {prompt_tokens} tokens and {asked} new ones do not fit in "
                 f"this model's {self.max_total_tokens}. Ask for {room} at most."
             )
-        return asked or min(DEFAULT_NEW_TOKENS, room)
+        return asked or min(default, room)
 
 
 def _engine_limits(path: Path) -> tuple[int, int | None]:

@@ -6,15 +6,19 @@ from contextlib import asynccontextmanager, closing
 from os.path import normpath
 from pathlib import Path
 
-from gateway.errors import InvalidRequest, UnknownModel
+from gateway.errors import InvalidRequest, SetupError
 from gateway.generation.limits import Limits
 from gateway.request import Ids
 from gateway.sandbox import Sandbox
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.chat import ChatTemplate
+from gateway.tokenizer.files import read_json_if_present
 from gateway.triton.replica import Replica
 
 log = logging.getLogger(__name__)
+
+SAMPLING = ["temperature", "top_k", "top_p", "repetition_penalty"]
 
 
 class Model:
@@ -22,6 +26,11 @@ class Model:
         self.settings = settings
         self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
         self.limits = Limits.load(settings, self.tokenizer.folder)
+        self.chat_template = ChatTemplate.load(self.tokenizer.folder, settings.chat_template)
+        if settings.chat_template and self.chat_template.fault:
+            raise SetupError(self.chat_template.fault)
+        advised = read_json_if_present(self.tokenizer.folder / "generation_config.json")
+        self.sampling_defaults = {k: advised[k] for k in SAMPLING if advised.get(k) is not None}
         self.replica = Replica(settings.triton[0], settings.model)
         self.sandbox = Sandbox()
         folder = Path(settings.tokenizer).expanduser()
@@ -34,10 +43,6 @@ class Model:
         with closing(self.sandbox):
             async with self.replica.connected():
                 yield
-
-    def check_name(self, name: str | None) -> None:
-        if name is not None and name not in (*self.names, self.settings.model):
-            raise UnknownModel(f"There is no model {name[:100]!r}. Use {self.names[0]!r}.")
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         """The engine does not check them, and a stray one can fail every request on it."""

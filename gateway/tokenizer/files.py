@@ -11,6 +11,7 @@ from gateway.errors import SetupError
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TOKENIZER_FILES = [
     "tokenizer*",
+    "chat_template.*",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
@@ -57,6 +58,17 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_json_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
+
+
+def tokenizer_config(folder: Path) -> dict[str, Any]:
+    """With each special token as plain text, however the files spell it."""
+    config = read_json_if_present(folder / "special_tokens_map.json")
+    config |= read_json_if_present(folder / "tokenizer_config.json")
+    return {
+        name: value.get("content") if name.endswith("_token") and isinstance(value, dict) else value
+        for name, value in config.items()
+        if value is not None
+    }
 
 
 def first_line(error: BaseException) -> str:

@@ -7,7 +7,12 @@ import tokenizers
 
 from gateway.errors import SetupError
 from gateway.tokenizer.encoders import load_encoders
-from gateway.tokenizer.files import TOKENIZER_FILES, model_folder, read_json_if_present
+from gateway.tokenizer.files import (
+    TOKENIZER_FILES,
+    model_folder,
+    read_json_if_present,
+    tokenizer_config,
+)
 from gateway.tokenizer.pieces import piece_table, special_tokens
 
 T = TypeVar("T")
@@ -32,8 +37,7 @@ class Tokenizer:
         self._pieces = piece_table(self._start)
         self.vocab_size = len(self._pieces)
 
-        config = read_json_if_present(folder / "special_tokens_map.json")
-        config |= read_json_if_present(folder / "tokenizer_config.json")
+        config = tokenizer_config(folder)
         self._bos_id = self._id_named(config.get("bos_token"))
         # Some models, DeepSeek's among them, ask for a BOS in this file alone.
         self._always_adds_bos = bool(config.get("add_bos_token"))
@@ -90,8 +94,7 @@ class Tokenizer:
         return ids[1:] if ids[:2] == [bos, bos] else ids
 
     def _id_named(self, token: Any) -> int | None:
-        content = token.get("content") if isinstance(token, dict) else token
-        return self._start.token_to_id(content) if isinstance(content, str) else None
+        return self._start.token_to_id(token) if isinstance(token, str) else None
 
 
 def _ids(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

@@ -56,16 +56,25 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     failing = {"inputs": script(" one", then="fail").prompt}
     batch = {"requests": [good, failing]}
     bodies = [good, failing, batch, batch | {"stream": True}, {"inputs": "a", "model": "b"}]
+    chat = {"messages": [{"role": "user", "content": "Describe"}], "logprobs": True}
+    script(COUNT, prompt=(await gateway.post("/tokenize", json=chat)).json()["ids"])
+    streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    others = {
+        "/tokenize": [{"inputs": "a"}, chat],
+        "/v1/completions": [
+            good,
+            good | streamed | {"logprobs": 1},
+            good | {"echo": True, "logprobs": 0},
+        ],
+        "/v1/chat/completions": [chat, chat | streamed],
+    }
     for path, operations in document["paths"].items():
         [(method, operation)] = operations.items()
-        for body in (
-            [None] if method == "get" else [{"inputs": "a"}] if path == "/tokenize" else bodies
-        ):
+        for body in [None] if method == "get" else others.get(path, bodies):
             if body:
-                jsonschema.validate(
-                    body, operation["requestBody"]["content"]["application/json"]["schema"]
-                )
-            reply = await gateway.request(method, path, json=body)
+                content = operation["requestBody"]["content"]["application/json"]
+                jsonschema.validate(body, content["schema"])
+            reply = await gateway.request(method, path.format(name="tensorrt_llm"), json=body)
             kind = reply.headers["content-type"]
             schema = operation["responses"][str(reply.status_code)]["content"][kind]["schema"]
             assert schema

@@ -64,7 +64,7 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {
             {"grammar": grammar("json", {"properties": {n: {} for n in range(20_000)}})},
             "too complex",
         ),
-        ({"grammar": grammar("regex", "a"), "ignore_eos": True}, "ignore_eos cannot go with"),
+        ({"grammar": grammar("regex", "a"), "ignore_eos": True}, "cannot go with ignore_eos"),
         ({"requests": [{}, {"grammar": grammar("regex", "(")}]}, "requests[1]: The grammar"),
     ],
 )

@@ -12,11 +12,11 @@ PIECES = ["a", "ab", "aba", " the", " then", "\n", "\n\n", "User", ":", " ", "##
 
 
 @st.composite
-def cases(draw):
-    name = draw(st.sampled_from(NAMES))
+def cases(draw, names=NAMES, further_end_ids=True):
+    name = draw(st.sampled_from(names))
     # One special token and one ordinary one serve as further end ids.
     further_ends = (min(tokenizer(name).special_ids), *tokenizer(name).encode(":"))
-    vocab = tokenizer(name, draw(st.sampled_from([(), (), further_ends])))
+    vocab = tokenizer(name, draw(st.sampled_from([(), (), further_ends * further_end_ids])))
     pieces = st.sampled_from(draw(st.lists(st.sampled_from(PIECES), min_size=1, max_size=4)))
     phrases = st.lists(pieces, min_size=1, max_size=3).map("".join)
     odd_ids = [*sorted(vocab.special_ids)[:3], vocab.vocab_size + 5, vocab.encode("🦜")[-1]]

@@ -7,13 +7,16 @@ import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import httpx
+import openai
 import uvicorn
 
 from gateway.api.app import create_app
 from gateway.generation.model import Model
+from gateway.generation.models import Models
 from gateway.settings import Settings
 from gateway.sockets import address_of, listen
 from tests.support.tokenizers import folder
@@ -27,11 +30,18 @@ class Client(httpx.AsyncClient):
         super().__init__(base_url=url, timeout=60, trust_env=False)
         self.url = url
 
+    @cached_property
+    def sdk(self):
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+
+    async def chat_ids(self, messages, **fields):
+        return (await self.post("/tokenize", json={"messages": messages} | fields)).json()["ids"]
+
     async def generate(self, script, **fields):
         return await self.post("/generate", json={"inputs": script.prompt} | fields)
 
     async def events(self, script, **fields):
-        return events_of(await self.generate(script, stream=True, **fields))
+        return events_of(await self.generate(script, **fields | {"stream": True}))
 
     async def is_healthy(self):
         return (await self.get("/health")).is_success
@@ -43,7 +53,7 @@ class Client(httpx.AsyncClient):
 def events_of(reply):
     assert reply.status_code == 200, reply.text
     assert reply.headers["content-type"] == "text/event-stream"
-    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: ")]
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
 
 
 def texts(events):
@@ -53,7 +63,9 @@ def texts(events):
 @asynccontextmanager
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
-    server = uvicorn.Server(uvicorn.Config(create_app(Model(settings)), log_config=None))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(settings, Models([Model(settings)])), log_config=None)
+    )
     with listen("127.0.0.1", 0) as listener:
         url = f"http://{address_of(listener)}"
         serving = asyncio.create_task(server.serve([listener]))

@@ -1,36 +1,35 @@
 """One call of `/generate`: from its body to generations, and from their tokens to its reply."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from starlette.responses import Response
-
-from gateway.api.encoding import event, json_response
-from gateway.api.errors import Error, error_body, error_response
-from gateway.api.reply import Result
+from gateway.api.encoding import event
+from gateway.api.errors import Error, error_body
+from gateway.api.reply import Call, Result
 from gateway.api.tgi import shapes
 from gateway.api.tgi.parameters import Parameters, read_parameters
 from gateway.api.validation import MAX_GENERATIONS
-from gateway.errors import GatewayError, GuideViolation, InvalidRequest, UnknownModel
+from gateway.errors import GatewayError, InvalidRequest, UnknownModel
 from gateway.generation.batch import Update
 from gateway.generation.generation import Generation
-from gateway.generation.model import Model
-from gateway.stream import Finish, StopOverrun, Token
+from gateway.generation.models import Models
+from gateway.stream import Finish, Token
 
 
 class Member:
     """One request of a call. `position` is its place in `requests`, if it came in that."""
 
     def __init__(
-        self, model: Model, parameters: Parameters, position: int | None, streamed: bool
+        self, models: Models, parameters: Parameters, position: int | None, streamed: bool
     ) -> None:
+        self.model = model = models.named(parameters.model)
         self.request = parameters.to_request(model, streamed=streamed)
         self._position = position
         self._prefix = model.text_of(parameters.inputs) if parameters.return_full_text else ""
         self._sent = 0
 
-    def events(self, update: Update) -> bytes:
+    def contents(self, update: Update) -> list[shapes.Event | Error]:
         events: list[shapes.Event] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
             for index, token in enumerate(update.tokens, self._sent + 1)
@@ -44,17 +43,14 @@ class Member:
         if self._position is not None:
             for content in contents:
                 content["request"] = self._position
-        return b"".join(map(event, contents))
+        return contents
 
     def result(self, result: Result) -> shapes.Generated | Error:
         tokens, ending = result
         if isinstance(ending, Finish):
             details = self._details(ending, tokens if self.request.logprobs else [])
             return {"generated_text": self._prefix + ending.text, "details": details}
-        body = error_body(ending)
-        if isinstance(ending, StopOverrun | GuideViolation):
-            body["generated_text"] = self._prefix + "".join(token.text for token in tokens)
-        return body
+        return error_body(ending, result.text)
 
     def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
         stop, sampling = finish.matched_stop, self.request.sampling
@@ -69,25 +65,28 @@ class Member:
         }
 
 
-class GenerateCall:
+class GenerateCall(Call):
     def __init__(
-        self, model: Model, body: dict[str, Any], *, always_stream: bool, in_list: bool
+        self,
+        models: Models,
+        body: dict[str, Any],
+        *,
+        always_stream: bool = False,
+        in_list: bool = False,
     ) -> None:
         self._in_list = in_list
         requests = body.pop("requests", None)
-        self._is_batch = requests is not None
+        self.fails_as_one = requests is None
         if requests is None:
             parameters = read_parameters(body)
             self.stream = always_stream or parameters.stream
-            self._members = [Member(model, parameters, None, self.stream)]
+            self.members = [Member(models, parameters, None, self.stream)]
         else:
-            self._members = self._read_batch(model, requests, body, always_stream)
-        self.generations: Sequence[Generation] = [
-            Generation(model, member.request) for member in self._members
-        ]
+            self.members = self._read_batch(models, requests, body, always_stream)
+        self.generations = [Generation(member.model, member.request) for member in self.members]
 
     def _read_batch(
-        self, model: Model, requests: Any, shared: dict[str, Any], always_stream: bool
+        self, models: Models, requests: Any, shared: dict[str, Any], always_stream: bool
     ) -> list[Member]:
         if not (isinstance(requests, list) and 1 <= len(requests) <= MAX_GENERATIONS):
             raise InvalidRequest(f"requests must be a list of 1 to {MAX_GENERATIONS} objects.")
@@ -104,7 +103,7 @@ class GenerateCall:
         members = []
         for position, member_parameters in enumerate(parameters):
             with self.blame(position):
-                members.append(Member(model, member_parameters, position, self.stream))
+                members.append(Member(models, member_parameters, position, self.stream))
         return members
 
     @contextmanager
@@ -112,26 +111,17 @@ class GenerateCall:
         try:
             yield
         except (InvalidRequest, UnknownModel) as error:
-            raise type(error)(f"requests[{position}]: " * self._is_batch + str(error)) from error
-
-    def early_error(self, first: Update) -> Response | None:
-        if isinstance(first.ending, GatewayError) and not (first.tokens or self._is_batch):
-            return error_response(first.ending)
-        return None
+            raise type(error)(
+                str(error) if self.fails_as_one else f"requests[{position}]: {error}"
+            ) from error
 
     def events(self, update: Update) -> bytes:
-        return self._members[update.position].events(update)
+        return b"".join(map(event, self.members[update.position].contents(update)))
 
-    def response(self, results: list[Result]) -> Response:
-        bodies = [
-            member.result(result) for member, result in zip(self._members, results, strict=True)
-        ]
-        if self._is_batch:
-            batch: shapes.Results = {"results": bodies}
-            return json_response([batch] if self._in_list else batch)
-        if isinstance(ending := results[0].ending, GatewayError):
-            return error_response(ending, bodies[0])
-        return json_response(bodies if self._in_list else bodies[0])
+    def body(self, results: list[Result]) -> Any:
+        bodies = [m.result(result) for m, result in zip(self.members, results, strict=True)]
+        body = bodies[0] if self.fails_as_one else shapes.Results(results=bodies)
+        return [body] if self._in_list else body
 
 
 def _token(token: Token) -> shapes.Token:

@@ -1,4 +1,4 @@
-"""What `/generate` and `/tokenize` answer. mypy holds the code to these, and `/docs` shows them."""
+"""What `/generate` answers. mypy holds the code to these, and `/docs` shows them."""
 
 from typing import NotRequired
 
@@ -40,10 +40,3 @@ class Event(TypedDict):
     generated_text: str | None
     details: Details | None
     request: NotRequired[int]
-
-
-class InputToken(TypedDict):
-    id: int
-    text: str
-    start: int
-    stop: int

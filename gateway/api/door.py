@@ -1,0 +1,23 @@
+from collections.abc import Callable
+from typing import Any
+
+from starlette.requests import Request
+
+from gateway.api.body import BodyReader
+from gateway.api.reply import Call, Reply
+from gateway.generation.admission import Admission
+from gateway.generation.models import Models
+
+
+class Door:
+    """What every route of a worker shares, and the one way from a body to a reply."""
+
+    def __init__(self, models: Models, admission: Admission) -> None:
+        self.models, self.admission, self.bodies = models, admission, BodyReader()
+
+    async def reply(
+        self, request: Request, read: Callable[[Models, dict[str, Any]], Call]
+    ) -> Reply:
+        self.admission.check(1)  # A full gateway should not first tokenize what it will refuse.
+        call = await self.bodies.read(request, lambda body: read(self.models, body))
+        return Reply(call, self.admission)

@@ -1,0 +1,104 @@
+"""What a completion and a chat have in common: the envelope, usage, errors and `[DONE]`."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from gateway.api.encoding import event
+from gateway.api.errors import openai_error_body
+from gateway.api.openai import shapes
+from gateway.api.openai.parameters import Parameters
+from gateway.api.reply import Call, Result
+from gateway.errors import GatewayError
+from gateway.generation.batch import Update
+from gateway.generation.generation import Generation
+from gateway.generation.model import Model
+from gateway.request import Request
+from gateway.stream import Finish, Token
+
+DONE = b"data: [DONE]\n\n"
+IMPOSSIBLE = -9999.0  # OpenAI's own stand-in for a log probability of minus infinity.
+
+
+class Choice(ABC):
+    """One generation, as an entry of `choices`."""
+
+    def __init__(self, model: Model, index: int, request: Request) -> None:
+        self.model, self.index, self.request = model, index, request
+
+    @abstractmethod
+    def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def whole(self, tokens: list[Token], finish: Finish) -> Any: ...
+
+    def scored(self, tokens: list[Token], finish: Finish | None) -> list[tuple[bytes, float]]:
+        """Each token's own bytes, whatever text it released. The end of text is no token."""
+        counted = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
+        return [
+            (self.model.tokenizer.piece(token.id), max(token.logprob, IMPOSSIBLE))
+            for token in counted
+            if token.logprob is not None
+        ]
+
+
+def finish_reason(finish: Finish | None) -> shapes.FinishReason | None:
+    if finish is None:
+        return None
+    return "length" if finish.reason == "length" else "stop"
+
+
+def stop_reason(finish: Finish | None) -> shapes.StopReason:
+    stop = finish.matched_stop if finish else None
+    return (stop[0] if len(stop) == 1 else list(stop)) if isinstance(stop, tuple) else stop
+
+
+class OpenAiCall(Call):
+    id_prefix: ClassVar[str]
+    objects: ClassVar[tuple[str, str]]  # Unstreamed, and streamed.
+
+    def __init__(self, model: Model, parameters: Parameters, choices: Sequence[Choice]) -> None:
+        self.stream = parameters.stream
+        self.generations = [Generation(model, choice.request) for choice in choices]
+        self._choices = choices
+        self._finishes: list[Finish] = []
+        self._prompt_tokens = sum(len(c.request.prompt_ids) for c in choices[:: parameters.n])
+        self._envelope: shapes.Envelope[Any] = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "object": self.objects[self.stream],
+            "created": int(time.time()),
+            "model": parameters.model or model.names[0],
+            "choices": [],
+        }
+        if self.stream and parameters.stream_options.include_usage:
+            self._envelope["usage"] = None
+
+    def events(self, update: Update) -> bytes:
+        position, tokens, ending = update
+        finish = ending if isinstance(ending, Finish) else None
+        chunks = self._choices[position].chunks(tokens, finish)
+        events = b"".join([event(self._envelope | {"choices": [chunk]}) for chunk in chunks])
+        if isinstance(ending, GatewayError):
+            return events + event(openai_error_body(ending))
+        if finish:
+            self._finishes.append(finish)
+            if len(self._finishes) == len(self._choices):
+                usage = self._envelope | {"usage": self._usage()}
+                return events + event(usage) * ("usage" in self._envelope) + DONE
+        return events
+
+    def body(self, results: list[Result]) -> shapes.Envelope[Any]:
+        self._finishes = [ending for _, ending in results if isinstance(ending, Finish)]
+        parts = zip(self._choices, results, self._finishes, strict=True)
+        choices = [choice.whole(result.tokens, finish) for choice, result, finish in parts]
+        return {**self._envelope, "choices": choices, "usage": self._usage()}
+
+    def _usage(self) -> shapes.Usage:
+        generated = sum(finish.generated_tokens for finish in self._finishes)
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": generated,
+            "total_tokens": self._prompt_tokens + generated,
+        }

@@ -1,0 +1,111 @@
+"""`/v1/completions`."""
+
+from collections.abc import Iterator
+from itertools import accumulate
+from typing import Annotated, Any
+
+from pydantic import Field, PlainValidator
+
+from gateway.api.openai import shapes
+from gateway.api.openai.call import Choice, OpenAiCall, finish_reason, stop_reason
+from gateway.api.openai.parameters import Parameters
+from gateway.api.validation import MAX_GENERATIONS
+from gateway.errors import InvalidRequest
+from gateway.generation.model import Model
+from gateway.generation.models import Models
+from gateway.request import Request
+from gateway.stream import Finish, Token
+
+DEFAULT_LIMIT = 16
+
+
+def _prompts(prompt: Any) -> Any:
+    match prompt:
+        case str() | [] | [int(), *_]:
+            return [prompt]
+        case list() if set(map(type, prompt)) <= {str, list}:
+            return prompt
+    raise ValueError("must be text, a list of token ids, or a list of either")
+
+
+class CompletionParameters(Parameters):
+    prompt: Annotated[
+        list[str | list[int]],
+        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
+    ]
+    echo: bool = Field(False, description="Start the text with the prompt.")
+    logprobs: bool | Annotated[int, Field(ge=0)] = Field(
+        False, description="0 or 1 gives the log probabilities of the chosen tokens."
+    )
+
+
+class CompletionCall(OpenAiCall):
+    id_prefix = "cmpl"
+    objects = ("text_completion", "text_completion")
+
+    def __init__(self, models: Models, body: dict[str, Any]) -> None:
+        model, parameters = CompletionParameters.read(models, body)
+        scored, prompts = parameters.logprobs is not False, parameters.prompt
+        if parameters.logprobs > 1:
+            raise InvalidRequest(
+                "logprobs above 1 is not supported: only chosen tokens are scored."
+            )
+        if parameters.echo and scored:
+            raise InvalidRequest("echo cannot go with logprobs, because a prompt is never scored.")
+        if len(prompts) * parameters.n > MAX_GENERATIONS:
+            raise InvalidRequest(f"Prompts times n must be at most {MAX_GENERATIONS}.")
+        grammar = parameters.grammar()
+        requests = [
+            parameters.request(
+                model,
+                p,
+                default_limit=DEFAULT_LIMIT,
+                sampled=True,
+                grammar=grammar,
+                logprobs=scored,
+            )
+            for p in prompts
+        ]
+        echoes = [model.text_of(prompt) if parameters.echo else "" for prompt in prompts]
+        choices = [
+            TextChoice(model, index, request, echoes[index // parameters.n])
+            for index, request in enumerate(parameters.copies(requests))
+        ]
+        super().__init__(model, parameters, choices)
+
+
+class TextChoice(Choice):
+    def __init__(self, model: Model, index: int, request: Request, echo: str) -> None:
+        super().__init__(model, index, request)
+        self._echo = echo
+        self._offset = 0
+
+    def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[shapes.TextChoice]:
+        for count, token in enumerate(tokens, 1):
+            last = finish if count == len(tokens) else None
+            if token.text or last or self.request.logprobs:
+                yield self._choice(token.text, [token], last)
+
+    def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
+        return self._choice(finish.text, tokens, finish)
+
+    def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
+        text, self._echo = self._echo + text, ""
+        return {
+            "index": self.index,
+            "text": text,
+            "logprobs": self._logprobs(tokens, finish) if self.request.logprobs else None,
+            "finish_reason": finish_reason(finish),
+            "stop_reason": stop_reason(finish),
+        }
+
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
+        scored = self.scored(tokens, finish)
+        texts = [piece.decode(errors="replace") for piece, _ in scored]
+        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
+        return {
+            "tokens": texts,
+            "token_logprobs": [logprob for _, logprob in scored],
+            "text_offset": offsets,
+            "top_logprobs": None,
+        }

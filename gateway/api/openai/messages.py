@@ -1,0 +1,47 @@
+"""Chat messages, put as templates expect them."""
+
+from typing import Any
+
+from gateway.api.validation import quoted
+from gateway.errors import InvalidRequest
+from gateway.tokenizer.chat import ChatTemplate
+
+ROLES = ["system", "developer", "user", "assistant", "tool"]
+
+
+def for_template(messages: list[Any], template: ChatTemplate) -> list[dict[str, Any]]:
+    developer = "developer" if template.knows_role("developer") else "system"
+    put = []
+    for position, message in enumerate(messages):
+        where = f"messages[{position}]"
+        if not isinstance(message, dict) or message.get("role") not in ROLES:
+            raise InvalidRequest(
+                f"{where} must be an object whose role is one of {', '.join(ROLES)}."
+            )
+        given = {name: value for name, value in message.items() if value is not None}
+        role = developer if given["role"] == "developer" else given["role"]
+        put.append(given | {"role": role, "content": _text(given.get("content", ""), where)})
+    return put
+
+
+def _text(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list):
+        raise InvalidRequest(f"{where}.content must be a string or a list of text parts.")
+    return "\n".join(_part_text(part, where) for part in content)
+
+
+def _part_text(part: Any, where: str) -> str:
+    match part:
+        case (
+            str(text)
+            | {"type": "text", "text": str(text)}
+            | {"type": "refusal", "refusal": str(text)}
+        ):
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise InvalidRequest(
+                f"{where} has a part of type {quoted(kind)}. Only text is supported."
+            )
+    raise InvalidRequest(f'Each part of {where} must be like {{"type": "text", "text": "Hello"}}.')

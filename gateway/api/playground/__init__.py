@@ -1,0 +1,52 @@
+"""The page at `GET /`, which draws a stream token by token."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse
+
+from gateway.api.door import Door
+from gateway.api.encoding import event
+from gateway.api.tgi.call import GenerateCall
+from gateway.generation.batch import Update
+from gateway.generation.models import Models
+
+FILES = {"/": "index.html", "/playground/style.css": "style.css", "/playground/app.js": "app.js"}
+HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cache-control": "no-cache",
+}
+
+
+class CallWithPieces(GenerateCall):
+    """`/generate_stream`, with each token's own bytes beside the text that it released."""
+
+    def __init__(self, models: Models, body: dict[str, Any]) -> None:
+        super().__init__(models, body, always_stream=True)
+
+    def events(self, update: Update) -> bytes:
+        member = self.members[update.position]
+        contents: list[Any] = member.contents(update)
+        for content, token in zip(contents, update.tokens, strict=False):
+            content["piece"] = list(member.model.tokenizer.piece(token.id))
+        return b"".join(map(event, contents))
+
+
+def routes(door: Door) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    def serve(path: str, name: str) -> None:
+        @router.get(path)
+        async def file() -> Response:
+            return FileResponse(Path(__file__).with_name(name), headers=HEADERS)
+
+    for path, name in FILES.items():
+        serve(path, name)
+
+    @router.post("/playground/stream")
+    async def stream(request: Request) -> Response:
+        return await door.reply(request, CallWithPieces)
+
+    return router

@@ -1,0 +1,73 @@
+"""`/tokenize`: a prompt as the model would get it."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from typing_extensions import TypedDict
+
+from gateway.api import openapi
+from gateway.api.controls import Controls
+from gateway.api.door import Door
+from gateway.api.encoding import json_response
+from gateway.api.openai.chat import ChatParameters
+from gateway.api.tgi.parameters import body_schema, read_parameters
+from gateway.errors import InvalidRequest
+from gateway.generation.model import Model
+from gateway.generation.models import Models
+
+MAX_TOKENS_LISTED = 200_000  # Each costs most of a kilobyte of memory.
+
+
+class InputToken(TypedDict):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class ChatPrompt(TypedDict):
+    prompt: str
+    ids: list[int]
+
+
+def routes(door: Door) -> APIRouter:
+    router = APIRouter(tags=["Generate"])
+    either = {"anyOf": [body_schema(), openapi.inlined(ChatParameters.model_json_schema())]}
+
+    @router.post(
+        "/tokenize",
+        response_model=list[InputToken] | ChatPrompt,
+        responses=openapi.errors("invalid_request", "too_large", "unknown_model"),
+        openapi_extra=openapi.request_body(either, {"inputs": "Hello, world"}),
+    )
+    async def tokenize(request: Request) -> Response:
+        """The tokens of `inputs`, with their spans; or for `messages`, the prompt and its ids."""
+        return await door.bodies.read(request, partial(_tokenize, door.models))
+
+    return router
+
+
+def _tokenize(models: Models, body: dict[str, Any]) -> Response:
+    if body.get("messages") is not None:
+        model, chat = ChatParameters.read(models, body)
+        prompt = chat.prompt(model)
+        ids = [token["id"] for token in _tokens(model, prompt, chat)]
+        return json_response(ChatPrompt(prompt=prompt, ids=ids))
+    parameters = read_parameters(body)
+    if not isinstance(parameters.inputs, str):
+        raise InvalidRequest("inputs must be text here.")
+    return json_response(_tokens(models.named(parameters.model), parameters.inputs, parameters))
+
+
+def _tokens(model: Model, text: str, controls: Controls) -> list[InputToken]:
+    most = max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
+    if model.tokenizer.tail_over(text, most):
+        raise InvalidRequest(f"The text has more than {most} tokens, the most that are listed.")
+    located = model.tokenizer.locate(text, add_special_tokens=controls.add_special_tokens)
+    if located and controls.truncate:
+        located = model.tokenizer.last_tokens(located, located[0][0], controls.truncate)
+    return [
+        {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
+        for token_id, (start, stop) in located
+    ]
