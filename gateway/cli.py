@@ -4,42 +4,40 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable
-from difflib import get_close_matches
-from types import FrameType
-from typing import Any, NoReturn, get_origin
+from typing import Any, get_origin
 
-from pydantic import ValidationError
-from pydantic_settings import BaseSettings
-
-from gateway import __version__, commands, logs
+from gateway import __version__, commands, logs, sources
 from gateway.errors import SetupError
-from gateway.settings import CpuTritonSettings, DemoSettings, Settings
+from gateway.settings import Base, CheckSettings, CpuTritonSettings, DemoSettings, Settings
 
-COMMANDS: dict[str, tuple[type[BaseSettings], Callable[[Any], None]]] = {
+COMMANDS: dict[str, tuple[type[Base], Callable[..., None]]] = {
     "serve": (Settings, commands.serve),
+    "check": (CheckSettings, commands.check),
     "cpu-triton": (CpuTritonSettings, commands.cpu_triton),
     "demo": (DemoSettings, commands.demo),
 }
-ACTIONS: dict[Any, Any] = {bool: argparse.BooleanOptionalAction}
+ACTIONS: dict[Any, Any] = {bool: argparse.BooleanOptionalAction, list: "append"}
 
 
 def main() -> None:
     parsed, unknown = _parser().parse_known_args()
     flags = vars(parsed)
-    settings_type, command = COMMANDS[flags.pop("command")]
-    if unknown:
-        known = list(map(_flag, settings_type.model_fields))
-        [nearest] = get_close_matches(unknown[0].partition("=")[0], known, n=1, cutoff=0)
-        sys.exit(
-            f"triton-gateway: {unknown[0]} is no flag of this command; the nearest is {nearest}."
-        )
-    logs.configure()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, _exit)
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    name = flags.pop("command")
+    settings_type, command = COMMANDS[name]
+    _exit_on_signals(status=1 if name == "check" else 0)
     try:
-        command(_settings(settings_type, flags))
+        if unknown:
+            # Not the rest of it, which could be a key.
+            stray, known = (
+                unknown[0].partition("=")[0],
+                map(sources.flag, settings_type.model_fields),
+            )
+            raise SetupError(
+                f"{name} has no flag {stray}; the nearest is {sources.nearest(stray, [*known])}."
+            )
+        settings = sources.load(settings_type, flags)
+        logs.configure(getattr(settings[0], "log_format", "text"))
+        command(*settings)
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
 
@@ -51,52 +49,33 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (settings_type, command) in COMMANDS.items():
+        example = sources.variable(settings_type, "a_b")
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
             description=command.__doc__,
-            epilog=f"Each flag is also a variable, such as {_variable(settings_type, 'port')}.",
+            epilog=f"Flags are also variables: --a-b is {example}.",
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # An abbreviation would break when a later flag shares it.
         )
         for field_name, field in settings_type.model_fields.items():
-            repeats = get_origin(field.annotation) is list
-            default = "".join(field.default) if repeats else field.default
+            kind = get_origin(field.annotation) or field.annotation
+            default = "".join(field.default) if kind is list else field.default
             note = (
                 " (required)" if field.is_required() else f" (default: {default})" * bool(default)
             )
             subparser.add_argument(
-                _flag(field_name),
-                action="append" if repeats else ACTIONS.get(field.annotation, "store"),
+                sources.flag(field_name),
+                dest=field_name,
+                action=ACTIONS.get(kind, "store"),
                 help=f"{field.description}{note}",
             )
     return parser
 
 
-def _settings(settings_type: type[BaseSettings], flags: dict[str, Any]) -> BaseSettings:
-    try:
-        return settings_type(**flags)
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        name = str(error["loc"][0])
-        flag, variable = _flag(name), _variable(settings_type, name)
-        if error["type"] == "missing":
-            about = settings_type.model_fields[name].description
-            raise SetupError(f"Give {flag} or {variable}: {about}.") from errors
-        problem = error["msg"].removeprefix("Value error, ")
-        if error["type"] != "value_error":
-            problem = f"{problem[0].lower()}{problem[1:]}, not {error['input']!r}"
-        raise SetupError(f"{flag if name in flags else variable}: {problem}.") from errors
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
-def _variable(settings_type: type[BaseSettings], name: str) -> str:
-    return f"{settings_type.model_config['env_prefix']}{name.upper()}"
-
-
-def _exit(signum: int, frame: FrameType | None) -> NoReturn:
-    """As an exception, so that what was started is cleaned up on the way out."""
-    sys.exit(0)
+def _exit_on_signals(status: int) -> None:
+    """By an exception, so that what was started is cleaned up on the way out."""
+    for signum in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(signum, lambda *_: sys.exit(status))
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -1,19 +1,31 @@
 """What each command does. Heavy imports wait until here, so that `--help` is quick."""
 
+import asyncio
+import logging
 import shlex
+import sys
 
-from gateway.settings import CpuTritonSettings, DemoSettings, Settings
+from gateway.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
 from gateway.sockets import address_of, listen
 
 TRY_THIS = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 
 
-def serve(settings: Settings) -> None:
+def serve(*each_model: Settings) -> None:
     """Serve the gateway, beside a running Triton."""
     from gateway import serving
 
-    with listen(settings.host, settings.port) as listener:
-        serving.serve(settings, listener)
+    with listen(each_model[0].host, each_model[0].port) as listener:
+        serving.serve(each_model, listener)
+
+
+def check(settings: CheckSettings) -> None:
+    """Try a live deployment against what the gateway assumes."""
+    from gateway.check.report import report
+
+    for told_as_findings in ("gateway.triton.replica", "gateway.triton.fleet"):
+        logging.getLogger(told_as_findings).setLevel(logging.ERROR)
+    sys.exit(0 if asyncio.run(report(settings)) else 1)
 
 
 def cpu_triton(settings: CpuTritonSettings) -> None:
@@ -47,4 +59,4 @@ def demo(settings: DemoSettings) -> None:
             f"  curl -N {url}/generate -d '{TRY_THIS}'\n\nCtrl-C ends both.\n",
             flush=True,
         )
-        serving.serve(settings.for_gateway(triton.address, MODEL), listener)
+        serving.serve([settings.for_gateway(triton.address, MODEL)], listener)

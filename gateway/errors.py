@@ -21,6 +21,10 @@ class TooLarge(GatewayError):
     code = "too_large"
 
 
+class Unauthorized(GatewayError):
+    code = "unauthorized"
+
+
 class UnknownModel(GatewayError):
     code = "unknown_model"
 
@@ -39,6 +43,10 @@ class BackendError(GatewayError):
 
 class BackendUnavailable(GatewayError):
     code = "backend_unavailable"
+
+
+class ReplicaLost(BackendUnavailable):
+    """A replica had the request when it went away."""
 
 
 class BackendTimeout(GatewayError):

@@ -1,20 +1,43 @@
 """Log lines, each with the id of the request that it is about."""
 
+import json
 import logging
 from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
 
 # Tasks and timers inherit it from the request that made them.
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 
-def configure() -> None:
+def configure(log_format: str = "text") -> None:
     handler = logging.StreamHandler()
-    handler.addFilter(_tag)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(tag)s%(message)s"))
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    handler.setFormatter(_Json() if log_format == "json" else _Text())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("gateway").setLevel(logging.INFO)
 
 
-def _tag(record: logging.LogRecord) -> bool:
-    record.tag = f"[{request_id.get()}] " if request_id.get() else ""
-    return True
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        tag = f"[{request_id.get()}] " if request_id.get() else ""
+        # As JSON, so that no value can break the line or pass for another field.
+        fields = "".join(f" {name}={json.dumps(value)}" for name, value in _fields(record).items())
+        return f"{self.formatTime(record)} {record.levelname} {tag}{record.message}{fields}"
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "message": record.getMessage(),
+            "request_id": request_id.get() or None,
+            **_fields(record),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def _fields(record: logging.LogRecord) -> dict[str, Any]:
+    return getattr(record, "fields", {})

@@ -52,6 +52,7 @@ class Grammar:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     prompt_ids: Ids
+    prompt_text: str | None  # What a backend's own tokenizer turns into those ids, if anything.
     rules: Rules
     sampling: Sampling | None = None  # None is greedy.
     repetition_penalty: float | None = None

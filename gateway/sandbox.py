@@ -7,6 +7,7 @@ neither. The processes start with the first grammar, so a server that gets none 
 import contextvars
 import json
 import logging
+import signal
 import subprocess
 import sys
 import threading
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 CPU_SECONDS = 1.0
 GRAMMARS_REMEMBERED = 128
+# Out of time, or out of stack.
+GRAMMARS_DOING = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 
 class Sandbox:
@@ -31,7 +34,14 @@ class Sandbox:
         self._own = threading.local()
         self._processes: set[subprocess.Popen[bytes]] = set()
         # The futures are shared, so nobody may cancel one.
-        self.grammar_fault = lru_cache(GRAMMARS_REMEMBERED)(self._compile)
+        self._verdict = lru_cache(GRAMMARS_REMEMBERED)(self._compile)
+
+    def grammar_fault(self, grammar: Grammar) -> Future[str | None]:
+        verdict = self._verdict(grammar)
+        if verdict.done() and verdict.exception():  # A failure of ours says nothing of the grammar.
+            self._verdict.cache_clear()
+            return self._verdict(grammar)
+        return verdict
 
     def text_fault(self, grammar: Grammar, text: str) -> Future[str | None]:
         def judge() -> str | None:
@@ -62,7 +72,10 @@ class Sandbox:
             )
             process.stdin.flush()
         if not (line := process.stdout.readline()):
+            process.wait()
             self._end(process)
+            if text is None and -process.returncode not in GRAMMARS_DOING:
+                raise RuntimeError(f"The grammar sandbox ended with status {process.returncode}.")
         answer: dict[str, str | None] = json.loads(line or b"{}")
         return answer
 

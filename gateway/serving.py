@@ -1,8 +1,13 @@
 """Running the HTTP server."""
 
 import logging
+import math
+import os
 import socket
+import tempfile
+from collections.abc import Callable, Sequence
 from functools import partial
+from ipaddress import ip_address
 
 import uvicorn
 from fastapi import FastAPI
@@ -10,9 +15,10 @@ from uvicorn.supervisors import Multiprocess
 
 from gateway import logs
 from gateway.api.app import create_app
-from gateway.api.shutdown import SHUTDOWN_GRACE_S
+from gateway.api.connection import Connection
 from gateway.generation.model import Model
 from gateway.generation.models import Models
+from gateway.observability.metrics import SHARED_FOLDER
 from gateway.settings import Settings
 from gateway.sockets import address_of
 
@@ -22,32 +28,51 @@ log = logging.getLogger(__name__)
 LAST_EVENTS_S = 2
 
 
-def serve(settings: Settings, listener: socket.socket) -> None:
-    model = Model(settings)  # Here first, so that a mistake is told once and not by every worker.
-    models = Models([model])
-    log.info(
-        "Serving %s at http://%s, from model %r on Triton at %s.",
-        model.names[0],
-        address_of(listener),
-        settings.model,
-        model.replica.address,
-    )
-    alone = settings.workers == 1
-    config = uvicorn.Config(
-        partial(create_app, settings, models) if alone else partial(_worker_app, settings),
+def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
+    settings = each_model[0]
+    # Here first, so that a mistake is told once and not by every worker.
+    models = Models([Model(model_settings) for model_settings in each_model])
+    _announce(settings, models, listener)
+    if settings.workers == 1:
+        uvicorn.Server(server_config(settings, partial(create_app, settings, models))).run(
+            [listener]
+        )
+        return
+    del models
+    with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
+        os.environ[SHARED_FOLDER] = folder
+        Multiprocess(server_config(settings, partial(_worker_app, each_model)), [listener]).run()
+
+
+def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
+    return uvicorn.Config(
+        make_app,
         factory=True,
+        http=partial(Connection, timeout_s=settings.client_timeout),  # type: ignore[arg-type]
         workers=settings.workers,
         log_config=None,
         access_log=False,
         ws="none",
-        timeout_graceful_shutdown=SHUTDOWN_GRACE_S + LAST_EVENTS_S,
+        timeout_graceful_shutdown=math.ceil(settings.shutdown_grace) + LAST_EVENTS_S,
+        timeout_worker_healthcheck=60,  # Loading a large tokenizer holds the GIL for seconds.
     )
-    if alone:
-        uvicorn.Server(config).run([listener])
-    else:
-        Multiprocess(config, sockets=[listener]).run()
 
 
-def _worker_app(settings: Settings) -> FastAPI:
-    logs.configure()
-    return create_app(settings, Models([Model(settings)]))
+def _worker_app(each_model: Sequence[Settings]) -> FastAPI:
+    logs.configure(each_model[0].log_format)
+    return create_app(each_model[0], Models([Model(settings) for settings in each_model]))
+
+
+def _announce(settings: Settings, models: Models, listener: socket.socket) -> None:
+    for model in models:
+        log.info(
+            "Serving %s at http://%s, from model %r on Triton at %s.",
+            model.names[0],
+            address_of(listener),
+            model.settings.model,
+            ", ".join(model.settings.triton),
+        )
+    if not (settings.api_key or ip_address(listener.getsockname()[0]).is_loopback):
+        log.warning(
+            "Anyone who can reach %s can use the gateway: set --api-key.", address_of(listener)
+        )

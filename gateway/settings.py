@@ -1,10 +1,10 @@
-"""Every setting, declared once: each is a flag and a `GATEWAY_*` variable."""
+"""Every setting, declared once: each is a flag, a `GATEWAY_*` variable and a key of `--config`."""
 
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,37 +14,62 @@ JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')  # But not an IPv6 address.
 
 def _split(value: Any) -> Any:
     """Flags repeat, and a variable has commas. Either may look like a JSON list."""
-    texts = [value] if isinstance(value, str) else value
+    texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
-        return value
+        return texts
     items = (item for text in texts for item in JSON_LIST.sub(r"\1", text).split(","))
-    return [stripped for item in items if (stripped := item.strip(' "'))]
+    kept = [stripped for item in items if (stripped := item.strip().strip('"'))]
+    if texts and not kept:  # An unset $KEY in --api-key "$KEY" must not open the gateway.
+        raise ValueError("it is empty")
+    return kept
 
 
-def _one_address(addresses: list[str]) -> list[str]:
-    if len(addresses) != 1:
-        raise ValueError("give one address; replicas are not supported yet")
-    address = ADDRESS.fullmatch(addresses[0])
+def _address(text: str) -> str:
+    address = ADDRESS.fullmatch(text)
     if not address or address["host"].isdigit() or not 0 < int(address["port"] or 8001) < 65536:
-        raise ValueError(f"{addresses[0]!r} is not HOST:PORT, such as localhost:8001")
-    return [f"{address['host']}:{address['port'] or 8001}"]
+        raise ValueError(f"{text!r} is not HOST:PORT, such as localhost:8001")
+    return f"{address['host']}:{address['port'] or 8001}"
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Addresses = Annotated[
+    list[Annotated[str, AfterValidator(_address)]], NoDecode, BeforeValidator(_split)
+]
+Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
 TokenIds = Annotated[list[int], NoDecode, BeforeValidator(_split)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Grace = Annotated[
+    float, Field(ge=0, allow_inf_nan=False, description="seconds for open streams at shutdown")
+]
 HfModel = Annotated[str, Field(min_length=1, description="the model's hub name or folder")]
 
 
-class CommonSettings(BaseSettings):
-    """What `serve` and `demo` share."""
-
+class Base(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
 
-    host: str = Field("127.0.0.1", description="the address to listen on")
-    port: Port = Field(8080, description="the port to listen on; 0 takes a free one")
-    workers: Count = Field(1, description="processes that serve HTTP")
+
+class Source(Base):
+    """Where one model is."""
+
+    tokenizer: HfModel
+    triton: Addresses = Field(
+        ["localhost:8001"], min_length=1, description="HOST:PORT of Triton's gRPC; repeatable"
+    )
+    model: str = Field("tensorrt_llm", min_length=1, description="Triton's name for the model")
+    engine_config: Path | None = Field(
+        None, description="the engine's config.json, for the limits that it was built with"
+    )
+    triton_tls: bool = Field(False, description="use TLS to Triton, with the usual authorities")
+    triton_ca: Path | None = Field(None, description="use TLS, and trust this PEM file")
+    triton_cert: Path | None = Field(None, description="our certificate, for mutual TLS")
+    triton_key: Path | None = Field(None, description="its private key")
+
+
+class Behaviour(Base):
+    """How one model is served."""
+
     served_name: Names = Field(
         [], description="a name that clients use; repeatable (default: the tokenizer's)"
     )
@@ -60,46 +85,54 @@ class CommonSettings(BaseSettings):
     chat_template: Path | None = Field(
         None, description="a Jinja file for chat (default: the tokenizer's template)"
     )
-    playground: bool = Field(True, description="serve the playground page at /")
     on_overrun: Literal["error", "truncate"] = Field(
         "error", description="when Triton generates past a stop: error, or truncate and finish"
     )
-    token_timeout: float = Field(
-        300, gt=0, allow_inf_nan=False, description="seconds that Triton may stay silent"
-    )
+    token_timeout: Seconds = Field(300, description="seconds that Triton may stay silent")
+    resume: bool = Field(True, description="move a stream to another replica if its own dies")
+
+
+class Server(Base):
+    """What all the models of one gateway share."""
+
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: Port = Field(8080, description="the port to listen on; 0 takes a free one")
+    workers: Count = Field(1, description="processes that serve HTTP")
     max_streams: Count = Field(1024, description="generations at once, for each worker")
-
-    @field_validator("port", mode="before")
-    @classmethod
-    def _ignore_service_link(cls, port: Any) -> Any:
-        # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
-        return cls.model_fields["port"].default if str(port).startswith("tcp://") else port
-
-
-class Settings(CommonSettings):
-    tokenizer: str = Field(min_length=1, description="the model's hub name or folder")
-    triton: Annotated[Names, AfterValidator(_one_address)] = Field(
-        ["localhost:8001"], description="HOST:PORT of Triton's gRPC port"
+    api_key: Secrets = Field([], description="a Bearer token that callers need; repeatable")
+    cors_origin: Names = Field([], description="an origin whose pages may call; repeatable")
+    client_timeout: Seconds = Field(
+        30, description="seconds that a client has to send its request, or to go on reading"
     )
-    model: str = Field("tensorrt_llm", min_length=1, description="Triton's name for the model")
-    engine_config: Path | None = Field(
-        None, description="the engine's config.json, for the limits that it was built with"
-    )
+    shutdown_grace: Grace = 20
+    playground: bool = Field(True, description="serve the playground page at /")
+    log_format: Literal["text", "json"] = Field("text", description="text or json")
 
 
-class DemoSettings(CommonSettings):
+class Settings(Server, Behaviour, Source):
+    """One model's, with the server's."""
+
+    config: Path | None = Field(None, description="a TOML file of these names, and [[models]]")
+
+
+class DemoSettings(Server, Behaviour):
     hf_model: HfModel = DEFAULT_HF_MODEL
+    shutdown_grace: Grace = 3
 
     def for_gateway(self, triton: str, model: str) -> Settings:
-        common = self.model_dump(exclude={"hf_model"})
-        return Settings(
-            **common, tokenizer=self.hf_model, triton=[triton], model=model, engine_config=None
-        )
+        # Constructed and not loaded, so that no variable meant for `serve` slips in.
+        source = Source.model_construct(tokenizer=self.hf_model, triton=[triton], model=model)
+        return Settings.model_construct(**dict(self) | dict(source))
 
 
-class CpuTritonSettings(BaseSettings):
+class CheckSettings(Source):
+    token_timeout: Seconds = Field(60, description="seconds to wait for each generation")
+    as_json: bool = Field(False, description="print the findings as JSON")
+
+
+class CpuTritonSettings(Base):
     # Its own prefix, because GATEWAY_PORT in the same shell is the gateway's.
-    model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
 
     hf_model: HfModel = DEFAULT_HF_MODEL
     host: str = Field("127.0.0.1", description="the address to listen on")

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from gateway.cpu.server import running_triton
+from gateway.sockets import listen
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.triton import ENGINE_RELEASES, Repository
 
@@ -20,13 +21,29 @@ def repository(tmp_path_factory):
     repository.add("burst_excluding", "v0.9.0", decoupled=False, exclude_input_in_output="true")
     repository.add("trimmed", without=("stop", "bad_words_list", "presence_penalty"))
     repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
-    repository.add("text", "vllm")
+    repository.add("unknown", "vllm", without=("sampling_parameters",))
+    repository.add("llmapi", "llmapi")
+    repository.add("llmapi_burst", "llmapi", decoupled=False)
+    repository.add("bls", "bls")
+    repository.add("bls_accumulating", "bls", accumulate_tokens="true")
+    repository.add_ensemble("ensemble", step="bls")
+    repository.add("vllm", "vllm")
+    reports = [
+        f"return_{name}" for name in ("finish_reason", "num_input_tokens", "num_output_tokens")
+    ]
+    repository.add("vllm_old", "vllm", without=reports)
     return repository
 
 
 @pytest.fixture(scope="session")
 def triton(repository):
-    with running_triton(repository.models) as triton:
+    with listen("127.0.0.1", 0) as probe:
+        port = probe.getsockname()[1]
+    flags = ["--allow-http=true", "--http-address=127.0.0.1", f"--http-port={port}"]
+    with running_triton(
+        repository.models, flags=[*flags, "--grpc-header-forward-pattern=traceparent"]
+    ) as triton:
+        triton.http_url = f"http://127.0.0.1:{port}"
         yield triton
 
 

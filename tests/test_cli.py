@@ -10,6 +10,7 @@ import pytest
 from gateway.errors import SetupError
 from gateway.generation.limits import Limits
 from gateway.settings import Settings
+from gateway.sources import load
 from tests.support.gateway import Client, command, events_of
 from tests.support.tokenizers import folder
 
@@ -26,7 +27,7 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
         async with Client(url := await gateway.url()) as client:
             reply = await client.generate(script(" hi"), model="winner")
         assert reply.json()["generated_text"] == " hi"
-        [line] = gateway.output().splitlines()
+        line, _ = gateway.output().splitlines()
         assert line.endswith(
             f"Serving winner at {url}, from model 'tensorrt_llm' on Triton at {triton.address}."
         )
@@ -35,7 +36,7 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
 @pytest.mark.parametrize("signals", [[SIGTERM], [SIGINT, SIGINT], [SIGHUP]])
 async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script, signals):
     played = script(" one", then="hang")
-    with serve("--triton", triton.address) as gateway:
+    with serve("--triton", triton.address, "--shutdown-grace", 2) as gateway:
         async with Client(await gateway.url()) as client:
             body, headers = {"inputs": played.prompt}, {"x-request-id": "mine"}
             calling = asyncio.create_task(
@@ -47,7 +48,7 @@ async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script,
                 await gateway.says("for 1 open streams")
             assert "shutting down" in events_of(await calling)[-1]["error"]
         assert await gateway.status() == 0
-        assert len(gateway.output().splitlines()) == 2
+        assert len(gateway.output().splitlines()) == 3
     assert await played.ended() == "stopped"
 
 
@@ -55,7 +56,7 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
     with serve("--triton", triton.address) as gateway:
         async with Client(await gateway.url()) as client:
             reply = await client.generate(script([], then="fail"))
-        _, line = gateway.output().splitlines()
+        _, line, _ = gateway.output().splitlines()
     assert f"[{reply.headers['x-request-id']}] Triton reported an error" in line
 
 
@@ -68,7 +69,9 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
         (["--tritn", "a:1"], {}, "the nearest is --triton"),
         (["--tokenizer", "/"], {}, "has no tokenizer.json"),
         (["--triton", "host:port"], {}, "--triton: 'host:port' is not HOST:PORT"),
-        (["--triton", "a:1", "--triton", "b:1"], {}, "--triton: give one address"),
+        (["--api-key", ""], {}, "--api-key: it is empty"),
+        (["--triton-cert", "a.pem"], {}, "needs both"),
+        (["--triton-ca", "nowhere.pem"], {}, "Cannot use nowhere.pem"),
         ([], {"GATEWAY_WORKERS": "many"}, "GATEWAY_WORKERS: input should be a valid integer"),
         (["--eos-token-ids", "99999"], {}, "End id 99999 is outside the vocabulary"),
         (["--engine-config", "nowhere.json"], {}, "Cannot read nowhere.json"),
@@ -101,7 +104,7 @@ async def test_a_port_in_use_gets_one_sentence(triton):
 )
 def test_variables_are_read_as_people_write_them(monkeypatch, name, text, value):
     monkeypatch.setenv(f"GATEWAY_{name.upper()}", text)
-    assert getattr(Settings(tokenizer="any"), name) == value
+    assert getattr(load(Settings, {"tokenizer": "any"})[0], name) == value
 
 
 PACKED = {"plugin_config": {"context_fmha": True, "remove_input_padding": True}}

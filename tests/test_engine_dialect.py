@@ -103,7 +103,11 @@ async def test_a_request_that_needs_a_missing_input_is_refused_by_name(triton, s
 
 
 @pytest.mark.parametrize(
-    ("model", "hint"), [("absent", "tensorrt_llm, text"), ("text", "text_input")]
+    ("model", "hint"),
+    [
+        ("absent", "tensorrt_llm, trimmed"),
+        ("unknown", "fit none of the dialects that the gateway knows: engine ("),
+    ],
 )
 async def test_a_model_that_cannot_be_served_is_explained(triton, caplog, model, hint):
     async with running_gateway(triton.address, model=model) as gateway:

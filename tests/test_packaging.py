@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 
 from gateway.settings import Settings
 from gateway.triton.dialects import dialect_for
+from tests.support.tokenizers import tokenizer
 from tests.support.triton import RELEASES, data_type
 
 ROOT = Path(__file__).parents[1]
@@ -33,7 +34,7 @@ def test_the_shipped_configs_have_the_real_engines_tensors(side):
 
 def test_the_gpu_config_streams_and_has_the_keys_without_which_it_does_not_load():
     config = config_of("tensorrt_llm")
-    assert (config.backend, dialect_for(config).streams) == ("tensorrtllm", True)
+    assert (config.backend, dialect_for(config, tokenizer()).streams) == ("tensorrtllm", True)
     guides = {"tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path"}
     assert set(config.parameters) > {"gpt_model_type", "gpt_model_path"} | guides
 
@@ -60,8 +61,8 @@ def test_the_wheel_has_the_model_repository(tmp_path):
     assert (tmp_path / "site" / "cpu_llm" / "1" / "model.py").exists()
 
 
-@pytest.mark.parametrize("file", ["compose.yaml", "deploy/compose.tensorrt-llm.yaml"])
+@pytest.mark.parametrize("file", [ROOT / "compose.yaml", *ROOT.glob("deploy/compose.*.yaml")])
 def test_compose_sets_only_variables_that_the_gateway_reads(file):
-    compose = yaml.load((ROOT / file).read_text(), yaml.BaseLoader)
+    compose = yaml.load(file.read_text(), yaml.BaseLoader)
     ours = {name for name in compose["services"]["gateway"]["environment"] if "GATEWAY" in name}
     assert set() < ours <= {f"GATEWAY_{name.upper()}" for name in Settings.model_fields}

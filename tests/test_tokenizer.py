@@ -6,7 +6,6 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.errors import SetupError
 from gateway.tokenizer import Tokenizer
 from tests.support.tokenizers import NAMES, folder, sentencepiece_model, tokenizer
 
@@ -47,9 +46,9 @@ def test_t5_is_accepted():
     assert b"".join(map(t5.piece, t5.encode("one two"))) == b"one two"
 
 
-def test_a_tokenizer_whose_text_is_not_its_bytes_joined_is_refused():
-    with pytest.raises(SetupError, match="cannot be streamed"):
-        Tokenizer.load("google-bert/bert-base-uncased")
+def test_a_tokenizer_whose_text_is_not_its_bytes_joined_has_a_fault():
+    assert "cannot be streamed" in Tokenizer.load("google-bert/bert-base-uncased").fault
+    assert [tokenizer(name).fault for name in NAMES] == [None] * 3
 
 
 @pytest.mark.parametrize("text", ["Hello", "<s>Hello"])

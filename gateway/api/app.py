@@ -2,21 +2,28 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from gateway import __version__
 from gateway.api import playground, status, tokenize
+from gateway.api.access import key_check
 from gateway.api.door import Door
 from gateway.api.errors import error_response
 from gateway.api.middleware import Frame
 from gateway.api.openai import routes as openai
-from gateway.api.shutdown import SHUTDOWN_GRACE_S, drain_on_signal
+from gateway.api.shutdown import drain_on_signal
 from gateway.api.tgi import routes as tgi
+from gateway.api.v2 import routes as v2
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.generation.admission import Admission
 from gateway.generation.models import Models
+from gateway.observability import tracing
+from gateway.observability.record import record_refusal
 from gateway.settings import Settings
+
+PROBES = {"/health", "/live", "/metrics"}
 
 
 def create_app(settings: Settings, models: Models) -> FastAPI:
@@ -24,8 +31,9 @@ def create_app(settings: Settings, models: Models) -> FastAPI:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        drain_on_signal(door.admission, SHUTDOWN_GRACE_S)
+        drain_on_signal(door.admission, settings.shutdown_grace)
         async with AsyncExitStack() as stack:
+            stack.enter_context(tracing.exporting())
             for model in models:
                 await stack.enter_async_context(model.running())
             yield
@@ -36,23 +44,36 @@ def create_app(settings: Settings, models: Models) -> FastAPI:
         redoc_url=None,
         lifespan=lifespan,
         exception_handlers={GatewayError: _refuse, HTTPException: _no_such_route},
+        telemetry={"operation_spans": False, "exclude": lambda scope: scope.get("path") in PROBES},
     )
+    if settings.cors_origin:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.rstrip("/") for origin in settings.cors_origin],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-should-retry", "retry-after"],
+        )
     app.add_middleware(Frame)
-    for part in (tgi, openai, tokenize, status):
-        app.include_router(part.routes(door))
+    for part in (tgi, openai, v2, tokenize, status, *[playground] * settings.playground):
+        app.include_router(part.routes(door), dependencies=key_check(settings.api_key))
+    app.include_router(status.probes(door))
     if settings.playground:
-        app.include_router(playground.routes(door))
+        app.include_router(playground.page())
     return app
 
 
 async def _refuse(request: Request, error: GatewayError) -> Response:
+    if request.scope["path"] not in PROBES:
+        record_refusal(request.scope["route"].path_format, error)
     return error_response(request.scope["path"], error)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    response = await _refuse(
-        request, InvalidRequest(f"{error.detail}. GET /docs lists the routes.")
+    refusal = InvalidRequest(
+        f"{error.detail}. OpenAI's routes start with /v1, and /docs lists all."
     )
+    response = error_response(request.scope["path"], refusal)
     response.status_code = error.status_code
     response.headers.update(error.headers or {})
     return response

@@ -49,12 +49,13 @@ class Controls(BaseModel):
                 "A grammar cannot go with ignore_eos, bad_words or a minimum of tokens, because "
                 "they could leave no token legal."
             )
-        prompt_ids = model.prompt_ids(
+        prompt_ids, prompt_text = model.prompt(
             prompt, add_special_tokens=self.add_special_tokens, truncate=self.truncate
         )
         limit = model.limits.new_tokens(len(prompt_ids), self.max_new_tokens, default_limit)
         return Request(
             prompt_ids=prompt_ids,
+            prompt_text=prompt_text,
             rules=self._rules(model, limit),
             sampling=self._sampling() if sampled else None,
             # A neutral value asks for nothing, so it needs no input of the model.

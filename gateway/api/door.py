@@ -7,6 +7,7 @@ from gateway.api.body import BodyReader
 from gateway.api.reply import Call, Reply
 from gateway.generation.admission import Admission
 from gateway.generation.models import Models
+from gateway.observability import record
 
 
 class Door:
@@ -18,6 +19,7 @@ class Door:
     async def reply(
         self, request: Request, read: Callable[[Models, dict[str, Any]], Call]
     ) -> Reply:
+        record.route.set(request.scope["route"].path_format)
         self.admission.check(1)  # A full gateway should not first tokenize what it will refuse.
         call = await self.bodies.read(request, lambda body: read(self.models, body))
         return Reply(call, self.admission)

@@ -22,6 +22,7 @@ class Kind(NamedTuple):
 KINDS = {
     "invalid_request": Kind(422, "validation"),
     "too_large": Kind(413, "validation"),
+    "unauthorized": Kind(401, "validation", {"www-authenticate": "Bearer"}),
     "unknown_model": Kind(404, "validation"),
     "overloaded": Kind(429, "overloaded", {"retry-after": "1"}),
     "stop_overrun": Kind(502, "generation", {"x-should-retry": "false"}),
@@ -31,6 +32,8 @@ KINDS = {
     "backend_timeout": Kind(504, "incomplete_generation"),
     "internal_error": Kind(500, "generation"),
 }
+# With the paths of an SDK whose base URL lacks /v1, so that it can show why it gets a 404.
+OPENAI_PATHS = ("/v1/", "/chat/", "/completions", "/models")
 OPENAI_TYPES = {"validation": "invalid_request_error", "overloaded": "rate_limit_error"}
 # With these the text so far is whole, and of use.
 KEEPS_TEXT = {"stop_overrun", "guide_violation"}
@@ -74,6 +77,6 @@ def openai_error_body(error: GatewayError, text: str | None = None) -> OpenAiErr
 def error_response(path: str, error: GatewayError, text: str | None = None) -> Response:
     """In the envelope of the route's wire format. `text` is what was generated before it."""
     kind = KINDS[error.code]
-    if path.startswith("/v1/"):
+    if path.startswith(OPENAI_PATHS):
         return json_response(openai_error_body(error, text), kind.openai_status, kind.headers)
     return json_response(error_body(error, text), kind.status, kind.headers)

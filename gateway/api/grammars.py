@@ -3,11 +3,13 @@
 import json
 from typing import Any
 
+from gateway.api.validation import quoted
 from gateway.errors import InvalidRequest
 from gateway.request import Grammar
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 TYPES = ["json", "json_schema", "regex", "choice", "ebnf"]
+VLLM_KINDS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
 
 
 def read_grammar(kind: Any, value: Any) -> Grammar:
@@ -15,6 +17,28 @@ def read_grammar(kind: Any, value: Any) -> Grammar:
     if len(grammar.text.encode()) > MAX_GRAMMAR_BYTES:
         raise InvalidRequest(f"The grammar is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB.")
     return grammar
+
+
+def read_structured_outputs(asked: dict[str, Any]) -> Grammar | None:
+    """vLLM's form: one of its keys names the kind."""
+    named = {key for key, value in asked.items() if value not in (None, False)}
+    if named and not named & {*VLLM_KINDS, "json_object"}:
+        raise InvalidRequest(
+            f"structured_outputs needs one of {', '.join(VLLM_KINDS)} or json_object, "
+            f"not {quoted(min(named))}."
+        )
+    given = {
+        read_grammar(kind, asked[key])
+        for key, kind in VLLM_KINDS.items()
+        if asked.get(key) is not None
+    }
+    return only(*given, Grammar("json") if asked.get("json_object") else None)
+
+
+def only(*grammars: Grammar | None) -> Grammar | None:
+    if len(given := set(filter(None, grammars))) > 1:
+        raise InvalidRequest("The request has more than one grammar. Give one.")
+    return given.pop() if given else None
 
 
 def _grammar(kind: Any, value: Any) -> Grammar:

@@ -61,23 +61,36 @@ class Reply(Response):
         super().__init__()
         self._call, self._admission = call, admission
         self._client_left = False
+        self._batch: Batch | None = None
         self._error: GatewayError | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        for position, generation in enumerate(self._call.generations):
-            with self._call.blame(position):
-                await generation.check_grammar()
-        batch = self._admission.start(self._call.generations)
-        watching = asyncio.create_task(self._notice_leaving(batch, receive))
+        watching = asyncio.create_task(self._notice_leaving(receive))
         try:
+            batch = self._batch = await self._start()
             if self._call.stream:
-                await self._stream(batch, send)
+                response = await self._stream(batch, scope["path"], send)
             else:
                 response = await self._collect(batch, scope["path"])
+            if response:
                 await response(scope, receive, send)
         finally:
             watching.cancel()
-            batch.close()
+            self._close()
+
+    async def _start(self) -> Batch:
+        generations = self._call.generations
+        for position, generation in enumerate(generations):
+            self._admission.check(len(generations))
+            with self._call.blame(position):
+                await generation.check_grammar()
+            if self._client_left:
+                raise ClientDisconnect
+        return self._admission.start(generations)
+
+    def _close(self) -> None:
+        if self._batch:
+            self._batch.close()
 
     async def _collect(self, batch: Batch, path: str) -> Response:
         tokens: list[list[Token]] = [[] for _ in self._call.generations]
@@ -91,13 +104,14 @@ class Reply(Response):
                 return error_response(path, self._error, results[position].text)
         return json_response(self._call.body([results[position] for position in sorted(results)]))
 
-    async def _stream(self, batch: Batch, send: Send) -> None:
+    async def _stream(self, batch: Batch, path: str, send: Send) -> Response | None:
+        """Sends the stream, or returns the error to send in its place."""
         silence = Watchdog(COMMENT_AFTER_S, batch.wake)
         try:
             # The headers wait, so that an early error comes with its own status.
             updates = await self._updates(batch)
             if self._error and not any(update.tokens for update in updates):
-                raise self._error
+                return error_response(path, self._error)
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
             while not batch.over:
                 # A token that is held back may have no event, and then the client hears nothing.
@@ -107,6 +121,7 @@ class Reply(Response):
                 updates = await self._updates(batch)
             body = b"".join(map(self._call.events, updates))
             await send({"type": "http.response.body", "body": body})
+            return None
         finally:
             silence.cancel()
 
@@ -121,8 +136,8 @@ class Reply(Response):
                 return updates[:count]
         return updates
 
-    async def _notice_leaving(self, batch: Batch, receive: Receive) -> None:
+    async def _notice_leaving(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
         self._client_left = True
-        batch.close()
+        self._close()

@@ -9,8 +9,6 @@ from gateway.generation.admission import Admission
 
 log = logging.getLogger(__name__)
 
-SHUTDOWN_GRACE_S = 3
-
 
 def drain_on_signal(admission: Admission, grace_s: float) -> None:
     """Goes before uvicorn's handlers, which on a second Ctrl-C would cancel every RPC."""

@@ -2,13 +2,16 @@
 
 from typing import Literal
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from gateway import __version__
 from gateway.api import openapi
 from gateway.api.door import Door
+from gateway.errors import UnknownModel
 from gateway.generation.model import Model
+from gateway.observability import metrics
 
 
 class Status(TypedDict):
@@ -25,6 +28,7 @@ class ModelInfo(TypedDict):
     served_names: list[str]
     triton_model: str
     dialect: str | None
+    release: str | None
     limits: Limits
     eos_token_ids: list[int]
     abilities: list[str]
@@ -36,14 +40,19 @@ class Info(TypedDict):
     models: list[ModelInfo]
 
 
-def routes(door: Door) -> APIRouter:
+def probes(door: Door) -> APIRouter:
+    """These need no key."""
     router = APIRouter(tags=["Status"])
 
     @router.head("/health", include_in_schema=False)
     @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
-        """200 while Triton is ready to generate; else 503, with the reason."""
-        door.models.named(name).replica.ready_dialect()
+        """200 while any model, or the one named, has a ready replica; else 503, with the reason."""
+        if name is not None or not any(model.fleet.dialect for model in door.models):
+            try:
+                door.models.named(name).fleet.ready_dialect()
+            except UnknownModel:  # The usual message lists the models, and this route has no key.
+                raise UnknownModel("There is no such model. GET /info lists them.") from None
         return {"status": "ok"}
 
     @router.head("/live", include_in_schema=False)
@@ -51,6 +60,22 @@ def routes(door: Door) -> APIRouter:
     async def live() -> Status:
         """200 while the process runs."""
         return {"status": "ok"}
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        """For Prometheus."""
+        ready = {
+            (model.names[0], replica.address): replica.dialect is not None
+            for model in door.models
+            for replica in model.fleet.replicas
+        }
+        return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
+
+    return router
+
+
+def routes(door: Door) -> APIRouter:
+    router = APIRouter(tags=["Status"])
 
     @router.get("/info")
     async def info() -> Info:
@@ -61,17 +86,18 @@ def routes(door: Door) -> APIRouter:
 
 
 def _described(model: Model) -> ModelInfo:
-    dialect = model.replica.dialect
+    dialect = model.fleet.dialect
     return {
         "name": model.names[0],
         "served_names": model.names,
         "triton_model": model.settings.model,
         "dialect": dialect.name if dialect else None,
+        "release": dialect.release if dialect else None,
         "limits": {
             "max_total_tokens": model.limits.max_total_tokens,
             "max_input_tokens": model.limits.max_input_tokens,
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
         "abilities": dialect.abilities if dialect else [],
-        "replicas_ready": int(dialect is not None),
+        "replicas_ready": sum(replica.dialect is not None for replica in model.fleet.replicas),
     }

@@ -14,6 +14,7 @@ from gateway.cpu.row import Client, Row
 MAX_RUNNING = 64
 # A long prompt is read over many passes, so that the other streams keep moving.
 TOKENS_PER_PASS = 128
+LONGEST_WRITE = 512  # Up to here, a guide's Write enters the cache in one pass, whatever the room.
 
 
 class Engine:
@@ -108,10 +109,7 @@ def _share_a_pass(rows: list[Row]) -> dict[Row, Feed]:
     room = TOKENS_PER_PASS
     for row in sorted(rows, key=lambda row: len(row.unread())):
         ids = row.unread()
-        # Only a prompt is read in parts: a guide's Write enters the cache in one pass.
-        if row.unread_prompt() > room:
-            ids = ids[:room]
-        if ids:
+        if ids := ids[: room if row.unread_prompt() > room else LONGEST_WRITE]:
             feeds[row] = (row.cache, ids)
             room = max(room - len(ids), 0)
     return feeds

@@ -11,7 +11,7 @@ import sysconfig
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.metadata import distribution
@@ -83,15 +83,17 @@ class Triton:
 
 
 @contextmanager
-def running_triton(repository: Path, host: str = "127.0.0.1", port: int = 0) -> Iterator[Triton]:
-    """Triton, ready, with gRPC alone. It leaves no process, file or shared memory behind."""
+def running_triton(
+    repository: Path, host: str = "127.0.0.1", port: int = 0, flags: Sequence[str] = ()
+) -> Iterator[Triton]:
+    """Triton, ready, with gRPC alone unless `flags` say more. It leaves nothing behind."""
     with listen(host, port) as probe:  # Triton would share a port in use, without a word.
         address = address_of(probe)
     with tempfile.TemporaryDirectory(prefix="triton-gateway-") as name:
         folder = Path(name)
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
-                _command(repository, address, folder),
+                [*_command(repository, address, folder), *flags],
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,

@@ -36,4 +36,4 @@ class Admission:
 
     def end_all(self) -> None:
         for generation in list(self.running):
-            generation.on_failure(BackendUnavailable(SHUTTING_DOWN))
+            generation.fail(BackendUnavailable(SHUTTING_DOWN))

@@ -5,8 +5,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from gateway.errors import Overloaded
 from gateway.generation.generation import Ending, Generation
 from gateway.stream import Token
+
+# Responses that may wait for a client, beyond what its socket holds: about a megabyte.
+BACKLOG_PER_STREAM = 4096
 
 
 class Update(NamedTuple):
@@ -23,8 +27,9 @@ class Batch:
         in_flight.update(generations)
         self._running = dict(enumerate(generations))
         self._updates: list[Update] = []
+        self._backlog_limit = BACKLOG_PER_STREAM * len(generations)
         self._news = asyncio.Event()
-        for position, generation in self._running.items():
+        for position, generation in enumerate(generations):
             generation.start(partial(self._deliver, position))
 
     @property
@@ -55,3 +60,7 @@ class Batch:
             self._in_flight.remove(self._running.pop(position))
         self._updates.append(Update(position, tokens, ending))
         self._news.set()
+        if ending is None and len(self._updates) > self._backlog_limit:
+            self._running[position].fail(
+                Overloaded("The client reads too slowly. Read, or ask for less.")
+            )

@@ -1,17 +1,23 @@
-"""One generation: its stream, its RPC and its clocks."""
+"""One generation: its stream, its clocks and its one ending."""
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Callable
 
-from gateway import logs
-from gateway.errors import BackendTimeout, GatewayError, GuideViolation, InvalidRequest
+from gateway.errors import (
+    BackendTimeout,
+    BackendUnavailable,
+    GatewayError,
+    GuideViolation,
+    InvalidRequest,
+)
+from gateway.generation.dispatch import Dispatch
 from gateway.generation.model import Model
 from gateway.generation.watchdog import Watchdog
-from gateway.request import Grammar, Ids, Request
+from gateway.observability.record import Record
+from gateway.request import Grammar, Request
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
-from gateway.triton.dialects.base import Chunk, Job
+from gateway.triton.dialects.base import Chunk, IdChunk
 
 log = logging.getLogger(__name__)
 
@@ -26,12 +32,9 @@ class Generation:
 
     def __init__(self, model: Model, request: Request) -> None:
         self.request, self._model = request, model
-        self._stream = stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
-        # A `stop` request goes by this id, so no caller may choose it. v0.9 needs a letter first.
-        job_id = f"g{secrets.token_hex(8)}-{logs.request_id.get()}"
-        job = Job(job_id, request, stream.end_id, stream.stop_words, self._bad_words())
-        self._exchange = model.replica.ready_dialect().exchange(job)
-        self._waiting_for_end = False
+        self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
+        self._dispatch = Dispatch(model, request, self._stream)
+        self._begun = self._waiting_for_end = False
         self._checking: asyncio.Task[None] | None = None
 
     async def check_grammar(self) -> None:
@@ -43,20 +46,33 @@ class Generation:
 
     def start(self, deliver: Deliver) -> None:
         """`deliver` gets the tokens as they come, and with the last of them one ending."""
-        self._deliver = deliver
-        self._rpc = self._model.replica.start(self._exchange, self)
-        self._watchdog = Watchdog(self._model.settings.token_timeout, self._on_silence)
+        model, self._deliver = self._model, deliver
+        self._record = Record(model.names[0], model.metrics, len(self.request.prompt_ids))
+        self._watchdog = Watchdog(model.settings.token_timeout, self._on_silence)
+        if not self._dispatch.send(self, self._record):
+            self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
 
     def cancel(self) -> None:
-        self._watchdog.cancel()
-        self._rpc.stop()
-        if self._checking:
-            self._checking.cancel()
+        """Nobody will read it, so it gets no ending."""
+        self._halt()
+        self._record.end(None)
+
+    def fail(self, error: GatewayError) -> None:
+        self._end(self._stream.abort(), error)
 
     def on_chunk(self, chunk: Chunk) -> None:
-        step = self._stream.feed(
-            chunk.ids, logprobs=chunk.logprobs, final=chunk.final, whole=chunk.whole
-        )
+        stream = self._stream
+        if isinstance(chunk, IdChunk):
+            step = stream.feed(
+                chunk.ids, logprobs=chunk.logprobs, final=chunk.final, whole=chunk.whole
+            )
+        else:
+            stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
+            step = stream.feed_text(
+                chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason
+            )
+        self._begun = True
+        self._record.on_tokens(step.tokens, stream.generated_tokens)
         if step.ending is not None:
             self._end(step.tokens, step.ending)
             return
@@ -65,39 +81,53 @@ class Generation:
         elif not self._waiting_for_end:
             self._waiting_for_end = True
             self._watchdog.cancel()
-            self._watchdog = Watchdog(WAIT_FOR_END_S, lambda: self.on_chunk(Chunk((), final=True)))
+            self._watchdog = Watchdog(
+                WAIT_FOR_END_S, lambda: self.on_chunk(IdChunk((), final=True))
+            )
         if step.tokens:
             self._deliver(step.tokens, None)
 
     def on_failure(self, error: GatewayError) -> None:
-        self._end(self._stream.abort(), error)
+        dispatch = self._dispatch
+        if not self._waiting_for_end and dispatch.move(
+            error, self, self._record, begun=self._begun
+        ):
+            self._watchdog.reset()
+        elif dispatch.resumed and isinstance(error, InvalidRequest):  # Not the caller's prompt.
+            self.fail(BackendUnavailable("Triton went away, and no other could go on. Try again."))
+        else:
+            self.fail(error)
 
     def _on_silence(self) -> None:
         seconds = self._model.settings.token_timeout
-        self.on_failure(BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again."))
+        self.fail(BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again."))
+
+    def _halt(self) -> None:
+        self._watchdog.cancel()
+        self._dispatch.stop()
+        if self._checking:
+            self._checking.cancel()
 
     def _end(self, tokens: list[Token], ending: Ending) -> None:
-        self.cancel()
-        if isinstance(ending, BackendTimeout):
-            log.warning("%s", ending)
-        elif isinstance(ending, StopOverrun):
+        self._halt()
+        if isinstance(ending, StopOverrun):
             log.warning("Triton generated past a stop that it was told.")
+            self._model.metrics.stop_overruns.inc()
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
         grammar = self.request.grammar
         if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
             self._checking = asyncio.create_task(self._end_if_it_fits(grammar, tokens, ending))
         else:
-            self._deliver(tokens, ending)
+            self._conclude(tokens, ending)
 
     async def _end_if_it_fits(self, grammar: Grammar, tokens: list[Token], finish: Finish) -> None:
         ending: Ending = finish
         if fault := await asyncio.wrap_future(self._model.sandbox.text_fault(grammar, finish.text)):
-            log.warning("Triton's output does not fit its grammar.")
+            self._model.metrics.guide_violations.inc()
             ending = GuideViolation(f"The output does not fit the grammar: {fault}.")
-        self._deliver(tokens, ending)
+        self._conclude(tokens, ending)
 
-    def _bad_words(self) -> list[Ids]:
-        bare = [word.removeprefix(" ") for word in self.request.bad_words if word]
-        spellings = (self._model.tokenizer.encode(s) for word in bare for s in (word, f" {word}"))
-        return list(dict.fromkeys(tuple(ids) for ids in spellings if ids))
+    def _conclude(self, tokens: list[Token], ending: Ending) -> None:
+        self._record.end(ending)
+        self._deliver(tokens, ending)

@@ -5,16 +5,18 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing
 from os.path import normpath
 from pathlib import Path
+from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
 from gateway.generation.limits import Limits
+from gateway.observability.metrics import ModelMetrics
 from gateway.request import Ids
 from gateway.sandbox import Sandbox
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.chat import ChatTemplate
 from gateway.tokenizer.files import read_json_if_present
-from gateway.triton.replica import Replica
+from gateway.triton.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +32,26 @@ class Model:
         if settings.chat_template and self.chat_template.fault:
             raise SetupError(self.chat_template.fault)
         advised = read_json_if_present(self.tokenizer.folder / "generation_config.json")
-        self.sampling_defaults = {k: advised[k] for k in SAMPLING if advised.get(k) is not None}
-        self.replica = Replica(settings.triton[0], settings.model)
+        self._advised = {k: advised[k] for k in SAMPLING if advised.get(k) is not None}
+        self.fleet = Fleet(settings, self.tokenizer)
         self.sandbox = Sandbox()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
+        self.metrics = ModelMetrics(self.names[0])
         self._warn_of_missing_end_ids()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         with closing(self.sandbox):
-            async with self.replica.connected():
+            async with self.fleet.connected():
                 yield
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Its makers' advice, less what its dialect would refuse: the caller did not ask for it."""
+        dialect = self.fleet.dialect
+        lacks_penalty = dialect and "repetition_penalty" not in dialect.abilities
+        return self._advised | ({"repetition_penalty": 1} if lacks_penalty else {})
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         """The engine does not check them, and a stray one can fail every request on it."""
@@ -55,21 +64,24 @@ class Model:
                     f"{where} has the id {token_id}, outside the vocabulary (0 to {size - 1})."
                 )
 
-    def prompt_ids(
+    def prompt(
         self, prompt: str | list[int], *, add_special_tokens: bool, truncate: int | None
-    ) -> Ids:
+    ) -> tuple[Ids, str | None]:
+        """A `Request`'s `prompt_ids` and `prompt_text`."""
         if isinstance(prompt, str):
-            ids = self._encode(prompt, add_special_tokens, truncate) if prompt else []
+            whole = self._encode(prompt, add_special_tokens, truncate) if prompt else []
         else:
-            ids = prompt
-        if not ids:
+            whole = prompt
+        if not whole:
             raise InvalidRequest("The prompt is empty. Give some text or token ids.")
-        if truncate:
-            ids = self.tokenizer.last_tokens(ids, ids[0], truncate)
+        ids = self.tokenizer.last_tokens(whole, whole[0], truncate) if truncate else whole
         self.limits.check_prompt(len(ids))
         if not isinstance(prompt, str):
             self.check_ids(ids, "The prompt")
-        return tuple(ids)
+            return tuple(ids), None
+        if len(ids) < len(whole):
+            prompt = b"".join(map(self.tokenizer.piece, ids)).decode(errors="replace")
+        return tuple(ids), self.tokenizer.text_for_backend(prompt, ids)
 
     def text_of(self, prompt: str | list[int]) -> str:
         if isinstance(prompt, str):

@@ -1,14 +1,18 @@
 """The models that one gateway serves."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from gateway.errors import UnknownModel
+from gateway.errors import SetupError, UnknownModel
 from gateway.generation.model import Model
 
 
 class Models:
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
+        names = Counter(name for model in models for name in set(model.names))
+        if shared := [name for name, count in names.items() if count > 1]:
+            raise SetupError(f"Two models are named {shared[0]!r}: give each its own served_name.")
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)

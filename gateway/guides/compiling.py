@@ -4,10 +4,10 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import GbnfToLarkError
 
-from gateway.guides import gbnf
+from gateway.guides import gbnf, schemas
 from gateway.request import Grammar
 
 JSON_OPTIONS: Any = {
@@ -26,6 +26,7 @@ class GuideError(ValueError):
 
 
 def compile_matcher(grammar: Grammar, vocabulary: LLTokenizer, *, exact: bool = False) -> LLMatcher:
+    """`exact` is for judging a text: it takes the grammar at its widest, however slowly."""
     try:
         source = _source(grammar, exact)
     except (ValueError, IndexError, GbnfToLarkError, RecursionError) as error:
@@ -43,16 +44,27 @@ def check(matcher: LLMatcher) -> None:
         raise GuideError("no text can fit it" if error.startswith("NoExtension") else _brief(error))
 
 
+def ascii_classes(pattern: str) -> str:
+    r"""As the backend reads `\d`, `\w` and `\s`."""
+    return regex_to_lark(pattern, "dws")
+
+
 def _source(grammar: Grammar, exact: bool) -> str:
     match grammar.kind:
         case "regex":
-            return LLMatcher.grammar_from_regex(grammar.text)
+            return LLMatcher.grammar_from_regex(
+                grammar.text if exact else ascii_classes(grammar.text)
+            )
         case "ebnf":
             return gbnf.to_lark(grammar.text, exact=exact)
         case "json":
             return LLMatcher.grammar_from_json_schema({"type": "object"}, defaults=JSON_OPTIONS)
         case "json_schema":
-            schema = "{}" if json.loads(grammar.text) is True else grammar.text
+            try:
+                parsed = json.loads(grammar.text)
+            except json.JSONDecodeError as error:
+                raise ValueError(f"the schema is not JSON ({error})") from error
+            schema = json.dumps({} if parsed is True else schemas.for_guide(parsed))
             return LLMatcher.grammar_from_json_schema(schema, defaults=JSON_OPTIONS)
 
 

@@ -1,10 +1,14 @@
 """GBNF, the backend's grammar format, as llguidance's Lark."""
 
 import re
+from collections import Counter
 
 from llguidance import gbnf_to_lark as syntax
 
 ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[abfnrtv0]|[^\w\n])")
+# A literal, a character class, a comment, or a line break that is not before a new rule.
+LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*\]|#.*|\r|\n(?![ \t]*[\w-]+\s*::=)')
+RULE = re.compile(r"^[ \t]*([\w-]+)\s*::=", re.MULTILINE)
 CONTROLS = dict(zip("abfnrtv0", "\a\b\f\n\r\t\v\0", strict=True))
 CHARACTER = re.compile(r"\\x..|.", re.DOTALL)
 
@@ -15,7 +19,7 @@ def to_lark(gbnf: str, *, exact: bool = False) -> str:
     Lexemes are greedy, so a recursive grammar can lose some of its texts that way. The `exact` form
     loses none, because there each character is a lexeme; it is too slow for masks.
     """
-    rules = syntax.GrammarParser().parse(ESCAPE.sub(_plain_escape, gbnf) + "\n")
+    rules = syntax.GrammarParser().parse(_plain(gbnf))
     regular = _regular_rules(rules)
     by_character = exact and "root" not in regular
     names = {
@@ -55,6 +59,21 @@ def _references(node: syntax.ASTNode) -> set[str]:
     if isinstance(node, syntax.RuleRefNode):
         return {node.name}
     return set().union(*map(_references, node.children()))
+
+
+def _plain(gbnf: str) -> str:
+    """As llguidance's parser takes it: a rule a line, and no character that it reads specially."""
+
+    def plain(lexeme: re.Match[str]) -> str:
+        if lexeme[0][0] not in '"[':
+            return " "
+        escaped = ESCAPE.sub(_plain_escape, lexeme[0])
+        return re.sub("[&~\x7f]", lambda odd: f"\\x{ord(odd[0]):02x}", escaped)
+
+    text = LEXEME.sub(plain, gbnf) + "\n"
+    if twice := [name for name, count in Counter(RULE.findall(text)).items() if count > 1]:
+        raise ValueError(f"the rule {twice[0]} is defined twice")
+    return text
 
 
 def _plain_escape(escape: re.Match[str]) -> str:

@@ -1,5 +1,5 @@
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import takewhile
 from typing import Any, Self
 
@@ -23,7 +23,9 @@ class Guide:
         return cls._from_grammar(Grammar("regex", pattern), tokenizer)
 
     @classmethod
-    def from_json_schema(cls, schema: Mapping[str, Any] | str, tokenizer: Any) -> Self:
+    def from_json_schema(cls, schema: dict[str, Any] | str, tokenizer: Any) -> Self:
+        if not isinstance(schema, dict | str):
+            raise TypeError("Give the schema as a dict or as JSON, as from model_json_schema().")
         text = schema if isinstance(schema, str) else json.dumps(schema)
         return cls._from_grammar(Grammar("json_schema", text), tokenizer)
 

@@ -9,9 +9,10 @@ from functools import lru_cache
 from typing import Any, NoReturn
 
 import jsonschema_rs
-from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance import LLMatcher, LLTokenizer
 
-from gateway.guides.compiling import GuideError, check, compile_matcher
+from gateway.guides import schemas
+from gateway.guides.compiling import GuideError, ascii_classes, check, compile_matcher
 from gateway.request import Grammar
 
 BYTES = LLTokenizer("byte")  # A token for each byte: a verdict needs no model's tokenizer.
@@ -31,7 +32,7 @@ def text_fault(grammar: Grammar, text: str) -> str | None:
         return _json_fault(grammar, text)
     readings = [grammar]
     if grammar.kind == "regex":  # To xgrammar, a dot takes a newline, and \W takes é.
-        readings.append(Grammar("regex", "(?s)" + regex_to_lark(grammar.text, "dws")))
+        readings.append(Grammar("regex", "(?s)" + ascii_classes(grammar.text)))
     data = list(text.encode())
     for reading in readings:
         matcher = _matcher(reading).deep_copy()
@@ -73,7 +74,7 @@ def _validator(schema: str) -> Any:
     ):
         with suppress(jsonschema_rs.ValidationError):
             return make(
-                json.loads(schema, parse_float=Decimal),
+                schemas.for_validator(json.loads(schema, parse_float=Decimal)),
                 validate_formats=False,
                 offline=True,
                 pattern_options=jsonschema_rs.RegexOptions(),  # Linear time.

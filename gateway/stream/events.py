@@ -26,7 +26,8 @@ class Finish:
     reason: FinishReason
     text: str
     generated_tokens: int
-    matched_stop: Stop | None = None
+    matched_stop: Stop | None
+    prompt_tokens: int
 
 
 class StopOverrun(GatewayError):

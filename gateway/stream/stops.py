@@ -25,8 +25,9 @@ class Stops:
         id_stops = [tuple(ids) for ids in rules.stop_token_sequences if ids]
         self._named.update((ids, ids) for ids in id_stops)
         spellings = []
+        self.encodings: dict[str, Ids] = {}
         for data, text in strings.items():
-            ids = tuple(tokenizer.encode(text))
+            ids = self.encodings[text] = tuple(tokenizer.encode(text))
             if not tokenizer.special_ids.isdisjoint(ids):
                 id_stops.append(ids)  # Special tokens may add no text to match on.
                 self._named[ids] = text

@@ -1,11 +1,13 @@
 """The rules of a stream, which docs/stops.md spells out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.request import FinishReason, Ids, Rules
+from gateway.stream.counting import TokenCount
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
-from gateway.stream.stops import Stops, could_start_in
+from gateway.stream.stops import Match, Stops, could_start_in
 from gateway.stream.text import Text
 from gateway.tokenizer import Tokenizer
 
@@ -25,18 +27,18 @@ class Stream:
         self._tokenizer, self._rules = tokenizer, rules
         self._stops, self._text = Stops(tokenizer, rules), Text()
         self._end_ids = () if rules.ignore_eos else tokenizer.end_ids
+        self._prompt_ids = tuple(prompt_ids)
         self._ids: list[int] = []
+        self._count = TokenCount(tokenizer)
         self._last: _Last | None = None
         self._ended = False
-
+        self.prompt_tokens = len(prompt_ids)
         self.end_id = self._end_ids[0] if self._end_ids else None
-        sequences = self._stops.sequences + [(end_id,) for end_id in self._end_ids[1:]]
-        # The backend's minimum does not hold a stop word back, so with one it is told none.
-        self.stop_words: list[Ids] = [
-            sequence
-            for sequence in dict.fromkeys([] if rules.min_new_tokens else sequences)
-            if not could_start_in(prompt_ids, sequence)
-        ]
+        self._choose_what_to_tell(self._prompt_ids)
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self._ids) or self._count.total
 
     def feed(
         self,
@@ -49,6 +51,8 @@ class Stream:
         """Take one response. A `whole` one is the only one, from a model that does not stream."""
         if self._ended:
             raise RuntimeError("This stream has ended.")
+        if self._tokenizer.fault:
+            raise ValueError(self._tokenizer.fault)
         final = final or whole
         tokens: list[Token] = []
         taken = 0
@@ -69,11 +73,63 @@ class Stream:
                 self._last = self._end_of_text(next(iter(self._tokenizer.end_ids), NO_ID), None)
         return self._conclude(self._last, tokens, token_ids[taken:], final)
 
+    def feed_text(
+        self,
+        text: bytes,
+        *,
+        tokens: int | None = None,
+        final: bool = False,
+        reason: FinishReason | None = None,
+    ) -> Step:
+        """Take the new text of a backend that gives no ids, with its count and reason if it has."""
+        rules, stops, count = self._rules, self._stops, self._count
+        total = count.after(text, tokens)
+        if total > rules.max_new_tokens:
+            text, total, reason = (
+                count.head(text, rules.max_new_tokens),
+                rules.max_new_tokens,
+                "length",
+            )
+        early = text if total <= rules.min_new_tokens else b""
+        if count.total < rules.min_new_tokens < total:
+            early = count.head(text, rules.min_new_tokens)
+        self._text.add(text)
+        stops.advance(NO_ID, early)
+        match = stops.advance(NO_ID, text[len(early) :])
+        if match and match.end < stops.size:
+            total = min(total, count.after(text[: match.end - stops.size], None))
+        count.add(text, tokens, total)
+
+        if match:
+            released, finish = self._cut_at(match), self._finish("stop_sequence", match.stop)
+        elif final or reason or total == rules.max_new_tokens:
+            reason = reason or ("length" if total == rules.max_new_tokens else "eos_token")
+            released, finish = self._text.flush(), self._finish(reason)
+        else:
+            return Step([Token(NO_ID, self._release())])
+        return Step([Token(NO_ID, released)], Next.DONE if final else Next.CANCEL, finish)
+
+    def resume(self) -> tuple[Ids, Rules]:
+        """The prompt and rules with which another backend goes on. `stop_words` changes to suit."""
+        prompt_ids, rules, done = (*self._prompt_ids, *self._ids), self._rules, len(self._ids)
+        self._choose_what_to_tell(prompt_ids)
+        most, least = rules.max_new_tokens - done, max(rules.min_new_tokens - done, 0)
+        return prompt_ids, replace(rules, max_new_tokens=most, min_new_tokens=least)
+
     def abort(self) -> list[Token]:
         """End a stream whose backend has failed. Any held text comes in a token of id -1."""
         self._ended = True
         text = self._last.token.text if self._last else self._text.flush()
         return [Token(NO_ID, text)] if text else []
+
+    def _choose_what_to_tell(self, prompt_ids: Ids) -> None:
+        def is_safe(sequence: Ids) -> bool:
+            # The backend's minimum does not hold a stop word back.
+            return not (self._rules.min_new_tokens or could_start_in(prompt_ids, sequence))
+
+        sequences = self._stops.sequences + [(end_id,) for end_id in self._end_ids[1:]]
+        self.stop_words: list[Ids] = list(filter(is_safe, dict.fromkeys(sequences)))
+        self.stop_strings = [text for text, ids in self._stops.encodings.items() if is_safe(ids)]
 
     def _take(self, token_id: int, logprob: float | None) -> Token | _Last:
         rules, stops = self._rules, self._stops
@@ -92,15 +148,22 @@ class Stream:
             self._ids.pop()
             return self._end_of_text(token_id, logprob)._replace(told_stop=told_stop)
         if match and may_match:
-            cut = match.end if rules.include_stop else match.start
-            token = self._token(token_id, self._text.flush(drop=stops.size - cut), logprob)
+            token = self._token(token_id, self._cut_at(match), logprob)
             finish = self._finish("stop_sequence", match.stop)
             return _Last(token, finish, match.stop if self._at_stop_word() else None)
         if len(self._ids) == rules.max_new_tokens:
             return _Last(self._token(token_id, self._text.flush(), logprob), self._finish("length"))
+        return self._token(token_id, self._release(), logprob)
+
+    def _release(self) -> str:
         # A stop that stays in the text is sent either way, so nothing need wait for it.
-        hold = 0 if rules.include_stop else stops.undecided_bytes()
-        return self._token(token_id, self._text.release(hold=hold), logprob)
+        return self._text.release(
+            hold=0 if self._rules.include_stop else self._stops.undecided_bytes()
+        )
+
+    def _cut_at(self, match: Match) -> str:
+        cut = match.end if self._rules.include_stop else match.start
+        return self._text.flush(drop=self._stops.size - cut)
 
     def _conclude(self, last: _Last, tokens: list[Token], rest: Sequence[int], final: bool) -> Step:
         ending: Finish | StopOverrun = last.finish
@@ -127,4 +190,6 @@ class Stream:
         return Token(token_id, text, logprob, not text and token_id in self._tokenizer.special_ids)
 
     def _finish(self, reason: FinishReason, stop: Stop | None = None) -> Finish:
-        return Finish(reason, self._text.released(), len(self._ids), stop)
+        return Finish(
+            reason, self._text.released(), self.generated_tokens, stop, self.prompt_tokens
+        )

@@ -8,8 +8,6 @@ import re
 
 import tokenizers
 
-from gateway.errors import SetupError
-
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 UNPRINTABLE = sorted(set(range(256)) - set(PRINTABLE))
@@ -32,7 +30,6 @@ def piece_table(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
         table[token_id] = spell(token)
     for token_id, text in special.items():
         table[token_id] = text.encode()
-    _prove(table, tokenizer, sorted(set(vocabulary.values()) - special.keys()))
     return table
 
 
@@ -49,14 +46,18 @@ def _sentencepiece_piece(token: str) -> bytes:
     return token.replace("▁", " ").encode()
 
 
-def _prove(table: list[bytes], tokenizer: tokenizers.Tokenizer, ids: list[int]) -> None:
+def table_fault(table: list[bytes], tokenizer: tokenizers.Tokenizer) -> str | None:
+    """Why the table cannot stand for the tokenizer's own decoding, if it cannot."""
+    special = special_tokens(tokenizer)
+    ids = [token_id for token_id, piece in enumerate(table) if piece and token_id not in special]
     # Decoders drop the space that starts a text, so each id is decoded after an anchor.
     anchor = next((i for i in ids if len(table[i]) > 1 and table[i].isalpha()), ids[0])
     lead = tokenizer.decode([anchor])
     for token_id, text in zip(ids, tokenizer.decode_batch([[anchor, i] for i in ids]), strict=True):
         if text != lead + table[token_id].decode(errors="replace"):
-            raise SetupError(
+            return (
                 "This tokenizer cannot be streamed, because its text is not its tokens' bytes "
                 f"joined (id {token_id} decodes as {text.removeprefix(lead)!r}): "
                 "use a byte-level BPE or a SentencePiece tokenizer."
             )
+    return None

@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -13,7 +13,7 @@ from gateway.tokenizer.files import (
     read_json_if_present,
     tokenizer_config,
 )
-from gateway.tokenizer.pieces import piece_table, special_tokens
+from gateway.tokenizer.pieces import piece_table, special_tokens, table_fault
 
 T = TypeVar("T")
 
@@ -36,11 +36,15 @@ class Tokenizer:
         self.special_ids = frozenset(special_tokens(self._start))
         self._pieces = piece_table(self._start)
         self.vocab_size = len(self._pieces)
+        # It matters only where ids are decoded here, and not by the backend.
+        self.fault = table_fault(self._pieces, self._start)
 
         config = tokenizer_config(folder)
         self._bos_id = self._id_named(config.get("bos_token"))
         # Some models, DeepSeek's among them, ask for a BOS in this file alone.
         self._always_adds_bos = bool(config.get("add_bos_token"))
+
+        self._adds_bos = self.encode_prompt("a")[:1] == [self._bos_id]
 
         eos_id = self._id_named(config.get("eos_token"))
         end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
@@ -61,6 +65,12 @@ class Tokenizer:
         """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
         ids = _ids(self._start, text, add_special_tokens)
         return self._with_one_bos(ids) if add_special_tokens else ids
+
+    def text_for_backend(self, text: str, ids: Sequence[int]) -> str | None:
+        """The text from which a backend makes these ids of it. A backend adds any BOS itself."""
+        if not self._adds_bos:
+            return text
+        return text.removeprefix(self.piece(ids[0]).decode()) if ids[0] == self._bos_id else None
 
     def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
         """The ids of `encode_prompt`, each with the span of characters that it came from."""

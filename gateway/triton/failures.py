@@ -9,13 +9,16 @@ from gateway.errors import (
     GatewayError,
     InvalidRequest,
     Overloaded,
+    ReplicaLost,
 )
 
 log = logging.getLogger(__name__)
 
 # These errors have no code, and wrappers add prefixes, so they are told by a part of their text.
 QUEUE_FULL = re.compile(r"maximum queue size", re.IGNORECASE)
-TOO_LONG = re.compile(r"exceeds maximum input length(?: \((\d+)\))?")
+TOO_LONG = re.compile(
+    r"(?:exceeds maximum input length|longer than the maximum model length)(?: (?:\(|of )(\d+))?"
+)
 NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready|stopping|exiting)")
 
 
@@ -34,10 +37,13 @@ def reported(message: str) -> GatewayError:
 
 
 def malformed(fault: Exception) -> GatewayError:
-    log.warning("Triton sent a malformed response: %s", fault)
-    return BackendError(f"Triton sent a malformed response: {fault}. Check the model's config.")
+    log.warning("Triton sent a response that cannot be used: %s", fault)
+    return BackendError(f"Triton sent a response that cannot be used: {fault}.")
 
 
 def lost(details: str | None) -> GatewayError:
     log.warning("Lost Triton in mid-generation: %r", details)
-    return BackendUnavailable("Triton went away before the generation ended. Try again.")
+    never_sent = "failed to connect" in (details or "")
+    return (BackendUnavailable if never_sent else ReplicaLost)(
+        "Triton went away before the generation ended. Try again."
+    )

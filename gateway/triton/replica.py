@@ -2,78 +2,74 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from typing import Any
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
 
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from gateway.errors import BackendUnavailable, SetupError
-from gateway.triton.dialects import dialect_for
+from gateway.errors import SetupError
 from gateway.triton.dialects.base import Dialect, Exchange
-from gateway.triton.rpc import Listener, Rpc
+from gateway.triton.dialects.engine import Engine
+from gateway.triton.rpc import Listener, Metadata, Rpc
 
 log = logging.getLogger(__name__)
 
 PROBE_EVERY_S = 1.0
 PROBE_TIMEOUT_S = 5.0
-CHANNEL_OPTIONS = [
-    ("grpc.max_send_message_length", -1),
-    ("grpc.max_receive_message_length", -1),
-    # gRPC's own back-off grows to two minutes, and its resolver rests for 30 seconds.
-    ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.dns_min_time_between_resolutions_ms", 1000),
-    # A proxy variable is there for the model hub, not for Triton.
-    ("grpc.enable_http_proxy", 0),
-]
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 
 
 class Replica:
-    def __init__(self, address: str, model: str) -> None:
-        self.address, self._model = address, model
+    """Follows its Triton through starts and restarts, until it is retired."""
+
+    def __init__(
+        self,
+        address: str,
+        channel: grpc.aio.Channel,
+        model: str,
+        dialect_for: Callable[[bytes], Dialect],
+    ) -> None:
+        self.address, self._channel, self._model = address, channel, model
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        self._dialect_for = dialect_for
         self.dialect: Dialect | None = None  # None while the model cannot be served.
-        self._trouble = ""  # Why not, in words that a client may see.
-        self._config: Any = None
+        self.trouble = ""  # Why not, in words that a client may see.
+        self.advice = ""  # The same, for the operator.
+        self.probed = asyncio.Event()
         self._rpcs: set[asyncio.Task[None]] = set()
+        self._watching = asyncio.create_task(self._watch())
 
-    def ready_dialect(self) -> Dialect:
-        if (dialect := self.dialect) is None:
-            raise BackendUnavailable(self._trouble or UNREACHABLE)
-        return dialect
+    @property
+    def in_flight(self) -> int:
+        return len(self._rpcs)
 
-    def start(self, exchange: Exchange, listener: Listener) -> Rpc:
-        rpc = Rpc(self._stub, exchange, listener)
+    def start(self, exchange: Exchange, listener: Listener, metadata: Metadata = ()) -> Rpc:
+        rpc = Rpc(self._stub, exchange, listener, metadata)
         self._rpcs.add(rpc.task)
         rpc.task.add_done_callback(self._rpcs.discard)
         return rpc
 
-    @asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
-        """Follows Triton through its starts and restarts."""
-        async with grpc.aio.insecure_channel(self.address, CHANNEL_OPTIONS) as channel:
-            self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-            await self._probe()
-            watching = asyncio.create_task(self._watch(channel))
-            try:
-                yield
-            finally:
-                watching.cancel()
-                if self._rpcs:  # Closing the channel would cancel them.
-                    await asyncio.wait(self._rpcs)
+    async def retire(self) -> None:
+        self._watching.cancel()
+        if self._rpcs:  # Closing the channel would cancel them.
+            await asyncio.wait(self._rpcs)
+        await self._channel.close()
 
-    async def _watch(self, channel: grpc.aio.Channel) -> None:
+    async def _watch(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                change = channel.wait_for_state_change(channel.get_state())
-                await asyncio.wait_for(change, PROBE_EVERY_S)
             await self._probe()
+            self.probed.set()
+            with suppress(TimeoutError):
+                change = self._channel.wait_for_state_change(self._channel.get_state())
+                await asyncio.wait_for(change, PROBE_EVERY_S)
 
     async def _probe(self) -> None:
         try:
-            self._adopt(await self._read_config())
+            # At every probe, because Triton can reload a model on a connection that stays up.
+            config = await self._ready_config(self._model) or await self._explain_absence()
+            await self._adopt(self._dialect_for(config.SerializeToString(deterministic=True)))
         except SetupError as error:
             self._set_aside(str(error), str(error))
         except grpc.aio.AioRpcError as error:
@@ -83,41 +79,61 @@ class Replica:
                 f"its gRPC port, usually 8001 (gRPC says {error.details()!r}).",
             )
 
-    async def _read_config(self) -> Any:
-        """Read at every probe, because Triton can reload a model on a connection that stays up."""
+    async def _ready_config(self, model: str) -> Any:
         try:
-            ready = service_pb2.ModelReadyRequest(name=self._model)
+            ready = service_pb2.ModelReadyRequest(name=model)
             if (await self._stub.ModelReady(ready, timeout=PROBE_TIMEOUT_S)).ready:
-                config = service_pb2.ModelConfigRequest(name=self._model)
+                config = service_pb2.ModelConfigRequest(name=model)
                 return (await self._stub.ModelConfig(config, timeout=PROBE_TIMEOUT_S)).config
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise
+        return None
+
+    async def _model_names(self) -> list[str]:
         listing = service_pb2.RepositoryIndexRequest()
         index = await self._stub.RepositoryIndex(listing, timeout=PROBE_TIMEOUT_S)
-        names = sorted({model.name for model in index.models})
-        if self._model in names:
+        return sorted({model.name for model in index.models})
+
+    async def _explain_absence(self) -> NoReturn:
+        if self._model in (names := await self._model_names()):
             raise SetupError(f"Triton's model {self._model!r} is not ready; see Triton's log.")
         raise SetupError(
             f"Triton has no model {self._model!r}: set --model to one that it has "
             f"({', '.join(names) or 'none yet'})."
         )
 
-    def _adopt(self, config: Any) -> None:
-        if config == self._config:
+    async def _adopt(self, dialect: Dialect) -> None:
+        if dialect is self.dialect:
             return
-        self.dialect = dialect_for(config)
-        if self._trouble:
+        if self.trouble:
             log.info("Triton at %s is ready, with model %r.", self.address, self._model)
-        self._config, self._trouble = config, ""
-        if not self.dialect.streams:
+        self.dialect, self.trouble, self.advice = dialect, "", ""
+        if not dialect.streams:
             log.warning(
-                "Triton's model %r is not decoupled, so each reply comes in one burst: set "
-                "model_transaction_policy.decoupled in its config to stream.",
+                "Triton's model %r is not decoupled, so each reply comes in one burst: make it "
+                "decoupled in its config to stream.",
                 self._model,
             )
+        if dialect.decodes_piecewise and (engine := await self._engine_model()):
+            log.warning(
+                "Triton's model %r decodes each token alone, which can lose spaces and characters: "
+                "the engine model behind it is the better target (--model %s).",
+                self._model,
+                engine,
+            )
 
-    def _set_aside(self, trouble: str, for_operator: str) -> None:
-        if trouble != self._trouble:
-            log.warning("%s", for_operator)
-        self.dialect, self._config, self._trouble = None, None, trouble
+    async def _engine_model(self) -> str | None:
+        with suppress(
+            grpc.aio.AioRpcError
+        ):  # The index may be restricted, and this is only advice.
+            for name in await self._model_names():
+                config = await self._ready_config(name)
+                if config and Engine.identified_by <= {tensor.name for tensor in config.input}:
+                    return name
+        return None
+
+    def _set_aside(self, trouble: str, advice: str) -> None:
+        if trouble != self.trouble:
+            log.warning("%s", advice)
+        self.dialect, self.trouble, self.advice = None, trouble, advice

@@ -7,7 +7,8 @@ cancels that task, and a generation is ended early by a `stop` request.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
+from copy import copy
 from typing import Any, Protocol
 
 import grpc
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 GRACE_AFTER_STOP_S = 5.0
 GRACE_WITHOUT_STOP_S = 0.1
 
+Metadata = Sequence[tuple[str, str]]
+
 
 class Listener(Protocol):
     """Hears nothing after a final chunk, a failure, or `Rpc.stop`."""
@@ -32,18 +35,25 @@ class Listener(Protocol):
 
 
 class Rpc:
-    def __init__(self, stub: Any, exchange: Exchange, listener: Listener) -> None:
+    def __init__(
+        self, stub: Any, exchange: Exchange, listener: Listener, metadata: Metadata
+    ) -> None:
+        self.responses, self.was_cancelled = 0, False
         self._exchange = exchange
         self._listener: Listener | None = listener
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._last_resort: asyncio.TimerHandle | None = None
-        self._call = stub.ModelStreamInfer(self._requests())
+        self._call = stub.ModelStreamInfer(self._requests(), metadata=metadata)
         self.task = asyncio.create_task(self._read_to_end())
 
     def stop(self) -> None:
         """End the generation if it is still running. The RPC winds down in the background."""
-        stop_request = self._exchange.stop_request
-        self._leave(stop_request, GRACE_AFTER_STOP_S if stop_request else GRACE_WITHOUT_STOP_S)
+        if self._exchange.stop_request is None:
+            self._leave(grace_s=GRACE_WITHOUT_STOP_S)
+        elif self._listener:
+            stop_request = copy(self._exchange.stop_request)
+            stop_request.id = self._exchange.request.id
+            self._leave(stop_request, GRACE_AFTER_STOP_S)
 
     def _leave(self, last_request: Any = None, grace_s: float = GRACE_AFTER_STOP_S) -> None:
         if self._listener is None:
@@ -63,12 +73,13 @@ class Rpc:
         details: str | None = "the RPC ended with no final response"
         try:
             async for message in self._call:
+                self.responses += 1
                 if self._listener:
                     self._receive(self._listener, message)
         except grpc.aio.AioRpcError as error:
             details = error.details()
         except asyncio.CancelledError:  # How gRPC says that the call itself was cancelled.
-            details = "the RPC was cancelled"
+            details, self.was_cancelled = "the RPC was cancelled", True
         if self._listener:
             self._fail(self._listener, failures.lost(details))
         if self._last_resort:
@@ -82,7 +93,7 @@ class Rpc:
         try:
             final = response.parameters["triton_final_response"].bool_param
             chunk = self._exchange.read(response, final)
-            if chunk.final or chunk.whole:
+            if chunk.final:
                 self._leave()
             listener.on_chunk(chunk)
         except MalformedResponse as fault:

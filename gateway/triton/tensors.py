@@ -31,11 +31,19 @@ class Signature:
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.inputs = {tensor.name: tensor for tensor in config.input}
         self.outputs = {tensor.name for tensor in config.output}
+        self.parameters = {key: value.string_value for key, value in config.parameters.items()}
         self._batch_shape = [1] if config.max_batch_size else []
 
     def first_declared(self, *names: str) -> str:
         """This model's name for an input that has been renamed between releases."""
         return next((name for name in names if name in self.inputs), names[0])
+
+    def declared(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Those of `inputs` that this model has."""
+        return {name: value for name, value in inputs.items() if name in self.inputs}
+
+    def is_set(self, parameter: str) -> bool:
+        return self.parameters.get(parameter, "").lower() in ("true", "yes", "1", "t")
 
     def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
         """Each input is a number or text, a list of them, or a list of rows. `None` is left out."""
@@ -81,14 +89,32 @@ def _packed(values: Sequence[Any], datatype: str) -> bytes:
 
 
 def read_output(response: Any, name: str, datatype: str) -> Sequence[Any] | None:
-    """An output's values, flat and not copied; `None` if the response lacks it."""
+    """An INT32 or FP32 output's values, flat and not copied; `None` if the response lacks it."""
+    if (raw := _raw_output(response, name, (datatype,))) is None:
+        return None
+    if len(raw) % 4:
+        raise MalformedResponse(f"{name} has partial values")
+    return memoryview(raw).cast("i") if datatype == "INT32" else memoryview(raw).cast("f")
+
+
+def read_text(response: Any, name: str) -> bytes | None:
+    """An output's first string."""
+    raw = _raw_output(response, name, ("BYTES",))
+    return raw and raw[4 : 4 + int.from_bytes(raw[:4], "little")]
+
+
+def read_count(response: Any, name: str) -> int | None:
+    raw = _raw_output(response, name, ("INT32", "UINT32"))
+    return max(int.from_bytes(raw[:4], "little", signed=True), 0) if raw else None
+
+
+def _raw_output(response: Any, name: str, datatypes: tuple[str, ...]) -> bytes | None:
     for position, output in enumerate(response.outputs):
         if output.name == name:
-            if output.datatype != datatype:
-                raise MalformedResponse(f"{name} is {output.datatype}, not {datatype}")
-            try:
-                raw = memoryview(response.raw_output_contents[position])
-                return raw.cast("i") if datatype == "INT32" else raw.cast("f")
-            except (IndexError, TypeError) as error:
-                raise MalformedResponse(f"{name} has missing or partial values") from error
+            if output.datatype not in datatypes:
+                raise MalformedResponse(f"{name} is {output.datatype}, not {datatypes[0]}")
+            if position >= len(response.raw_output_contents):
+                raise MalformedResponse(f"{name} has no values")
+            raw: bytes = response.raw_output_contents[position]
+            return raw
     return None

@@ -58,8 +58,10 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     bodies = [good, failing, batch, batch | {"stream": True}, {"inputs": "a", "model": "b"}]
     chat = {"messages": [{"role": "user", "content": "Describe"}], "logprobs": True}
     script(COUNT, prompt=(await gateway.post("/tokenize", json=chat)).json()["ids"])
+    script(COUNT, prompt="Describe")
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     others = {
+        "/v2": [{"text_input": "Describe", "id": "a"}, {"text_input": ""}],
         "/tokenize": [{"inputs": "a"}, chat],
         "/v1/completions": [
             good,
@@ -70,13 +72,18 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     }
     for path, operations in document["paths"].items():
         [(method, operation)] = operations.items()
-        for body in [None] if method == "get" else others.get(path, bodies):
+        for body in (
+            [None] if method == "get" else others.get(path[:3] if "/v2" in path else path, bodies)
+        ):
             if body:
                 content = operation["requestBody"]["content"]["application/json"]
                 jsonschema.validate(body, content["schema"])
-            reply = await gateway.request(method, path.format(name="tensorrt_llm"), json=body)
-            kind = reply.headers["content-type"]
+            reply = await gateway.request(
+                method, path.format(name="tensorrt_llm", version=1), json=body
+            )
+            kind = reply.headers["content-type"].partition(";")[0]
             schema = operation["responses"][str(reply.status_code)]["content"][kind]["schema"]
             assert schema
-            for content in events_of(reply) if kind == "text/event-stream" else [reply.json()]:
+            read = {"text/event-stream": events_of, "text/plain": lambda reply: [reply.text]}
+            for content in read.get(kind, lambda reply: [reply.json()])(reply):
                 jsonschema.validate(content, schema | {"components": document["components"]})

@@ -48,10 +48,12 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {
     [
         ({"grammar": grammar("regex", "(a")}, "unclosed group"),
         ({"grammar": grammar("regex", "a" * 262_145)}, "256 KiB"),
+        ({"grammar": grammar("regex", "(?i)yes")}, "takes no flags"),
+        ({"grammar": grammar("ebnf", 'root ::= "a"\nroot ::= "b"')}, "defined twice"),
         ({"grammar": grammar("regex", 5)}, "needs a pattern"),
         ({"grammar": grammar("choice", [])}, "list of strings"),
         ({"grammar": grammar("lark", "a")}, "must be one of"),
-        ({"grammar": {"type": "json", "valeu": {}}}, "nearest known one is value"),
+        ({"grammar": {"type": "json", "valeu": {}}}, "no 'valeu'"),
         ({"grammar": grammar("ebnf", "root ::= a")}, "no rule named a"),
         ({"grammar": grammar("json", "{nope")}, "Expecting"),
         (
@@ -102,6 +104,11 @@ async def test_a_model_that_cannot_guide_says_so(triton, script, model, reason):
         (grammar("json", {"type": "string", "format": "path"}), '"a"'),
         (grammar("json", {"type": "array", "items": [{"type": "integer"}]}), "[1]"),
         ({"type": "json"}, "[1]"),
+        (grammar("json", {"type": "string", "pattern": "^(?!^[-+.]*$)[0-9.]*$"}), '"1.5"'),
+        (grammar("json", {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}), "-5"),
+        (grammar("ebnf", '# Lines\r\nroot ::= "#"\r\n  x  # go on\n  | "b"\n\nx ::= [a&&b]'), "#&"),
+        (grammar("regex", r"\(?i\)\\p"), "(i)\\p"),
+        (grammar("choice", ["a\x7f"]), "a\x7f"),
         (grammar("regex", r"a.b\W"), "a\nbé"),
         (grammar("regex", r"\w+?"), "aé"),
         (

@@ -148,6 +148,7 @@ async def test_a_broken_template_file_stops_the_start(template):
     ("fields", "cause"),
     [
         ({"messages": []}, "at least 1"),
+        ({"messages": [{"role": "user", "text": "a"}]}, "no content"),
         ({"messages": [{"content": "a"}]}, "role"),
         ({"messages": [{"role": "user", "content": 5}]}, "content"),
         (

@@ -140,6 +140,8 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
     )
     stream = await complete(gateway, script(" one two three"), stream=True, **fields)
     assert [n async for chunk in stream for n in chunk.choices[0].logprobs.text_offset] == [0, 4, 8]
+    [split] = (await complete(gateway, script("🦜a"), logprobs=0)).choices
+    assert split.logprobs.text_offset == [0, 0, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -158,6 +160,8 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
         ({"min_tokens": 17}, "min_tokens (17)"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "Give one"),
+        ({"structured_outputs": {"choices": ["a"]}}, "not 'choices'"),
+        ({"grammar": {"type": "json"}}, "grammar"),
         ({"guided_regex": "("}, "unclosed group"),
     ],
 )

@@ -45,7 +45,7 @@ def accepts(guide, token_ids):
 @pytest.mark.parametrize(
     ("make", "source", "good", "bad"),
     [
-        (Guide.from_regex, r"\d+(\.\d+)?", ["7", "3.14"], ["", "3.", " 7", "x"]),
+        (Guide.from_regex, r"\d+(\.\d+)?", ["7", "3.14"], ["", "3.", " 7", "x", "٣"]),
         (
             Guide.from_choices,
             ["a", "a.b", 'q"\\\n\b', "漢🦜", ""],

@@ -29,12 +29,12 @@ def test_a_stop_that_the_backend_was_told_waits_for_its_end():
     stream = stream_of(stop=(" two",))
     assert stream.feed(ids(" one two")).next is Next.WAIT
     step = stream.feed([], final=True)
-    assert (step.next, step.ending) == (Next.DONE, Finish("stop_sequence", " one", 2, " two"))
+    assert (step.next, step.ending) == (Next.DONE, Finish("stop_sequence", " one", 2, " two", 1))
 
 
 def test_a_stop_that_the_backend_could_not_see_cancels_it():
     step = stream_of(stop=("wo",)).feed(ids(" one two three"))
-    assert (step.next, step.ending) == (Next.CANCEL, Finish("stop_sequence", " one t", 2, "wo"))
+    assert (step.next, step.ending) == (Next.CANCEL, Finish("stop_sequence", " one t", 2, "wo", 1))
 
 
 def test_an_overrun_names_the_stop_and_the_stray_ids():

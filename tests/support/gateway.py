@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import httpx
@@ -17,6 +17,7 @@ import uvicorn
 from gateway.api.app import create_app
 from gateway.generation.model import Model
 from gateway.generation.models import Models
+from gateway.serving import server_config
 from gateway.settings import Settings
 from gateway.sockets import address_of, listen
 from tests.support.tokenizers import folder
@@ -64,7 +65,7 @@ def texts(events):
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
     server = uvicorn.Server(
-        uvicorn.Config(create_app(settings, Models([Model(settings)])), log_config=None)
+        server_config(settings, partial(create_app, settings, Models([Model(settings)])))
     )
     with listen("127.0.0.1", 0) as listener:
         url = f"http://{address_of(listener)}"

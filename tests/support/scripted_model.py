@@ -1,4 +1,4 @@
-"""A model for Triton's Python backend that behaves as TensorRT-LLM does, or misbehaves on cue.
+"""A model for Triton's Python backend that behaves as each dialect does, or misbehaves on cue.
 
 A request plays the script that is filed under its prompt:
 
@@ -8,9 +8,14 @@ A request plays the script that is filed under its prompt:
     honours_stops, honours_limit, honours_stop_request   (true)
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
     error           the text to fail with
+    other_tokens    played by every second request, as if its seed were not kept
+    guided_tokens   played in place of `tokens` if the request has a guide
+
+A prompt that goes on with the first of `tokens`, as a resumed one does, gets the rest.
 """
 
 import json
+import os
 import threading
 import time
 import zlib
@@ -95,12 +100,84 @@ class Play:
         return interruption or "finished"
 
 
+class TextPlay(Play):
+    def __init__(self, request, inputs, script, accumulates):
+        super().__init__(request, inputs, script, echoes=False)
+        self.is_llmapi, self.is_vllm = (
+            "sampling_param_max_tokens" in inputs,
+            "sampling_parameters" in inputs,
+        )
+        self.cumulative = accumulates or self.is_llmapi
+        options = json.loads(inputs.get("sampling_parameters", ["{}"])[0])
+        self.stops = [s.encode() for s in options.get("stop", [])] + inputs.get("stop_words", [])
+        [self.limit] = (
+            inputs.get("max_tokens")
+            or inputs.get("sampling_param_max_tokens")
+            or [options["max_tokens"]]
+        )
+
+    def generate(self):
+        pieces = []
+        for piece in self.script["pieces"]:
+            pieces.append(bytes.fromhex(piece))
+            if self.script.get("honours_stops", True) and any(
+                s in b"".join(pieces) for s in self.stops
+            ):
+                break
+            if self.script.get("honours_limit", True) and len(pieces) == self.limit:
+                return pieces, b"length"
+        return pieces, b"stop"
+
+    def run(self):
+        pieces, reason = self.generate()
+        streams = [True] in (self.inputs.get("stream"), self.inputs.get("streaming"))
+        burst, then = (
+            self.script.get("burst", 1) if streams else len(pieces) or 1,
+            self.script.get("then"),
+        )
+        flags_last = (self.is_vllm or self.is_llmapi) and then is None
+        echoes = self.is_llmapi and self.inputs.get("sampling_param_exclude_input_from_output") != [
+            True
+        ]
+        for sent in range(0, len(pieces) or flags_last, burst):
+            if interruption := self.pause(self.script.get("step_s", 0)):
+                self.sender.send(flags=FINAL)
+                return interruption
+            data = b"".join(pieces[0 if self.cumulative else sent : sent + burst])
+            text = data.decode(errors="replace").encode() if self.cumulative else data
+            final = flags_last and sent + burst >= len(pieces)
+            outputs = {
+                "text_output": np.array([self.inputs["text_input"][0] * echoes + text], object),
+                "finish_reason": np.array([reason if final else b"None"], object),
+                "num_input_tokens": np.array(77, np.uint32),
+                "num_output_tokens": np.array([len(pieces[sent : sent + burst])], np.uint32),
+            }
+            asked = [
+                n for n in outputs if n == "text_output" or self.inputs.get(f"return_{n}") == [True]
+            ]
+            shaped = (
+                outputs
+                if self.is_vllm or self.is_llmapi
+                else {n: a[None] for n, a in outputs.items()}
+            )
+            response = pb.InferenceResponse([pb.Tensor(name, shaped[name]) for name in asked])
+            self.sender.send(response, flags=FINAL if final else 0)
+        if flags_last:
+            return "finished"
+        if then == "fail":  # As BLS does, with the flag apart.
+            self.sender.send(pb.InferenceResponse(error=pb.TritonError(TRACE)))
+        interruption = self.pause(600) if then == "hang" else None
+        self.sender.send(flags=FINAL)
+        return interruption or "finished"
+
+
 class TritonPythonModel:
     def initialize(self, args):
         parameters = json.loads(args["model_config"])["parameters"]
         self.folder = Path(parameters["scripts"]["string_value"])
         self.echoes = "exclude_input_in_output" not in parameters
-        self.playing = {}
+        self.accumulates = "accumulate_tokens" in parameters
+        self.playing, self.requests = {}, 0
 
     def execute(self, requests):
         for request in requests:
@@ -110,18 +187,42 @@ class TritonPythonModel:
                     play.stopped = True
                 request.get_response_sender().send(pb.InferenceResponse([]), flags=FINAL)
                 continue
-            file = self.folder / str(zlib.crc32(str(inputs["input_ids"]).encode()))
-            script = json.loads(file.with_suffix(".script").read_text())
-            self.playing[request.request_id()] = Play(request, inputs, script, self.echoes)
-            threading.Thread(target=self.serve, args=(request.request_id(), file)).start()
+            file, script = self.find(inputs)
+            self.playing[request.request_id()] = (
+                TextPlay(request, inputs, script, self.accumulates)
+                if "text_input" in inputs
+                else Play(request, inputs, script, self.echoes)
+            )
+            threading.Thread(
+                target=self.serve, args=(request.request_id(), request.parameters(), file)
+            ).start()
 
-    def serve(self, request_id, file):
+    def find(self, inputs):
+        whole = inputs.get("input_ids") or inputs["text_input"][0].decode()
+        for end in range(len(whole), 0, -1):
+            file = self.folder / str(zlib.crc32(str(whole[:end]).encode()))
+            if file.with_suffix(".script").exists():
+                break
+        script = json.loads(file.with_suffix(".script").read_text())
+        self.requests += 1
+        if self.requests % 2 and "other_tokens" in script:
+            script["tokens"] = script["other_tokens"]
+        if "guided_decoding_guide" in inputs:
+            script["tokens"] = script.get("guided_tokens", script["tokens"])
+        return file, script | {"tokens": script["tokens"][len(whole) - end :]}
+
+    def serve(self, request_id, parameters, file):
         def record(**outcome):
-            entry = {"id": request_id, "inputs": play.inputs} | outcome
+            entry = {
+                "id": request_id,
+                "inputs": play.inputs,
+                "parameters": parameters,
+                "pid": os.getppid(),
+            } | outcome
             with file.with_suffix(".journal").open("a") as journal:
                 journal.write(json.dumps(entry, default=bytes.decode) + "\n")
 
         play = self.playing[request_id]
         record()
         record(ended=play.run())
-        del self.playing[request_id]
+        self.playing.pop(request_id, None)

@@ -8,7 +8,7 @@ import zlib
 from itertools import count
 from pathlib import Path
 
-from tests.support.tokenizers import ids
+from tests.support.tokenizers import ids, tokenizer
 
 HERE = Path(__file__).parent
 RELEASES = json.loads((HERE / "tensors.json").read_text())
@@ -77,11 +77,53 @@ class Repository:
         (self.models / name / "config.pbtxt").write_text("\n".join(lines))
         shutil.copy(HERE / "scripted_model.py", self.models / name / "1" / "model.py")
 
+    def add_ensemble(self, name, step):
+        """A real ensemble, with one step."""
+        inputs = {
+            "text_input": "STRING",
+            "max_tokens": "INT32",
+            "stream": "BOOL",
+            "stop_words": "STRING",
+        }
+        inputs |= {
+            "top_p": "FP32",
+            "top_k": "INT32",
+            "temperature": "FP32",
+            "random_seed": "UINT64",
+        }
+        lines = ['platform: "ensemble"', "max_batch_size: 64"]
+        for position, (tensor, kind) in enumerate(inputs.items()):
+            dims = -1 if tensor == "stop_words" else 1
+            optional = " optional: true" * (position > 1)
+            lines.append(
+                f'input {{ name: "{tensor}" data_type: TYPE_{kind} dims: {dims}{optional} }}'
+            )
+        lines.append('output { name: "text_output" data_type: TYPE_STRING dims: -1 }')
+        maps = [f'input_map {{ key: "{tensor}" value: "{tensor}" }}' for tensor in inputs]
+        maps.append('output_map { key: "text_output" value: "text_output" }')
+        lines.append(f'ensemble_scheduling {{ step {{ model_name: "{step}" model_version: -1')
+        (self.models / name / "1").mkdir(parents=True)
+        (self.models / name / "config.pbtxt").write_text("\n".join([*lines, *maps, "} }"]))
+
     def script(self, tokens, prompt=None, **behaviour):
         """Files a script (see scripted_model.py) under a prompt, by default one of its own."""
-        prompt = ids(prompt) if isinstance(prompt, str) else prompt or [next(self._numbers), 999]
-        script = Script(self._scripts, prompt)
         tokens = ids(tokens) if isinstance(tokens, str) else tokens
+        content = {
+            "tokens": tokens,
+            "pieces": [tokenizer().piece(i).hex() for i in tokens],
+        } | behaviour
+        if not isinstance(prompt, str):
+            return self._file(prompt or [next(self._numbers), 999], content)
+        script = self._file(ids(prompt), content)
+        # A text dialect finds the same script by the prompt's text.
+        for suffix in (".script", ".journal"):
+            by_text = Script(self._scripts, prompt).file.with_suffix(suffix)
+            by_text.unlink(missing_ok=True)
+            by_text.symlink_to(script.file.with_suffix(suffix))
+        return script
+
+    def _file(self, prompt, content):
+        script = Script(self._scripts, prompt)
         script.file.with_suffix(".journal").unlink(missing_ok=True)
-        script.file.with_suffix(".script").write_text(json.dumps({"tokens": tokens} | behaviour))
+        script.file.with_suffix(".script").write_text(json.dumps(content))
         return script

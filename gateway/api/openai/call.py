@@ -63,8 +63,8 @@ class OpenAiCall(Call):
         self.stream = parameters.stream
         self.generations = [Generation(model, choice.request) for choice in choices]
         self._choices = choices
-        self._finishes: list[Finish] = []
-        self._prompt_tokens = sum(len(c.request.prompt_ids) for c in choices[:: parameters.n])
+        self._finishes: dict[int, Finish] = {}
+        self._n = parameters.n
         self._envelope: shapes.Envelope[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.objects[self.stream],
@@ -83,22 +83,26 @@ class OpenAiCall(Call):
         if isinstance(ending, GatewayError):
             return events + event(openai_error_body(ending))
         if finish:
-            self._finishes.append(finish)
+            self._finishes[position] = finish
             if len(self._finishes) == len(self._choices):
                 usage = self._envelope | {"usage": self._usage()}
                 return events + event(usage) * ("usage" in self._envelope) + DONE
         return events
 
     def body(self, results: list[Result]) -> shapes.Envelope[Any]:
-        self._finishes = [ending for _, ending in results if isinstance(ending, Finish)]
-        parts = zip(self._choices, results, self._finishes, strict=True)
+        self._finishes = {
+            n: r.ending for n, r in enumerate(results) if isinstance(r.ending, Finish)
+        }
+        parts = zip(self._choices, results, self._finishes.values(), strict=True)
         choices = [choice.whole(result.tokens, finish) for choice, result, finish in parts]
         return {**self._envelope, "choices": choices, "usage": self._usage()}
 
     def _usage(self) -> shapes.Usage:
-        generated = sum(finish.generated_tokens for finish in self._finishes)
+        generated = sum(finish.generated_tokens for finish in self._finishes.values())
+        # A prompt counts once, however many choices it has.
+        prompts = sum(f.prompt_tokens for n, f in self._finishes.items() if n % self._n == 0)
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompts,
             "completion_tokens": generated,
-            "total_tokens": self._prompt_tokens + generated,
+            "total_tokens": prompts + generated,
         }

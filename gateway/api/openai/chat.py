@@ -9,6 +9,7 @@ from gateway.api.openai import shapes
 from gateway.api.openai.call import Choice, OpenAiCall, finish_reason, stop_reason
 from gateway.api.openai.messages import for_template
 from gateway.api.openai.parameters import Parameters
+from gateway.errors import InvalidRequest
 from gateway.generation.limits import INT32_MAX
 from gateway.generation.model import Model
 from gateway.generation.models import Models
@@ -36,6 +37,8 @@ class ChatCall(OpenAiCall):
 
     def __init__(self, models: Models, body: dict[str, Any]) -> None:
         model, parameters = ChatParameters.read(models, body)
+        if body.get("echo"):
+            raise InvalidRequest("echo is not supported in chat. Leave it out.")
         request = parameters.request(
             model,
             parameters.prompt(model),

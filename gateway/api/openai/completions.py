@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+import codecs
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Annotated, Any
@@ -34,7 +35,7 @@ class CompletionParameters(Parameters):
         PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ]
     echo: bool = Field(False, description="Start the text with the prompt.")
-    logprobs: bool | Annotated[int, Field(ge=0)] = Field(
+    logprobs: Annotated[int, Field(ge=0)] | bool = Field(
         False, description="0 or 1 gives the log probabilities of the chosen tokens."
     )
 
@@ -78,7 +79,7 @@ class TextChoice(Choice):
     def __init__(self, model: Model, index: int, request: Request, echo: str) -> None:
         super().__init__(model, index, request)
         self._echo = echo
-        self._offset = 0
+        self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[shapes.TextChoice]:
         for count, token in enumerate(tokens, 1):
@@ -102,7 +103,9 @@ class TextChoice(Choice):
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
         scored = self.scored(tokens, finish)
         texts = [piece.decode(errors="replace") for piece, _ in scored]
-        *offsets, self._offset = accumulate(map(len, texts), initial=self._offset)
+        # A token that starts inside a character is at that character.
+        lengths = (len(self._characters.decode(piece)) for piece, _ in scored)
+        *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {
             "tokens": texts,
             "token_logprobs": [logprob for _, logprob in scored],

@@ -19,6 +19,8 @@ def for_template(messages: list[Any], template: ChatTemplate) -> list[dict[str, 
                 f"{where} must be an object whose role is one of {', '.join(ROLES)}."
             )
         given = {name: value for name, value in message.items() if value is not None}
+        if "content" not in given and given["role"] != "assistant":
+            raise InvalidRequest(f"{where} has no content.")
         role = developer if given["role"] == "developer" else given["role"]
         put.append(given | {"role": role, "content": _text(given.get("content", ""), where)})
     return put

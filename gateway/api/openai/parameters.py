@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from gateway.api import grammars
 from gateway.api import validation as types
 from gateway.api.controls import Controls
-from gateway.api.grammars import read_grammar
 from gateway.errors import InvalidRequest
 from gateway.generation.model import Model
 from gateway.generation.models import Models
@@ -27,6 +27,7 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "continue_final_message": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
+    "grammar": [],
     "logit_bias": [{}],
     "min_p": [0],
     "modalities": [["text"]],
@@ -38,7 +39,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "use_beam_search": [False],
     "web_search_options": [],
 }
-GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
 LEAST_TOP_P = 1e-9
 
 
@@ -68,22 +68,17 @@ class Parameters(Controls):
         if given.get("best_of") not in (None, 1, given.get("n")):
             raise InvalidRequest("best_of is not supported. Leave it out.")
         model = models.named(given.get("model"))
-        parameters = types.validated(cls, _in_our_ranges(model.sampling_defaults | given), {})
+        parameters = types.validated(cls, _in_our_ranges(model.sampling_defaults() | given), {})
         parameters.max_new_tokens = parameters.max_completion_tokens or parameters.max_new_tokens
         return model, parameters
 
     def grammar(self) -> Grammar | None:
-        asked = [(kind, getattr(self, f"guided_{name}")) for name, kind in GUIDES.items()]
-        asked += [(kind, self.structured_outputs.get(name)) for name, kind in GUIDES.items()]
-        grammars = {read_grammar(kind, value) for kind, value in asked if value is not None}
-        if self.structured_outputs.get("structural_tag"):
-            raise InvalidRequest("structural_tag is not supported. Leave it out.")
-        if self.structured_outputs.get("json_object"):
-            grammars.add(Grammar("json"))
-        grammars |= _formats(self.response_format)
-        if len(grammars) > 1:
-            raise InvalidRequest("Give one of response_format, structured_outputs and guided_*.")
-        return grammars.pop() if grammars else None
+        guided = {key: getattr(self, f"guided_{key}") for key in grammars.VLLM_KINDS}
+        return grammars.only(
+            grammars.read_structured_outputs(guided),
+            grammars.read_structured_outputs(self.structured_outputs),
+            _format(self.response_format),
+        )
 
     def copies(self, requests: list[Request]) -> list[Request]:
         """`n` of each, and every one with its own seed."""
@@ -102,18 +97,18 @@ def _in_our_ranges(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _formats(response_format: dict[str, Any]) -> set[Grammar]:
+def _format(response_format: dict[str, Any]) -> Grammar | None:
     match response_format:
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            return {read_grammar("json_schema", schema)}
+        case {"json_schema": {"schema": schema}} | {"schema": schema}:
+            return grammars.read_grammar("json_schema", schema)
         case {"type": "json_object"}:
-            return {Grammar("json")}
-    if response_format.get("type", "text") != "text":
+            return Grammar("json")
+    if response_format and response_format.get("type") != "text":
         raise InvalidRequest(
             "response_format must have the type text or json_object, or else json_schema with "
             "the schema in json_schema.schema."
         )
-    return set()
+    return None
 
 
 def _seeded_apart(request: Request, position: int) -> Request:

@@ -34,7 +34,8 @@ class CallWithPieces(GenerateCall):
         return b"".join(map(event, contents))
 
 
-def routes(door: Door) -> APIRouter:
+def page() -> APIRouter:
+    """It needs no key; its calls do."""
     router = APIRouter(include_in_schema=False)
 
     def serve(path: str, name: str) -> None:
@@ -44,6 +45,11 @@ def routes(door: Door) -> APIRouter:
 
     for path, name in FILES.items():
         serve(path, name)
+    return router
+
+
+def routes(door: Door) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
 
     @router.post("/playground/stream")
     async def stream(request: Request) -> Response:

@@ -132,8 +132,8 @@ function showError(error) {
 }
 
 async function generate() {
-  if (running) return;
-  running = new AbortController();
+  running?.abort();
+  const run = (running = new AbortController());
   $("cancel").disabled = false;
   for (const id of ["text", "tokens"]) $(id).replaceChildren();
   for (const id of ["first", "rate", "count"]) $(id).textContent = "–";
@@ -141,11 +141,13 @@ async function generate() {
   showError(null);
   $("ending").scrollIntoView({ block: "nearest" });
   try {
-    const { finish_reason, matched_stop } = await stream(running.signal);
+    const { finish_reason, matched_stop, seed } = await stream(run.signal);
     $("ending").textContent = finish_reason + (matched_stop === null ? "" : `\n${JSON.stringify(matched_stop)}`);
+    fields.seed.placeholder = seed ?? "drawn";
   } catch (error) {
-    $("ending").textContent = running.signal.aborted ? "cancelled" : (error.reason ?? "error");
-    if (!running.signal.aborted) showError(error);
+    if (run !== running) return;
+    $("ending").textContent = run.signal.aborted ? "cancelled" : (error.reason ?? "error");
+    if (!run.signal.aborted) showError(error);
   }
   running = null;
   if (document.activeElement === $("cancel")) $("run").focus();
@@ -161,7 +163,14 @@ async function copyAsCurl() {
   $("curl").hidden = false;
   // Over plain HTTP there is no clipboard, so the command is also left selected.
   getSelection().selectAllChildren($("curl"));
-  await navigator.clipboard?.writeText($("curl").textContent).catch(() => {});
+  await navigator.clipboard?.writeText($("curl").textContent).then(() => ($("copy").textContent = "Copied"), () => {});
+}
+
+function formChanged() {
+  $("curl").hidden = true;
+  $("copy").textContent = "Copy as curl";
+  fields.grammar.hidden = !fields.kind.value;
+  fields.temperature.placeholder = fields.top_p.value ? "1" : "greedy";
 }
 
 function fill(example) {
@@ -169,7 +178,7 @@ function fill(example) {
     fields[name].value = example[name] ?? "";
   }
   fields.chat.checked = Boolean(example.chat);
-  fields.grammar.hidden = !fields.kind.value;
+  formChanged();
 }
 
 async function describe() {
@@ -198,7 +207,7 @@ $("form").onsubmit = (event) => {
 };
 $("cancel").onclick = () => running?.abort();
 $("copy").onclick = () => copyAsCurl().catch(showError);
-fields.kind.onchange = () => (fields.grammar.hidden = !fields.kind.value);
+$("form").oninput = formChanged;
 fields.key.onchange = describe;
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();

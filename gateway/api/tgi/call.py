@@ -58,7 +58,7 @@ class Member:
             "finish_reason": finish.reason,
             "matched_stop": list(stop) if isinstance(stop, tuple) else stop,
             "generated_tokens": finish.generated_tokens,
-            "input_length": len(self.request.prompt_ids),
+            "input_length": finish.prompt_tokens,
             "seed": sampling.seed if sampling else None,
             "prefill": [],
             "tokens": list(map(_token, tokens)),

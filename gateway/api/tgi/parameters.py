@@ -69,7 +69,10 @@ class Parameters(Controls):
         if self.grammar is None:
             return None
         if strays := self.grammar.keys() - {"type", "value", "schema"}:
-            raise types.unknown_name(min(strays), ["type", "value"])
+            raise InvalidRequest(
+                f"A grammar has no {types.quoted(min(strays))}. It is like "
+                '{"type": "json", "value": SCHEMA}.'
+            )
         value = self.grammar.get("value", self.grammar.get("schema"))
         return grammars.read_grammar(self.grammar.get("type"), value)
 

@@ -3,16 +3,24 @@
 from typing import Any
 
 from gateway.errors import SetupError
+from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.dialects.engine import Engine
+from gateway.triton.dialects.ensemble import Ensemble
+from gateway.triton.dialects.llmapi import LlmApi
+from gateway.triton.dialects.vllm import Vllm
 from gateway.triton.tensors import Signature
 
+DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
 
-def dialect_for(config: Any) -> Dialect:
+
+def dialect_for(config: Any, tokenizer: Tokenizer) -> Dialect:
     signature = Signature(config)
-    if Engine.recognises(signature):
-        return Engine(signature, {k: v.string_value for k, v in config.parameters.items()})
+    for dialect in DIALECTS:
+        if dialect.identified_by <= signature.inputs.keys():
+            return dialect(signature, tokenizer)
+    known = ", ".join(f"{d.name} ({' and '.join(sorted(d.identified_by))})" for d in DIALECTS)
     raise SetupError(
-        f"Triton's model {config.name!r} has the inputs {', '.join(signature.inputs)}, but the "
-        "gateway needs the TensorRT-LLM engine model, which takes input_ids and request_output_len."
+        f"Triton's model {config.name!r} has the inputs {', '.join(signature.inputs)}, which fit "
+        f"none of the dialects that the gateway knows: {known}."
     )

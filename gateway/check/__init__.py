@@ -1,0 +1,1 @@
+"""`triton-gateway check`: does a live deployment behave as the gateway assumes?"""

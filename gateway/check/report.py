@@ -1,0 +1,70 @@
+"""Running the findings on each replica, and printing them."""
+
+import json
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from gateway.check.findings import FINDINGS, Verdict
+from gateway.check.trial import Trial
+from gateway.errors import GatewayError
+from gateway.settings import CheckSettings
+from gateway.tokenizer import Tokenizer
+from gateway.triton.fleet import Fleet
+from gateway.triton.replica import Replica
+
+
+class Finding(NamedTuple):
+    replica: str
+    name: str
+    verdict: Verdict
+
+
+async def report(settings: CheckSettings) -> bool:
+    """Whether nothing failed."""
+    fleet, findings = Fleet(settings, Tokenizer.load(settings.tokenizer)), []
+    async with fleet.connected():
+        several = len(fleet.replicas) + len(fleet.unresolved) > 1
+        async for finding in _findings(fleet, settings.token_timeout):
+            findings.append(finding)
+            if not settings.as_json:
+                print(_line(finding, several), flush=True)
+    ok = all(finding.verdict.status != "fail" for finding in findings)
+    if settings.as_json:
+        listed = [
+            {"replica": r, "name": name, **verdict._asdict()} for r, name, verdict in findings
+        ]
+        print(json.dumps({"ok": ok, "findings": listed}, indent=2))
+    return ok
+
+
+async def _findings(fleet: Fleet, timeout_s: float) -> AsyncIterator[Finding]:
+    for name in sorted(fleet.unresolved):
+        yield Finding(name, "ready", Verdict("fail", f"{name} has no address", "Correct --triton."))
+    for replica in fleet.replicas:
+        async for name, verdict in _verdicts(replica, timeout_s):
+            yield Finding(replica.address, name, verdict)
+
+
+async def _verdicts(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[str, Verdict]]:
+    await replica.probed.wait()
+    if (dialect := replica.dialect) is None:
+        yield "ready", Verdict("fail", "the model cannot be served", replica.advice)
+        return
+    yield (
+        "ready",
+        Verdict("pass", f"Triton at {replica.address} serves {dialect.signature.model!r}"),
+    )
+    yield "dialect", Verdict("pass", f"{dialect.name}, with the tensors of {dialect.release}")
+    for finding in FINDINGS:
+        try:
+            verdict = await finding(Trial(replica, dialect, timeout_s))
+        except GatewayError as error:
+            reason = str(error).partition(". ")[0].rstrip(".")
+            verdict = Verdict("fail", f"{error.code}: {reason}", "See Triton's log.")
+        yield finding.__name__, verdict
+
+
+def _line(finding: Finding, with_replica: bool) -> str:
+    status, detail, fix = finding.verdict
+    where = f"{finding.replica}  " * with_replica
+    return f"{status.upper():<5} {where}{finding.name:<10} {detail}" + (f". {fix}" if fix else "")

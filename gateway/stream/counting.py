@@ -1,0 +1,47 @@
+"""Token counts for a backend that gives text alone."""
+
+from gateway.tokenizer import Tokenizer
+
+# Text can merge into tokens with what follows, so the last of it is counted again each time.
+UNSETTLED_BYTES = 48
+
+
+class TokenCount:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.total = self._settled = 0
+        self._tail = b""
+
+    def after(self, text: bytes, tokens: int | None) -> int:
+        """The total once `text` is added. `tokens` is the backend's own count of it, if any."""
+        if tokens is not None:
+            return self.total + tokens
+        return self._settled + len(self._ids(self._tail + text)) if text else self.total
+
+    def head(self, text: bytes, total: int) -> bytes:
+        """As much of `text` as brings the total to `total`."""
+        ids = self._ids(self._tail + text)[: max(total - self._settled, 0)]
+        return text[: max(self._size(ids) - len(self._tail), 0)]
+
+    def add(self, text: bytes, tokens: int | None, total: int) -> None:
+        self.total = total
+        self._tail += text
+        if tokens is not None:
+            self._settled, self._tail = total, b""
+        elif len(self._tail) > 2 * UNSETTLED_BYTES:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Cuts between two of the tail's last tokens, at the start of a character."""
+        ids = self._ids(self._tail)
+        kept = 0
+        while ids and (kept < UNSETTLED_BYTES or self._tail[-kept:][0] & 0xC0 == 0x80):
+            kept += len(self._tokenizer.piece(ids.pop()))
+        self._tail = self._tail[-min(kept, 8 * UNSETTLED_BYTES) :]
+        self._settled = self.total - len(self._ids(self._tail))
+
+    def _ids(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(errors="ignore"))
+
+    def _size(self, ids: list[int]) -> int:
+        return sum(len(self._tokenizer.piece(token_id)) for token_id in ids)

@@ -1,0 +1,40 @@
+"""TensorRT-LLM's LLM API: text in, and all the text so far in each response."""
+
+from typing import Any, ClassVar
+
+from gateway.triton.dialects.base import Dialect, Exchange, Job
+from gateway.triton.dialects.text import TextReader, reports
+
+
+class LlmApi(Dialect):
+    name = "llmapi"
+    identified_by: ClassVar = {"sampling_param_max_tokens"}
+    can: ClassVar = {
+        "sampling": ["sampling_param_temperature"],
+        "presence_penalty": ["sampling_param_presence_penalty"],
+        "frequency_penalty": ["sampling_param_frequency_penalty"],
+    }
+    takes_stops = False  # It hands them to its tokenizer as bytes, and fails.
+    release = "TensorRT-LLM 1.x"
+
+    def _exchange(self, job: Job) -> Exchange:
+        request, signature = job.request, self.signature
+        parameters: dict[str, Any] = {
+            "max_tokens": request.rules.max_new_tokens,
+            "exclude_input_from_output": True,
+            "presence_penalty": request.presence_penalty,
+            "frequency_penalty": request.frequency_penalty,
+            "top_k": 1,
+        }
+        if sampling := request.sampling:
+            parameters |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
+            parameters |= {"temperature": sampling.temperature, "seed": sampling.seed}
+        inputs, outputs = reports(signature)
+        inputs |= {f"sampling_param_{name}": value for name, value in parameters.items()}
+        inputs |= {"text_input": request.prompt_text, "streaming": self.streams}
+        stop = {"text_input": "", "stop": True}
+        return Exchange(
+            signature.request(job.id, inputs, outputs),
+            signature.request("", stop, outputs) if "stop" in signature.inputs else None,
+            TextReader(cumulative=True),
+        )

@@ -1,0 +1,68 @@
+"""Triton's vLLM backend: text in, new text out, and vLLM's own options as JSON."""
+
+import json
+from typing import Any, ClassVar
+
+from gateway.request import Grammar
+from gateway.triton.dialects.base import NEEDS, Dialect, Exchange, Job
+from gateway.triton.dialects.text import TextReader, reports
+
+CANNOT = {"token_id_prompts", "stop_token_ids", "logprobs"}
+
+
+class Vllm(Dialect):
+    name = "vllm"
+    identified_by: ClassVar = {"sampling_parameters"}
+    can: ClassVar = {ability: [] for ability in NEEDS if ability not in CANNOT}
+
+    @property
+    def release(self) -> str:
+        if self._has_structured_outputs():
+            return "Triton 25.11 or later"
+        reports_finish = "return_finish_reason" in self.signature.inputs
+        return "Triton 24.12 to 25.10" if reports_finish else "Triton before 24.12"
+
+    def _exchange(self, job: Job) -> Exchange:
+        request, rules, sampling = job.request, job.request.rules, job.request.sampling
+        # An unknown key fails the request, so only what is needed is sent.
+        parameters: dict[str, Any] = {
+            "max_tokens": rules.max_new_tokens,
+            "min_tokens": rules.min_new_tokens or None,
+            "ignore_eos": rules.ignore_eos or None,
+            "skip_special_tokens": None if rules.skip_special_tokens else False,
+            "stop": job.stop_strings or None,
+            "include_stop_str_in_output": True if job.stop_strings else None,
+            "temperature": sampling.temperature if sampling else 0,
+            "top_k": sampling and sampling.top_k,
+            "top_p": sampling and sampling.top_p,
+            "seed": sampling and sampling.seed,
+            "repetition_penalty": request.repetition_penalty,
+            "presence_penalty": request.presence_penalty,
+            "frequency_penalty": request.frequency_penalty,
+            "bad_words": request.bad_words or None,
+        }
+        if request.grammar:
+            key = "structured_outputs" if self._has_structured_outputs() else "guided_decoding"
+            parameters[key] = json.dumps(_guide(request.grammar))
+        inputs, outputs = reports(self.signature)
+        inputs |= {
+            "text_input": request.prompt_text,
+            "sampling_parameters": json.dumps(
+                {k: v for k, v in parameters.items() if v is not None}
+            ),
+            "stream": self.streams,
+        }
+        inputs |= self.signature.declared({"exclude_input_in_output": True})
+        return Exchange(self.signature.request(job.id, inputs, outputs), None, TextReader())
+
+    def _has_structured_outputs(self) -> bool:
+        # No tensor shows the rename, but this input came in the same month.
+        return "embedding_request" in self.signature.inputs
+
+
+def _guide(grammar: Grammar) -> dict[str, Any]:
+    if grammar.kind == "json":
+        return {"json_object": True}
+    return {
+        {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}[grammar.kind]: grammar.text
+    }

@@ -1,0 +1,96 @@
+"""All the Triton servers that have one model."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from functools import lru_cache
+
+from tritonclient.grpc import model_config_pb2
+
+from gateway.errors import BackendUnavailable
+from gateway.settings import Source
+from gateway.tokenizer import Tokenizer
+from gateway.triton import channels
+from gateway.triton.dialects import dialect_for
+from gateway.triton.dialects.base import Dialect
+from gateway.triton.replica import UNREACHABLE, Replica
+
+log = logging.getLogger(__name__)
+
+RESOLVE_EVERY_S = 2.0
+
+
+class Fleet:
+    def __init__(self, settings: Source, tokenizer: Tokenizer) -> None:
+        self._model, self._tls = settings.model, channels.credentials(settings)
+        self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
+        self.unresolved: set[str] = set()
+        self._retiring: set[asyncio.Task[None]] = set()
+        # Replaced and never changed, because requests are prepared on threads.
+        self.replicas: list[Replica] = []
+
+        @lru_cache(8)  # Replicas with one config share one dialect.
+        def shared_dialect(config: bytes) -> Dialect:
+            return dialect_for(model_config_pb2.ModelConfig.FromString(config), tokenizer)
+
+        self._dialect_for = shared_dialect
+
+    @property
+    def dialect(self) -> Dialect | None:
+        """That of a ready replica."""
+        return next((dialect for r in self.replicas if (dialect := r.dialect)), None)
+
+    def ready_dialect(self) -> Dialect:
+        if (dialect := self.dialect) is None:
+            troubles = (replica.trouble for replica in self.replicas if replica.trouble)
+            raise BackendUnavailable(next(troubles, UNREACHABLE))
+        return dialect
+
+    def least_busy(self, but_not: Collection[Replica] = ()) -> Replica | None:
+        ready = (r for r in self.replicas if r.dialect and r not in but_not)
+        if chosen := min(ready, key=lambda replica: replica.in_flight, default=None):
+            # To the back, so that replicas that are equally busy take turns.
+            self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
+        return chosen
+
+    @asynccontextmanager
+    async def connected(self) -> AsyncIterator[None]:
+        await self._follow_names()
+        for replica in self.replicas:
+            if self.dialect is None:
+                await replica.probed.wait()
+        following = asyncio.create_task(self._keep_following())
+        try:
+            yield
+        finally:
+            following.cancel()
+            await asyncio.gather(*(replica.retire() for replica in self.replicas), *self._retiring)
+
+    async def _keep_following(self) -> None:
+        while True:
+            await asyncio.sleep(RESOLVE_EVERY_S)
+            await self._follow_names()
+
+    async def _follow_names(self) -> None:
+        await asyncio.gather(*map(self._resolve, self._addresses))
+        wanted = {address: name for name, found in self._addresses.items() for address in found}
+        kept = [replica for replica in self.replicas if replica.address in wanted]
+        for replica in set(self.replicas) - set(kept):
+            log.info("Triton at %s is no longer listed, and gets no new requests.", replica.address)
+            self._retiring.add(retiring := asyncio.create_task(replica.retire()))
+            retiring.add_done_callback(self._retiring.discard)
+        for address in sorted(wanted.keys() - {replica.address for replica in kept}):
+            channel = channels.open_channel(wanted[address], address, self._tls)
+            kept.append(Replica(address, channel, self._model, self._dialect_for))
+        self.replicas = kept
+
+    async def _resolve(self, name: str) -> None:
+        """A name that fails keeps its addresses: DNS may be down while Triton is up."""
+        try:
+            self._addresses[name] = await channels.resolve(name)
+            self.unresolved.discard(name)
+        except (OSError, UnicodeError):
+            if name not in self.unresolved:
+                log.warning("Waiting for Triton at %s: that host name has no address.", name)
+            self.unresolved.add(name)
