@@ -8,7 +8,7 @@ RUN python3 -m venv /opt/venv
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY gateway gateway
 COPY model_repository model_repository
-RUN /opt/venv/bin/pip install --constraint constraints.txt .
+RUN /opt/venv/bin/pip install --constraint constraints.txt '.[otel]'
 
 FROM build AS build-cpu-triton
 # An index with torch's CPU build saves several GB of CUDA.

@@ -49,6 +49,11 @@ HfModel = Annotated[str, Field(min_length=1, description="the model's hub name o
 class Base(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
 
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """`sources.py` reads the variables itself, so that an error can name its source."""
+        return (sources["init_settings"],)
+
 
 class Source(Base):
     """Where one model is."""
@@ -58,9 +63,6 @@ class Source(Base):
         ["localhost:8001"], min_length=1, description="HOST:PORT of Triton's gRPC; repeatable"
     )
     model: str = Field("tensorrt_llm", min_length=1, description="Triton's name for the model")
-    engine_config: Path | None = Field(
-        None, description="the engine's config.json, for the limits that it was built with"
-    )
     triton_tls: bool = Field(False, description="use TLS to Triton, with the usual authorities")
     triton_ca: Path | None = Field(None, description="use TLS, and trust this PEM file")
     triton_cert: Path | None = Field(None, description="our certificate, for mutual TLS")
@@ -72,6 +74,9 @@ class Behaviour(Base):
 
     served_name: Names = Field(
         [], description="a name that clients use; repeatable (default: the tokenizer's)"
+    )
+    engine_config: Path | None = Field(
+        None, description="the engine's config.json, for the limits that it was built with"
     )
     max_total_tokens: Count | None = Field(
         None, description="the most tokens of prompt and output together (default: the model's)"
@@ -120,9 +125,8 @@ class DemoSettings(Server, Behaviour):
     shutdown_grace: Grace = 3
 
     def for_gateway(self, triton: str, model: str) -> Settings:
-        # Constructed and not loaded, so that no variable meant for `serve` slips in.
-        source = Source.model_construct(tokenizer=self.hf_model, triton=[triton], model=model)
-        return Settings.model_construct(**dict(self) | dict(source))
+        common = self.model_dump(exclude={"hf_model"})
+        return Settings(**common, tokenizer=self.hf_model, triton=[triton], model=model)
 
 
 class CheckSettings(Source):

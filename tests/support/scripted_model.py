@@ -70,7 +70,7 @@ class Play:
         outputs = {
             "output_ids": np.array([[ids]], np.int32),
             "sequence_length": np.array([[len(ids)]], np.int32),
-            "output_log_probs": np.array([[-np.arange(1, total + 1) / 8]], np.float32),
+            "output_log_probs": -np.arange(1, total + 1, dtype=np.float32)[None, None] / 8,
         }
         tensors = [pb.Tensor(name, a) for name, a in outputs.items() if name in self.wanted]
         self.sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
