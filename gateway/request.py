@@ -7,6 +7,12 @@ from typing import Literal, Self
 Ids = tuple[int, ...]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
+ThinkingMode = Literal["may_open", "open"]  # The prompt has opened the tag, or the model may.
+
+
+def mark(number: int) -> str:
+    """One of the characters that Unicode keeps for a program's own use, and out of all text."""
+    return chr(0xFDD0 + number)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +26,10 @@ class Rules:
     include_stop: bool = False
     skip_special_tokens: bool = True
     ignore_eos: bool = False
+    # Text in <think> tags is then a token's `reasoning`, where no stop matches.
+    thinking: ThinkingMode | None = None
+    # Special tokens that must keep their place in the text, where the nth of them is `mark(n)`.
+    marked_ids: Ids = ()
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:

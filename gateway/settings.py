@@ -90,6 +90,12 @@ class Behaviour(Base):
     chat_template: Path | None = Field(
         None, description="a Jinja file for chat (default: the tokenizer's template)"
     )
+    tool_parser: Literal["hermes", "llama3_json", "mistral"] | None = Field(
+        None, description="how the model writes tool calls: hermes, llama3_json or mistral"
+    )
+    reasoning_parser: Literal["think"] | None = Field(
+        None, description="think, for a model that reasons in <think> tags"
+    )
     on_overrun: Literal["error", "truncate"] = Field(
         "error", description="when Triton generates past a stop: error, or truncate and finish"
     )

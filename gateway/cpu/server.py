@@ -1,6 +1,5 @@
 """The real Triton server in NVIDIA's `nvidia-pytriton` wheel, as a child process."""
 
-import ctypes
 import os
 import re
 import shutil
@@ -13,7 +12,6 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,7 +23,13 @@ from gateway.sockets import address_of, listen
 
 READY = "Started GRPCInferenceService"
 POLL_S = 0.05
-PR_SET_PDEATHSIG = 1
+# If we are killed outright, Triton then gets a SIGTERM (PR_SET_PDEATHSIG), and frees its own shared
+# memory. Not by `preexec_fn`, whose fork can crash a process that uses gRPC.
+WITH_PARENT = [
+    sys.executable,
+    "-Ic",
+    "import ctypes, os, sys; ctypes.CDLL(None).prctl(1, 15); os.execv(sys.argv[1], sys.argv[1:])",
+]
 
 
 class Triton:
@@ -93,14 +97,12 @@ def running_triton(
         folder = Path(name)
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
-                [*_command(repository, address, folder), *flags],
+                [*WITH_PARENT, *_command(repository, address, folder), *flags],
                 env=_environment(),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                # If we are killed outright, Triton gets a SIGTERM, and frees its own shared memory.
-                preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, signal.SIGTERM),
             )
         try:
             triton = Triton(process, address, folder / "log")

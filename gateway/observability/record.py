@@ -50,7 +50,7 @@ class Record:
             series.output_tokens.inc(generated - self._tokens)
             self._tokens = generated
         for token in tokens:
-            if not (token.text or token.special):
+            if not (token.text or token.special or token.reasoning):
                 series.held_tokens.inc()
 
     def end(self, ending: Finish | GatewayError | None) -> None:

@@ -19,6 +19,7 @@ class Token:
     text: str
     logprob: float | None = None
     special: bool = False
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Finish:
     generated_tokens: int
     matched_stop: Stop | None
     prompt_tokens: int
+    reasoning_tokens: int = 0
 
 
 class StopOverrun(GatewayError):

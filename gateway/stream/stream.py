@@ -7,8 +7,8 @@ from typing import NamedTuple
 from gateway.request import FinishReason, Ids, Rules
 from gateway.stream.counting import TokenCount
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
-from gateway.stream.stops import Match, Stops, could_start_in
-from gateway.stream.text import Text
+from gateway.stream.stops import could_start_in
+from gateway.stream.transcript import Transcript
 from gateway.tokenizer import Tokenizer
 
 
@@ -25,12 +25,13 @@ class Stream:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self._stops, self._text = Stops(tokenizer, rules), Text()
+        self._transcript = Transcript(tokenizer, rules)
         self._end_ids = () if rules.ignore_eos else tokenizer.end_ids
         self._prompt_ids = tuple(prompt_ids)
         self._ids: list[int] = []
         self._count = TokenCount(tokenizer)
         self._last: _Last | None = None
+        self._reasoning_tokens = 0
         self._ended = False
         self.prompt_tokens = len(prompt_ids)
         self.end_id = self._end_ids[0] if self._end_ids else None
@@ -82,32 +83,28 @@ class Stream:
         reason: FinishReason | None = None,
     ) -> Step:
         """Take the new text of a backend that gives no ids, with its count and reason if it has."""
-        rules, stops, count = self._rules, self._stops, self._count
-        total = count.after(text, tokens)
-        if total > rules.max_new_tokens:
-            text, total, reason = (
-                count.head(text, rules.max_new_tokens),
-                rules.max_new_tokens,
-                "length",
-            )
-        early = text if total <= rules.min_new_tokens else b""
-        if count.total < rules.min_new_tokens < total:
-            early = count.head(text, rules.min_new_tokens)
-        self._text.add(text)
-        stops.advance(NO_ID, early)
-        match = stops.advance(NO_ID, text[len(early) :])
-        if match and match.end < stops.size:
-            total = min(total, count.after(text[: match.end - stops.size], None))
+        transcript, count, limit = self._transcript, self._count, self._rules.max_new_tokens
+        total, least = count.after(text, tokens), self._rules.min_new_tokens
+        if total > limit:
+            text, total, reason = count.head(text, limit), limit, "length"
+        early = text if total <= least else count.head(text, least) if count.total < least else b""
+        if early:
+            transcript.add(NO_ID, early)
+        match = transcript.add(NO_ID, text[len(early) :])
+        if match and (beyond := transcript.stops.size - match.end):
+            total = min(total, count.after(text[:-beyond], None))
         count.add(text, tokens, total)
+        if transcript.in_thought:
+            self._reasoning_tokens = total
 
-        if match:
-            released, finish = self._cut_at(match), self._finish("stop_sequence", match.stop)
-        elif final or reason or total == rules.max_new_tokens:
-            reason = reason or ("length" if total == rules.max_new_tokens else "eos_token")
-            released, finish = self._text.flush(), self._finish(reason)
-        else:
-            return Step([Token(NO_ID, self._release())])
-        return Step([Token(NO_ID, released)], Next.DONE if final else Next.CANCEL, finish)
+        if not (match or final or reason or total == limit):
+            return Step([transcript.release(NO_ID)])
+        token = transcript.close(NO_ID, match=match)
+        reason = (
+            "stop_sequence" if match else reason or ("length" if total == limit else "eos_token")
+        )
+        finish = self._finish(reason, match.stop if match else None)
+        return Step([token], Next.DONE if final else Next.CANCEL, finish)
 
     def resume(self) -> tuple[Ids, Rules]:
         """The prompt and rules with which another backend goes on. `stop_words` changes to suit."""
@@ -119,51 +116,44 @@ class Stream:
     def abort(self) -> list[Token]:
         """End a stream whose backend has failed. Any held text comes in a token of id -1."""
         self._ended = True
-        text = self._last.token.text if self._last else self._text.flush()
-        return [Token(NO_ID, text)] if text else []
+        held = replace(self._last.token, id=NO_ID) if self._last else self._transcript.close(NO_ID)
+        return [held] if held.text or held.reasoning else []
 
     def _choose_what_to_tell(self, prompt_ids: Ids) -> None:
         def is_safe(sequence: Ids) -> bool:
             # The backend's minimum does not hold a stop word back.
             return not (self._rules.min_new_tokens or could_start_in(prompt_ids, sequence))
 
-        sequences = self._stops.sequences + [(end_id,) for end_id in self._end_ids[1:]]
+        # Nor would the backend wait for the thinking to end.
+        stops, may_think = self._transcript.stops, self._rules.thinking
+        sequences = ([] if may_think else stops.sequences) + [(i,) for i in self._end_ids[1:]]
         self.stop_words: list[Ids] = list(filter(is_safe, dict.fromkeys(sequences)))
-        self.stop_strings = [text for text, ids in self._stops.encodings.items() if is_safe(ids)]
+        self.stop_strings = [
+            s for s, ids in stops.encodings.items() if is_safe(ids) and not may_think
+        ]
 
     def _take(self, token_id: int, logprob: float | None) -> Token | _Last:
-        rules, stops = self._rules, self._stops
+        rules, transcript = self._rules, self._transcript
         if token_id == self.end_id:  # Old releases send it.
             return self._end_of_text(token_id, logprob)
         self._ids.append(token_id)
         may_match = len(self._ids) > rules.min_new_tokens
         is_end = may_match and token_id in self._end_ids
-        is_silent = rules.skip_special_tokens and token_id in self._tokenizer.special_ids
-        piece = b"" if is_end or is_silent else self._tokenizer.piece(token_id)
-        self._text.add(piece)
-        match = stops.advance(token_id, piece)
+        match = transcript.add(token_id, b"" if is_end else transcript.piece(token_id))
 
         if is_end and (match is None or match.start == match.end):
             told_stop = (token_id,) if self._at_stop_word() else None
             self._ids.pop()
             return self._end_of_text(token_id, logprob)._replace(told_stop=told_stop)
+        if rules.thinking and transcript.in_thought:
+            self._reasoning_tokens = len(self._ids)
         if match and may_match:
-            token = self._token(token_id, self._cut_at(match), logprob)
+            token = transcript.close(token_id, logprob, match)
             finish = self._finish("stop_sequence", match.stop)
             return _Last(token, finish, match.stop if self._at_stop_word() else None)
         if len(self._ids) == rules.max_new_tokens:
-            return _Last(self._token(token_id, self._text.flush(), logprob), self._finish("length"))
-        return self._token(token_id, self._release(), logprob)
-
-    def _release(self) -> str:
-        # A stop that stays in the text is sent either way, so nothing need wait for it.
-        return self._text.release(
-            hold=0 if self._rules.include_stop else self._stops.undecided_bytes()
-        )
-
-    def _cut_at(self, match: Match) -> str:
-        cut = match.end if self._rules.include_stop else match.start
-        return self._text.flush(drop=self._stops.size - cut)
+            return _Last(transcript.close(token_id, logprob), self._finish("length"))
+        return transcript.release(token_id, logprob)
 
     def _conclude(self, last: _Last, tokens: list[Token], rest: Sequence[int], final: bool) -> Step:
         ending: Finish | StopOverrun = last.finish
@@ -176,20 +166,18 @@ class Stream:
         return Step([*tokens, last.token], Next.DONE if final else Next.CANCEL, ending)
 
     def _end_of_text(self, token_id: int, logprob: float | None) -> _Last:
-        text = self._text.flush()
-        return _Last(Token(token_id, text, logprob, special=not text), self._finish("eos_token"))
+        token = self._transcript.close(token_id, logprob)
+        return _Last(replace(token, special=not token.text), self._finish("eos_token"))
 
     def _cut_short(self, last: Token) -> _Last:
-        token = self._token(last.id, last.text + self._text.flush(), last.logprob)
+        held = self._transcript.close(last.id, last.logprob)
+        text, reasoning = last.text + held.text, last.reasoning + held.reasoning
+        token = Token(last.id, text, last.logprob, held.special and not text, reasoning)
         return _Last(token, self._finish("length"))
 
     def _at_stop_word(self) -> bool:
         return any(tuple(self._ids[-len(word) :]) == word for word in self.stop_words)
 
-    def _token(self, token_id: int, text: str, logprob: float | None) -> Token:
-        return Token(token_id, text, logprob, not text and token_id in self._tokenizer.special_ids)
-
     def _finish(self, reason: FinishReason, stop: Stop | None = None) -> Finish:
-        return Finish(
-            reason, self._text.released(), self.generated_tokens, stop, self.prompt_tokens
-        )
+        text, generated = self._transcript.whole_text(), self.generated_tokens
+        return Finish(reason, text, generated, stop, self.prompt_tokens, self._reasoning_tokens)

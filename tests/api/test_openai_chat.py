@@ -156,7 +156,10 @@ async def test_a_broken_template_file_stops_the_start(template):
             "image_url",
         ),
         ({"logprobs": True, "top_logprobs": 2}, "top_logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "--tool-parser"),
+        ({"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}, "ignores tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [{"name": "f"}]}, r"tools\[0\]"),
     ],
 )
 async def test_a_chat_that_cannot_be_honoured_is_refused_by_name(gateway, fields, cause):

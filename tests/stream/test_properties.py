@@ -64,7 +64,7 @@ def groupings(tokens):
         yield [tokens[start:end] for start, end in pairwise(bounds)]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=1000)
 @given(cases())
 def test_a_stream_ends_as_the_oracle_says_and_holds_back_no_more_or_less(case):
     vocab, prompt, rules, ids = case

@@ -13,7 +13,7 @@ from gateway.api.openai.parameters import Parameters
 from gateway.api.reply import Call, Result
 from gateway.errors import GatewayError
 from gateway.generation.batch import Update
-from gateway.generation.generation import Generation
+from gateway.generation.generation import Ending, Generation
 from gateway.generation.model import Model
 from gateway.request import Request
 from gateway.stream import Finish, Token
@@ -29,7 +29,7 @@ class Choice(ABC):
         self.model, self.index, self.request = model, index, request
 
     @abstractmethod
-    def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[Any]: ...
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[Any]: ...
 
     @abstractmethod
     def whole(self, tokens: list[Token], finish: Finish) -> Any: ...
@@ -78,7 +78,7 @@ class OpenAiCall(Call):
     def events(self, update: Update) -> bytes:
         position, tokens, ending = update
         finish = ending if isinstance(ending, Finish) else None
-        chunks = self._choices[position].chunks(tokens, finish)
+        chunks = self._choices[position].chunks(tokens, ending)
         events = b"".join([event(self._envelope | {"choices": [chunk]}) for chunk in chunks])
         if isinstance(ending, GatewayError):
             return events + event(openai_error_body(ending))
@@ -101,8 +101,12 @@ class OpenAiCall(Call):
         generated = sum(finish.generated_tokens for finish in self._finishes.values())
         # A prompt counts once, however many choices it has.
         prompts = sum(f.prompt_tokens for n, f in self._finishes.items() if n % self._n == 0)
-        return {
+        usage: shapes.Usage = {
             "prompt_tokens": prompts,
             "completion_tokens": generated,
             "total_tokens": prompts + generated,
         }
+        if self._choices[0].model.settings.reasoning_parser:
+            thought = sum(finish.reasoning_tokens for finish in self._finishes.values())
+            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        return usage

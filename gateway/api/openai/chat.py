@@ -1,34 +1,81 @@
-"""`/v1/chat/completions`."""
+"""`/v1/chat/completions`: from its body to a request."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
-from gateway.api.openai import shapes
-from gateway.api.openai.call import Choice, OpenAiCall, finish_reason, stop_reason
+from gateway.api import grammars
+from gateway.api.openai.call import OpenAiCall
+from gateway.api.openai.chat_choice import ChatChoice
 from gateway.api.openai.messages import for_template
 from gateway.api.openai.parameters import Parameters
+from gateway.api.openai.tool_use import MAX_TOOLS, ToolUse, read_tool_use
 from gateway.errors import InvalidRequest
 from gateway.generation.limits import INT32_MAX
 from gateway.generation.model import Model
 from gateway.generation.models import Models
-from gateway.stream import Finish, Token
+from gateway.request import Request, ThinkingMode
 
 
 class ChatParameters(Parameters):
     messages: list[Any] = Field(min_length=1, description="Each has a role, and text as content.")
+    tools: list[Any] = Field([], max_length=MAX_TOOLS, description="Functions for the model.")
+    tool_choice: str | dict[str, Any] = Field("auto", description="Or none, required, or one.")
+    parallel_tool_calls: bool = Field(True, description="If false, a reply has one call at most.")
     chat_template_kwargs: dict[str, Any] = Field({}, description="Variables for the template.")
     add_generation_prompt: bool = Field(True, description="End the prompt with the reply's header.")
     logprobs: bool = Field(False, description="Give the log probabilities of the chosen tokens.")
 
     def prompt(self, model: Model) -> str:
-        variables = {
-            "add_generation_prompt": self.add_generation_prompt
-        } | self.chat_template_kwargs
-        return model.chat_template.render(
-            for_template(self.messages, model.chat_template), variables
+        prompt = self._render(model)
+        if self._offered() and prompt == self._render(model, tools=None):
+            raise InvalidRequest(
+                "This model's chat template ignores tools, so the model would not know of them. "
+                "Start the gateway with a --chat-template that lists them."
+            )
+        return prompt
+
+    def to_request(self, model: Model, tool_use: ToolUse | None) -> Request:
+        prompt, grammar = self.prompt(model), self.grammar()
+        if tool_use and grammar:
+            raise InvalidRequest("tools cannot go with response_format or another guide.")
+        grammar = grammars.only(grammar, tool_use.grammar if tool_use else None)
+        thinking = _thinking_after(prompt) if model.settings.reasoning_parser else None
+        # A template with a switch for thinking is for a model that thinks, tag or no tag.
+        if (
+            grammar
+            and thinking
+            and (thinking == "open" or self._render(model, enable_thinking=False) != prompt)
+        ):
+            raise InvalidRequest(
+                "A guide or a forced tool_choice applies from the first token, so the model cannot "
+                'think first. Send "chat_template_kwargs": {"enable_thinking": false}.'
+            )
+        request = self.request(
+            model,
+            prompt,
+            default_limit=INT32_MAX,
+            sampled=True,
+            grammar=grammar,
+            logprobs=self.logprobs,
         )
+        marked = tuple(tool_use.special_markers.values()) if tool_use else ()
+        rules = replace(request.rules, thinking=None if grammar else thinking, marked_ids=marked)
+        return replace(request, rules=rules)
+
+    def _offered(self) -> list[Any] | None:
+        return self.tools if self.tools and self.tool_choice != "none" else None
+
+    def _render(self, model: Model, **changes: Any) -> str:
+        variables = {"add_generation_prompt": self.add_generation_prompt, "tools": self._offered()}
+        messages = for_template(self.messages, model.chat_template)
+        return model.chat_template.render(messages, variables | self.chat_template_kwargs | changes)
+
+
+def _thinking_after(prompt: str) -> ThinkingMode | None:
+    end = prompt.rstrip()
+    return "open" if end.endswith("<think>") else None if end.endswith("</think>") else "may_open"
 
 
 class ChatCall(OpenAiCall):
@@ -39,66 +86,9 @@ class ChatCall(OpenAiCall):
         model, parameters = ChatParameters.read(models, body)
         if body.get("echo"):
             raise InvalidRequest("echo is not supported in chat. Leave it out.")
-        request = parameters.request(
-            model,
-            parameters.prompt(model),
-            default_limit=INT32_MAX,
-            sampled=True,
-            grammar=parameters.grammar(),
-            logprobs=parameters.logprobs,
+        tool_use = read_tool_use(
+            model, parameters.tools, parameters.tool_choice, parallel=parameters.parallel_tool_calls
         )
-        copies = enumerate(parameters.copies([request]))
-        super().__init__(model, parameters, [ChatChoice(model, n, copy) for n, copy in copies])
-
-
-class ChatChoice(Choice):
-    _begun = False
-
-    def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[shapes.ChatChoice]:
-        if tokens and not self._begun:
-            self._begun = True
-            yield self._chunk({"role": "assistant", "content": ""})
-        for count, token in enumerate(tokens, 1):
-            logprobs = self._logprobs([token], finish if count == len(tokens) else None)
-            if token.text or (logprobs and logprobs["content"]):
-                yield self._chunk({"content": token.text}, logprobs)
-        if finish:
-            yield self._chunk({}, finish=finish)
-
-    def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
-        return {
-            "index": self.index,
-            "message": {"role": "assistant", "content": finish.text},
-            "logprobs": self._logprobs(tokens, finish),
-            "finish_reason": finish_reason(finish),
-            "stop_reason": stop_reason(finish),
-        }
-
-    def _chunk(
-        self,
-        delta: shapes.Message,
-        logprobs: shapes.ChatLogprobs | None = None,
-        finish: Finish | None = None,
-    ) -> shapes.ChatChoice:
-        return {
-            "index": self.index,
-            "delta": delta,
-            "logprobs": logprobs,
-            "finish_reason": finish_reason(finish),
-            "stop_reason": stop_reason(finish),
-        }
-
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.ChatLogprobs | None:
-        if not self.request.logprobs:
-            return None
-        return {
-            "content": [
-                {
-                    "token": piece.decode(errors="replace"),
-                    "logprob": logprob,
-                    "bytes": list(piece),
-                    "top_logprobs": [],
-                }
-                for piece, logprob in self.scored(tokens, finish)
-            ]
-        }
+        requests = parameters.copies([parameters.to_request(model, tool_use)])
+        choices = [ChatChoice(model, n, request, tool_use) for n, request in enumerate(requests)]
+        super().__init__(model, parameters, choices)

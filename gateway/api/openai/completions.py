@@ -12,6 +12,7 @@ from gateway.api.openai.call import Choice, OpenAiCall, finish_reason, stop_reas
 from gateway.api.openai.parameters import Parameters
 from gateway.api.validation import MAX_GENERATIONS
 from gateway.errors import InvalidRequest
+from gateway.generation.generation import Ending
 from gateway.generation.model import Model
 from gateway.generation.models import Models
 from gateway.request import Request
@@ -46,6 +47,8 @@ class CompletionCall(OpenAiCall):
 
     def __init__(self, models: Models, body: dict[str, Any]) -> None:
         model, parameters = CompletionParameters.read(models, body)
+        if body.get("tools"):
+            raise InvalidRequest("tools is for /v1/chat/completions.")
         scored, prompts = parameters.logprobs is not False, parameters.prompt
         if parameters.logprobs > 1:
             raise InvalidRequest(
@@ -81,7 +84,8 @@ class TextChoice(Choice):
         self._echo = echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def chunks(self, tokens: list[Token], finish: Finish | None) -> Iterator[shapes.TextChoice]:
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
+        finish = ending if isinstance(ending, Finish) else None
         for count, token in enumerate(tokens, 1):
             last = finish if count == len(tokens) else None
             if token.text or last or self.request.logprobs:

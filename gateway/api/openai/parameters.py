@@ -33,8 +33,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "prompt_logprobs": [],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
     "top_logprobs": [0],
     "use_beam_search": [False],
     "web_search_options": [],

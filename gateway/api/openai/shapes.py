@@ -5,7 +5,7 @@ from typing import Generic, Literal, NotRequired, TypeVar
 from typing_extensions import TypedDict
 
 Choice = TypeVar("Choice")
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 StopReason = str | int | list[int] | None
 
 
@@ -13,6 +13,7 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 
 class Envelope(TypedDict, Generic[Choice]):
@@ -50,9 +51,23 @@ class ChatLogprobs(TypedDict):
     content: list[TokenLogprob]
 
 
+class Function(TypedDict):
+    name: str
+    arguments: str
+
+
+class ToolCall(TypedDict):
+    index: NotRequired[int]
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
 class Message(TypedDict, total=False):
     role: Literal["assistant"]
     content: str | None
+    reasoning_content: str
+    tool_calls: list[ToolCall]
 
 
 class ChatChoice(TypedDict):

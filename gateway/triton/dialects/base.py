@@ -16,7 +16,9 @@ NEEDS: dict[str, Callable[[Request], object]] = {
     "stop_token_ids": lambda request: request.rules.stop_token_sequences,
     "min_new_tokens": lambda request: request.rules.min_new_tokens,
     "ignore_eos": lambda request: request.rules.ignore_eos,
-    "special_tokens": lambda request: not request.rules.skip_special_tokens,
+    "special_tokens": lambda request: (
+        request.rules.marked_ids or not request.rules.skip_special_tokens
+    ),
     "sampling": lambda request: request.sampling,
     "repetition_penalty": lambda request: request.repetition_penalty,
     "presence_penalty": lambda request: request.presence_penalty,
@@ -29,7 +31,7 @@ IN_OTHER_WORDS = {
     "token_id_prompts": "a prompt of token ids, or one without its BOS (add_special_tokens)",
     "stop_token_ids": "stop_token_ids or stop_token_sequences",
     "min_new_tokens": "min_new_tokens (min_tokens)",
-    "special_tokens": "skip_special_tokens set to false",
+    "special_tokens": "skip_special_tokens set to false, or tool calls that special tokens mark",
     "logprobs": "logprobs (or details, which lists them)",
 }
 

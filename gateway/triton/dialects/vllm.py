@@ -29,7 +29,7 @@ class Vllm(Dialect):
             "max_tokens": rules.max_new_tokens,
             "min_tokens": rules.min_new_tokens or None,
             "ignore_eos": rules.ignore_eos or None,
-            "skip_special_tokens": None if rules.skip_special_tokens else False,
+            "skip_special_tokens": False if NEEDS["special_tokens"](request) else None,
             "stop": job.stop_strings or None,
             "include_stop_str_in_output": True if job.stop_strings else None,
             "temperature": sampling.temperature if sampling else 0,
