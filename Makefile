@@ -5,7 +5,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test browser lint constraints
+.PHONY: demo bench test browser lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
@@ -25,6 +25,12 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peer has an environment of its own, and so has the gateway: a plain install, as users have.
+bench: | $(BIN)/pip
+	$(PYTHON) -m venv .venv/peer && .venv/peer/bin/pip install -r benchmarks/speed/requirements.txt
+	$(PYTHON) -m venv .venv/plain && .venv/plain/bin/pip install --constraint constraints.txt .
+	.venv/peer/bin/python benchmarks/speed/table.py .venv/plain/bin/triton-gateway $(FLAGS)
 
 # Pins what is installed, by name and version alone.
 constraints:

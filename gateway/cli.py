@@ -26,8 +26,10 @@ def main() -> None:
     settings_type, command = COMMANDS[name]
     _exit_on_signals(status=1 if name == "check" else 0)
     try:
+        # A stray value is never repeated, since it could be a key.
+        if unknown and not unknown[0].startswith("-"):
+            raise SetupError("A value has no flag before it. For several values, repeat the flag.")
         if unknown:
-            # Not the rest of it, which could be a key.
             stray, known = (
                 unknown[0].partition("=")[0],
                 map(sources.flag, settings_type.model_fields),

@@ -19,7 +19,7 @@ def configure(log_format: str = "text") -> None:
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        tag = f"[{request_id.get()}] " if request_id.get() else ""
+        tag = f"[{_request_id(record)}] " if _request_id(record) else ""
         # As JSON, so that no value can break the line or pass for another field.
         fields = "".join(f" {name}={json.dumps(value)}" for name, value in _fields(record).items())
         return f"{self.formatTime(record)} {record.levelname} {tag}{record.message}{fields}"
@@ -31,12 +31,16 @@ class _Json(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "message": record.getMessage(),
-            "request_id": request_id.get() or None,
+            "request_id": _request_id(record) or None,
             **_fields(record),
         }
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
+
+
+def _request_id(record: logging.LogRecord) -> str:
+    return getattr(record, "request_id", request_id.get())
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:

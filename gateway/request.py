@@ -26,6 +26,7 @@ class Rules:
     include_stop: bool = False
     skip_special_tokens: bool = True
     ignore_eos: bool = False
+    end_id: int | None = None  # It goes before the tokenizer's end ids.
     # Text in <think> tags is then a token's `reasoning`, where no stop matches.
     thinking: ThinkingMode | None = None
     # Special tokens that must keep their place in the text, where the nth of them is `mark(n)`.

@@ -45,7 +45,10 @@ class Sandbox:
 
     def text_fault(self, grammar: Grammar, text: str) -> Future[str | None]:
         def judge() -> str | None:
-            if not (answer := self._ask(grammar, text)):
+            answer = {}
+            with suppress(OSError):  # No process could be started. The stream is owed its ending.
+                answer = self._ask(grammar, text)
+            if not answer:
                 log.warning("Could not check an output against its grammar, and let it pass.")
             return answer.get("fault")
 

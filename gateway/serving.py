@@ -41,7 +41,15 @@ def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
     del models
     with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
         os.environ[SHARED_FOLDER] = folder
-        Multiprocess(server_config(settings, partial(_worker_app, each_model)), [listener]).run()
+        _Workers(server_config(settings, partial(_worker_app, each_model)), [listener]).run()
+
+
+class _Workers(Multiprocess):
+    def terminate_all(self) -> None:
+        # Left open, it would keep new connections waiting for the whole grace period.
+        for listener in self.sockets:
+            listener.close()
+        super().terminate_all()
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:

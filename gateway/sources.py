@@ -38,6 +38,9 @@ def load(settings_type: type[S], flags: dict[str, Any]) -> list[S]:
     given: Given = {name: (variable(settings_type, name), v) for name, v in variables.items()}
     given |= {name: (flag(name), value) for name, value in flags.items()}
     models = _read_config(Path(given["config"][1])) if "config" in given else [{}]
+    for number, model in enumerate(models, 1):
+        if len(models) > 1 and "tokenizer" not in model | given:
+            raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer.")
     return [_validated(settings_type, model | given) for model in models]
 
 
@@ -47,7 +50,9 @@ def _read_config(file: Path) -> list[Given]:
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read {file} as TOML: {error}.") from error
     tables = top.pop("models", None) or [{}]
-    if not (isinstance(tables, list) and all(isinstance(table, dict) for table in tables)):
+    if isinstance(top.get("model"), list | dict) or not (
+        isinstance(tables, list) and all(isinstance(table, dict) for table in tables)
+    ):
         raise SetupError(f"In {file}, write each model as a [[models]] table.")
     shared = _keys(top, [*PER_MODEL, *Server.model_fields, "models"], file, str(file))
     return [

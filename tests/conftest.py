@@ -22,6 +22,7 @@ def repository(tmp_path_factory):
     repository.add("trimmed", without=("stop", "bad_words_list", "presence_penalty"))
     repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
     repository.add("unknown", "vllm", without=("sampling_parameters",))
+    repository.add("useless", without=("sequence_length",))
     repository.add("llmapi", "llmapi")
     repository.add("llmapi_burst", "llmapi", decoupled=False)
     repository.add("bls", "bls")

@@ -46,6 +46,13 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
         ("tensorrt_llm", {"honours_limit": False}, {}, {"limit": "fail"}),
         ("tensorrt_llm", {"honours_stops": False}, {}, {"stop": "fail"}),
         ("tensorrt_llm", {"honours_stop_request": False}, {}, {"cancel": "fail"}),
+        (
+            "tensorrt_llm",
+            {"honours_stop_request": False, "burst": 8, "step_s": 0.02},
+            {},
+            {"cancel": "fail"},
+        ),
+        ("tensorrt_llm", {"burst": 16, "step_s": 0.05}, {}, {"streaming": "fail"}),
         ("tensorrt_llm", {}, {"other_tokens": ids(" more")}, {"seed": "fail"}),
         ("tensorrt_llm", {}, {"guided_tokens": ids(" upon")}, {"guide": "fail"}),
         ("tensorrt_llm", {}, {"then": "fail"}, {"seed": "fail", "guide": "fail"}),

@@ -115,6 +115,21 @@ async def test_a_full_queue_is_retried_elsewhere_but_not_for_ever(own_repository
     assert len({entry["pid"] for entry in starts(played)}) == len(starts(played)) == 3
 
 
+async def test_a_replica_that_was_full_can_still_take_a_resumed_stream(own_repository, start):
+    tritons = [start(), start()]
+    played = own_repository.script(
+        [],
+        then="fail",
+        error="Exceeds maximum queue size",
+        afterwards={"tokens": ids(" one"), "then": "hang"},
+    )
+    own_repository.script(" two", prompt=[*played.prompt, *ids(" one")])
+    async with running_gateway([t.address for t in tritons]) as gateway:
+        await ready(gateway, 2)
+        events, _ = await asyncio.gather(gateway.events(played), kill_holder(played, tritons, 1))
+    assert events[-1]["generated_text"] == " one two"
+
+
 async def test_a_name_is_followed_as_its_addresses_change(own_repository, start, monkeypatch):
     first = start("127.0.0.2")
     port = int(first.address.rpartition(":")[2])

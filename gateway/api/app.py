@@ -23,7 +23,7 @@ from gateway.observability import tracing
 from gateway.observability.record import record_refusal
 from gateway.settings import Settings
 
-PROBES = {"/health", "/live", "/metrics"}
+PROBES = {"/health", "/live", "/metrics", "/v2/health/ready", "/v2/health/live"}
 
 
 def create_app(settings: Settings, models: Models) -> FastAPI:

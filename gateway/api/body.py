@@ -65,12 +65,16 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less.")
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def check_shape(body: bytes) -> None:
     depth, containers = _shape(body)
     if depth > MAX_DEPTH:
         raise InvalidRequest(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
     if containers > MAX_CONTAINERS:
         raise InvalidRequest(f"The body's JSON has more than {MAX_CONTAINERS} arrays and objects.")
+
+
+def _parse(body: bytes) -> dict[str, Any]:
+    check_shape(body)
     try:
         content = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:

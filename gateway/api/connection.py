@@ -1,9 +1,12 @@
 """Drops a client that stops sending or reading. ASGI cannot, so this extends uvicorn's protocol."""
 
 import asyncio
+import re
 from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
 class Connection(HttpToolsProtocol):
@@ -18,6 +21,7 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         if self.cycle is None or self.cycle.response_complete:  # Even blank lines start the clock.
+            data = _without_h2c(data)
             self._expect("request")
         super().data_received(data)
 
@@ -50,3 +54,10 @@ class Connection(HttpToolsProtocol):
     def _met(self, what: str) -> None:
         if deadline := self._deadlines.pop(what, None):
             deadline.cancel()
+
+
+def _without_h2c(data: bytes) -> bytes:
+    """Java's client offers HTTP/2 by default, and at that offer the parser drops the body."""
+    head_end = data.find(b"\r\n\r\n")
+    offer = H2C.search(data, 0, len(data) if head_end < 0 else head_end + 2)
+    return data[: offer.start()] + data[offer.end() :] if offer else data

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from gateway import logs
 from gateway.api.errors import error_response
 from gateway.errors import GatewayError
+from gateway.observability import metrics, record
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Frame:
         except Exception:
             log.exception("Failed on a request")
             if not started:
+                metrics.REQUESTS.labels(record.route.get(), GatewayError.code).inc()
                 failure = error_response(
                     scope["path"], GatewayError("The gateway failed. Its log has the cause.")
                 )

@@ -44,6 +44,7 @@ def probes(door: Door) -> APIRouter:
     """These need no key."""
     router = APIRouter(tags=["Status"])
 
+    @router.get("/v2/health/ready", include_in_schema=False)
     @router.head("/health", include_in_schema=False)
     @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
@@ -55,6 +56,7 @@ def probes(door: Door) -> APIRouter:
                 raise UnknownModel("There is no such model. GET /info lists them.") from None
         return {"status": "ok"}
 
+    @router.get("/v2/health/live", include_in_schema=False)
     @router.head("/live", include_in_schema=False)
     @router.get("/live")
     async def live() -> Status:

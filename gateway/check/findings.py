@@ -25,10 +25,10 @@ class Verdict(NamedTuple):
 async def streaming(trial: Trial) -> Verdict:
     if not trial.dialect.streams:
         return Verdict("fail", "the model is not decoupled", "Set decoupled to true in its config.")
-    output, rpc = trial.start(COUNTING, Rules(max_new_tokens=16))
-    await trial.wait(output, output.over, rpc)
-    if rpc.responses < 2:
-        return Verdict("fail", "16 tokens came in one response", "Use in-flight batching, not V1.")
+    if (await trial.run(COUNTING, Rules(max_new_tokens=16))).responses < 2:
+        return Verdict(
+            "fail", "the whole output came in one response", "Use in-flight batching, not V1."
+        )
     return Verdict("pass", "tokens come as they are made")
 
 
@@ -95,9 +95,12 @@ async def cancel(trial: Trial) -> Verdict:
     was_over, told = output.over.is_set(), monotonic()
     await rpc.task
     seconds = monotonic() - told
-    if was_over or (rpc.responses >= LONG and seconds < ROUND_TRIP_S):
+    # What comes after a stop request is not read, so its tokens are reckoned from the first ones.
+    went_on = rpc.unwanted_responses * max(len(output.ids) // max(output.responses, 1), 1)
+    reached_limit = len(output.ids) + output.responses + went_on >= LONG
+    if was_over or (reached_limit and seconds < ROUND_TRIP_S):
         return Verdict("skip", "the generation was over before it could be told to end")
-    if rpc.was_cancelled or rpc.responses >= LONG:
+    if rpc.was_cancelled or reached_limit or (seconds > 1 and went_on > 16):
         fix = (
             "Run one instance of the model, so that a stop request reaches the one that is running."
         )

@@ -25,6 +25,7 @@ class Output:
     ids: list[int] = field(default_factory=list)
     pieces: list[bytes] = field(default_factory=list)
     counted: int | None = None  # Tokens, if the backend says or shows how many.
+    responses: int = 0  # Those with ids or text.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     error: GatewayError | None = None
@@ -44,6 +45,7 @@ class Output:
             self.counted = (
                 self.counted if chunk.tokens is None else (self.counted or 0) + chunk.tokens
             )
+        self.responses += bool(chunk.ids if isinstance(chunk, IdChunk) else chunk.text)
         self.most_responses -= 1
         self.begun.set()
         if chunk.final or self.most_responses <= 0:

@@ -34,36 +34,40 @@ class Dispatch:
         self._job = job_for(request, stream)
         dialect = model.fleet.ready_dialect()
         self._exchanges: dict[Dialect, Exchange] = {dialect: dialect.exchange(self._job)}
-        self._tried: list[Replica] = []
+        self._tried: list[Replica] = []  # Since the last token.
         self._lost = 0
         self._rpc: Rpc | None = None
         self._resumable = self.resumed = False
 
     def send(self, listener: Listener, record: Record) -> bool:
         """To the least busy replica that it has not tried, if there is one that can take it."""
-        replica = self._model.fleet.least_busy(but_not=self._tried)
-        if not (replica and (dialect := replica.dialect)) or (self.resumed and not dialect.resumes):
-            return False
-        with suppress(InvalidRequest):  # This replica runs another release, which lacks an input.
-            exchange = self._exchanges.pop(dialect, None) or dialect.exchange(self._job)
-            self._rpc = replica.start(exchange, listener, tracing.headers_for(record.span))
+        while len(self._tried) < MAX_REPLICAS_TRIED:
+            replica = self._model.fleet.least_busy(but_not=self._tried)
+            if not (replica and (dialect := replica.dialect)):
+                break
             self._tried.append(replica)
-            self._resumable = dialect.resumes and not self._request.grammar
-            record.replicas.append(replica.address)
-            return True
+            with suppress(InvalidRequest):  # It runs another release or dialect, which cannot.
+                exchange = self._exchanges.pop(dialect, None) or dialect.exchange(self._job)
+                self._rpc = replica.start(exchange, listener, tracing.headers_for(record.span))
+                self._resumable = dialect.resumes and not self._request.grammar
+                record.replicas.append(replica.address)
+                return True
         return False
 
     def move(self, error: GatewayError, listener: Listener, record: Record, *, begun: bool) -> bool:
         """After an error, tries another replica. `begun` says that tokens have come."""
         self._lost += isinstance(error, ReplicaLost)
-        if not isinstance(error, BackendUnavailable | Overloaded):
-            return False
-        if len(self._tried) >= MAX_REPLICAS_TRIED or self._lost >= MAX_REPLICAS_LOST:
+        if (
+            not isinstance(error, BackendUnavailable | Overloaded)
+            or self._lost >= MAX_REPLICAS_LOST
+        ):
             return False
         if begun:
             if not (self._model.settings.resume and self._resumable):
                 return False
             prompt_ids, rules = self._stream.resume()
+            if prompt_ids != self._job.request.prompt_ids:
+                del self._tried[:-1]  # Those that were full then may have room now.
             rest = replace(self._request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
             self._job, self._exchanges, self.resumed = job_for(rest, self._stream), {}, True
         if moved := self.send(listener, record):

@@ -8,6 +8,7 @@ from typing import Any
 
 from opentelemetry.trace import SpanKind, StatusCode
 
+from gateway import logs
 from gateway.errors import GatewayError
 from gateway.observability import metrics, tracing
 from gateway.stream import Finish, Token
@@ -28,7 +29,7 @@ class Record:
 
     def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
         self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
-        self._route = route.get()
+        self._route, self._request_id = route.get(), logs.request_id.get()
         self._start = self._last = monotonic()
         self._first_token_s: float | None = None
         self._tokens = 0
@@ -68,17 +69,18 @@ class Record:
         }
         if isinstance(ending, Finish):
             fields |= {"ending": ending.reason, "matched_stop": ending.matched_stop}
+            fields["input_tokens"] = ending.prompt_tokens
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)
         self._series.in_flight.dec()
         metrics.REQUESTS.labels(self._route, fields["ending"]).inc()
-        log.info("generated", extra={"fields": fields})
+        log.info("generated", extra={"fields": fields, "request_id": self._request_id})
         self.span.set_attributes(
             {
                 "gen_ai.request.model": self._model,
                 "gen_ai.response.finish_reasons": [fields["ending"]],
-                "gen_ai.usage.input_tokens": self._prompt_tokens,
+                "gen_ai.usage.input_tokens": fields["input_tokens"],
                 "gen_ai.usage.output_tokens": self._tokens,
                 "server.address": fields["replica"],
             }

@@ -1,6 +1,6 @@
 """One stream's stops: where they match, on text and on ids, and which the backend may be told."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gateway.request import Ids, Rules
@@ -18,7 +18,10 @@ class Match(NamedTuple):
 
 
 class Stops:
-    def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, rules: Rules, marked: Callable[[bytes], bytes]
+    ) -> None:
+        """`marked` spells a string as it stands in a text whose special tokens are marked."""
         strings = {text.encode(): text for text in rules.stop if text}
         self._named: dict[bytes | Ids, Stop] = {}
         self._named.update(strings.items())
@@ -35,7 +38,9 @@ class Stops:
                 spellings.append(ids)
         # Wherever one of these sequences occurs in the generated ids, a stop matches.
         self.sequences = id_stops + spellings
-        self._in_text = Scanner(strings)
+        spelled = {marked(data): text for data, text in strings.items()}
+        self._named.update(spelled.items())
+        self._in_text = Scanner(strings | spelled)
         self._in_ids = Scanner(id_stops)
         self._token_starts: list[int] = []
         self.size = 0

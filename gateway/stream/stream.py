@@ -8,6 +8,7 @@ from gateway.request import FinishReason, Ids, Rules
 from gateway.stream.counting import TokenCount
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
 from gateway.stream.stops import could_start_in
+from gateway.stream.thinking import CLOSE
 from gateway.stream.transcript import Transcript
 from gateway.tokenizer import Tokenizer
 
@@ -26,7 +27,8 @@ class Stream:
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self._transcript = Transcript(tokenizer, rules)
-        self._end_ids = () if rules.ignore_eos else tokenizer.end_ids
+        own_end_id = () if rules.end_id is None else (rules.end_id,)
+        self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
         self._prompt_ids = tuple(prompt_ids)
         self._ids: list[int] = []
         self._count = TokenCount(tokenizer)
@@ -71,7 +73,9 @@ class Stream:
             if len(tokens) == 1 and not whole:
                 self._last = self._cut_short(tokens.pop())
             else:
-                self._last = self._end_of_text(next(iter(self._tokenizer.end_ids), NO_ID), None)
+                self._last = self._end_of_text(
+                    next(iter(self._end_ids or self._tokenizer.end_ids), NO_ID), None
+                )
         return self._conclude(self._last, tokens, token_ids[taken:], final)
 
     def feed_text(
@@ -83,6 +87,7 @@ class Stream:
         reason: FinishReason | None = None,
     ) -> Step:
         """Take the new text of a backend that gives no ids, with its count and reason if it has."""
+        text = self._transcript.without_silent_tokens(text)
         transcript, count, limit = self._transcript, self._count, self._rules.max_new_tokens
         total, least = count.after(text, tokens), self._rules.min_new_tokens
         if total > limit:
@@ -93,9 +98,12 @@ class Stream:
         match = transcript.add(NO_ID, text[len(early) :])
         if match and (beyond := transcript.stops.size - match.end):
             total = min(total, count.after(text[:-beyond], None))
-        count.add(text, tokens, total)
         if transcript.in_thought:
-            self._reasoning_tokens = total
+            thought, closing, answer = text.partition(CLOSE)
+            self._reasoning_tokens = (
+                min(total, count.after(thought + closing, None)) if answer else total
+            )
+        count.add(text, tokens, total)
 
         if not (match or final or reason or total == limit):
             return Step([transcript.release(NO_ID)])

@@ -11,9 +11,9 @@ from gateway.tokenizer import Tokenizer
 class Transcript:
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self.stops, self._text = Stops(tokenizer, rules), Text()
         self._thinking = Thinking(is_open=rules.thinking == "open") if rules.thinking else None
         self._marks = {tokenizer.piece(i): mark(n).encode() for n, i in enumerate(rules.marked_ids)}
+        self.stops, self._text = Stops(tokenizer, rules, self._marked), Text()
 
     @property
     def in_thought(self) -> bool:
@@ -27,13 +27,20 @@ class Transcript:
             return piece if is_tag or piece in self._marks else b""
         return piece
 
+    def without_silent_tokens(self, text: bytes) -> bytes:
+        """A text backend that is asked for the marked special tokens gives the others too."""
+        if self._marks and self._rules.skip_special_tokens:
+            for piece, token_id in self._tokenizer.special_by_piece.items():
+                if piece in text:
+                    text = text.replace(piece, self.piece(token_id))
+        return text
+
     def add(self, token_id: int, piece: bytes) -> Match | None:
         if self._thinking:
             piece = self._thinking.answer_in(piece)
             token_id = token_id if self._thinking.is_over else NO_ID
         if self._marks and (token_id == NO_ID or token_id in self._rules.marked_ids):
-            for marker, its_mark in self._marks.items():
-                piece = piece.replace(marker, its_mark)
+            piece = self._marked(piece)
         self._text.add(piece)
         return self.stops.advance(token_id, piece)
 
@@ -56,6 +63,11 @@ class Transcript:
 
     def whole_text(self) -> str:
         return self._text.released()
+
+    def _marked(self, text: bytes) -> bytes:
+        for marker, its_mark in self._marks.items():
+            text = text.replace(marker, its_mark)
+        return text
 
     def _token(self, token_id: int, text: str, logprob: float | None) -> Token:
         special = not text and token_id in self._tokenizer.special_ids

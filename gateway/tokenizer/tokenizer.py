@@ -35,6 +35,7 @@ class Tokenizer:
         self._start, self._mid_text = load_encoders(folder)
         self.special_ids = frozenset(special_tokens(self._start))
         self._pieces = piece_table(self._start)
+        self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}
         self.vocab_size = len(self._pieces)
         # It matters only where ids are decoded here, and not by the backend.
         self.fault = table_fault(self._pieces, self._start)

@@ -30,7 +30,7 @@ class Format:
 def first_json(text: str) -> tuple[Any, str]:
     """The value that `text` starts with, and the rest."""
     text = text.lstrip()
-    value, end = json.JSONDecoder(parse_constant=_not_json).raw_decode(text)
+    value, end = json.JSONDecoder(parse_constant=_not_json, strict=False).raw_decode(text)
     return value, text[end:]
 
 
@@ -38,7 +38,9 @@ def call_of(value: Any) -> ToolCall:
     """From `{"name": …, "arguments": …}`, which Llama spells with `parameters`."""
     if not (isinstance(value, dict) and isinstance(value.get("name"), str)):
         raise ValueError("a call must have a name")
-    arguments = value.get("arguments", value.get("parameters", {}))
+    arguments = value.get("arguments", value.get("parameters"))
+    if arguments is None and value.keys() <= {"name", "arguments", "parameters", "type", "id"}:
+        arguments = {}
     if isinstance(arguments, str):  # Models copy this from OpenAI's own form.
         arguments, _ = first_json(arguments)
     if not isinstance(arguments, dict):

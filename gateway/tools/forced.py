@@ -38,7 +38,7 @@ def _moved(node: Any, place: str) -> Any:
         return [_moved(item, place) for item in node]
     if not isinstance(node, dict):
         return node
-    moved = {key: _moved(value, place) for key, value in node.items()}
+    moved = {key: _moved(value, place) for key, value in node.items() if key != "$id"}
     if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
         moved["$ref"] = place + target[1:]
     return moved

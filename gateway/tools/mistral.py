@@ -1,6 +1,7 @@
 """Mistral: `[TOOL_CALLS][{"name": …, "arguments": {…}}]`, or later `[TOOL_CALLS]name[ARGS]{…}`."""
 
 import re
+from contextlib import suppress
 
 from gateway.tools.calls import Format, Parsed, call_of, first_json, listed_calls
 
@@ -15,8 +16,9 @@ def parse(text: str) -> Parsed:
     else:
         calls, rest = listed_calls(text)
     if rest.lstrip().startswith(OPENER):
-        more, rest = parse(rest.lstrip().removeprefix(OPENER))
-        calls += more
+        with suppress(ValueError):  # A later call that is broken is text, and spoils no other.
+            more, rest = parse(rest.lstrip().removeprefix(OPENER))
+            calls += more
     return calls, rest
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from gateway.stream.scanner import Scanner
 from gateway.tools.calls import Format, ToolCall
 
-STRINGS = re.compile(r'"(?:\\.|[^"\\])*"', re.DOTALL)
+ESCAPES = re.compile(r"\\.", re.DOTALL)
 
 
 class Reader:
@@ -56,7 +56,8 @@ class Reader:
         return self._content(content)
 
     def _close(self) -> Iterator[str | ToolCall]:
-        if '"' not in STRINGS.sub("", self._held):  # Or else the closer is inside an argument.
+        # After an odd number of quotes, the closer is inside an argument.
+        if ESCAPES.sub("", self._held).count('"') % 2 == 0:
             yield from self._calls(self._held.removesuffix(self._closer), self._closer)
             self._held, self._opened_by = "", None
 
@@ -70,7 +71,14 @@ class Reader:
             yield from calls
             yield from self._content(rest)
         else:
-            yield from self._content(f"{self._opened_by}{body}{closer}")
+            # A broken call, or the mere mention of a tag, must not swallow a later good call.
+            broken, opener, last = body.rpartition(self._opener) if self._opener else ("", "", "")
+            if opener:
+                yield from self._content(f"{self._opened_by}{broken}")
+                self._opened_by = opener
+                yield from self._calls(last, closer)
+            else:
+                yield from self._content(f"{self._opened_by}{body}{closer}")
 
     def _content(self, text: str) -> Iterator[str]:
         """White space waits, since that before and after calls is only their layout."""

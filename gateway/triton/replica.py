@@ -78,6 +78,8 @@ class Replica:
                 f"Waiting for Triton at {self.address}: check that it is running, and that this is "
                 f"its gRPC port, usually 8001 (gRPC says {error.details()!r}).",
             )
+        except Exception as error:  # Or this replica would never be probed again.
+            self._set_aside(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
 
     async def _ready_config(self, model: str) -> Any:
         try:

@@ -38,7 +38,7 @@ class Rpc:
     def __init__(
         self, stub: Any, exchange: Exchange, listener: Listener, metadata: Metadata
     ) -> None:
-        self.responses, self.was_cancelled = 0, False
+        self.unwanted_responses, self.was_cancelled = 0, False
         self._exchange = exchange
         self._listener: Listener | None = listener
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
@@ -73,9 +73,10 @@ class Rpc:
         details: str | None = "the RPC ended with no final response"
         try:
             async for message in self._call:
-                self.responses += 1
                 if self._listener:
                     self._receive(self._listener, message)
+                else:
+                    self.unwanted_responses += 1
         except grpc.aio.AioRpcError as error:
             details = error.details()
         except asyncio.CancelledError:  # How gRPC says that the call itself was cancelled.

@@ -75,7 +75,7 @@ async def test_the_wire_format_is_tritons_own_plus_a_finish_reason(
             " on",
             {"temperature": [0.5]},
         ),
-        ({"end_id": ids(" two")[0]}, " one", {}),
+        ({"end_id": ids(" two")[0]}, " one", {"end_id": ids(" two")}),
         (
             {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[ a-z]+"},
             COUNT,
@@ -99,6 +99,7 @@ async def test_the_bodies_that_people_send_today_work_before_the_engine(
         ({"beam_width": 2}, "beam_width is not supported"),
         ({"text_input": ["a", "b"]}, "text_input"),
         ({"max_token": 5}, "nearest known one is max_tokens"),
+        ({"parameters": "[" * 99 + "]" * 99}, "nested more than 64"),
         ({"sampling_parameters": "{"}, "must be a JSON object"),
     ],
 )
@@ -111,3 +112,10 @@ async def test_an_overrun_is_the_last_event_and_another_name_is_unknown(gateway,
     body = {"text_input": "Count", "stop_words": " two"}
     assert events(await gateway.post(f"{ROUTE}_stream", json=body))[-1]["code"] == "stop_overrun"
     assert (await gateway.post("/v2/models/other/generate", json=body)).status_code == 404
+
+
+async def test_an_offer_of_http2_as_from_java_does_not_lose_the_body(gateway, script):
+    script(COUNT, prompt="Count")
+    headers = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
+    reply = await gateway.post(ROUTE, json={"text_input": "Count"}, headers=headers)
+    assert reply.json()["text_output"] == COUNT

@@ -9,6 +9,7 @@ A request plays the script that is filed under its prompt:
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
     error           the text to fail with
     other_tokens    played by every second request, as if its seed were not kept
+    afterwards      changes to the script for every request but the first
     guided_tokens   played in place of `tokens` if the request has a guide
 
 A prompt that goes on with the first of `tokens`, as a resumed one does, gets the rest.
@@ -204,6 +205,8 @@ class TritonPythonModel:
             if file.with_suffix(".script").exists():
                 break
         script = json.loads(file.with_suffix(".script").read_text())
+        if file.with_suffix(".journal").exists():
+            script |= script.get("afterwards", {})
         self.requests += 1
         if self.requests % 2 and "other_tokens" in script:
             script["tokens"] = script["other_tokens"]

@@ -12,7 +12,7 @@ from gateway.api.openai.chat_choice import ChatChoice
 from gateway.api.openai.tool_use import read_tool_use
 from gateway.generation.model import Model
 from gateway.settings import Settings
-from gateway.stream import Stream
+from gateway.stream import Rules, Stream
 from tests.tools.models import ARGUMENTS, BOTH, CALLS, TOOLS, agent_folder
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -139,6 +139,27 @@ def test_a_malformed_or_cut_off_call_comes_back_as_text(parser):
             "",
             CALLS,
         ),
+        (
+            "hermes",
+            'A <tool_call> tag. <tool_call>{"name": "time"}</tool_call>',
+            {},
+            "A <tool_call> tag.",
+            CALLS[1:],
+        ),
+        (
+            "mistral",
+            '[TOOL_CALLS]time[ARGS]{}[TOOL_CALLS]weather[ARGS]{"ci',
+            {},
+            '[TOOL_CALLS]weather[ARGS]{"ci',
+            CALLS[1:],
+        ),
+        (
+            "llama3_json",
+            '{"name": "time", "kind": "noun"}',
+            {},
+            '{"name": "time", "kind": "noun"}',
+            [],
+        ),
         ("mistral", "Plain <think> text \n", {}, "Plain <think> text \n", []),
     ],
 )
@@ -150,3 +171,12 @@ def test_a_special_marker_is_seen_by_id_and_not_by_its_spelling():
     model = model_for("mistral")
     spelled = model.tokenizer.encode("[TOOL") + model.tokenizer.encode(BOTH["mistral"][5:])
     assert reply(model, spelled) == ("", BOTH["mistral"], [], "stop")
+
+
+def test_on_a_text_backend_a_marker_can_be_a_stop_and_other_special_tokens_stay_silent():
+    vocab = model_for("mistral").tokenizer
+    rules = Rules(
+        max_new_tokens=50, stop=("[TOOL_CALLS]",), marked_ids=tuple(vocab.encode("[TOOL_CALLS]"))
+    )
+    finish = Stream(vocab, [5], rules).feed_text(b"Hi<|im_start|> there[TOOL_CALLS] []").ending
+    assert (finish.text, finish.matched_stop) == ("Hi there", "[TOOL_CALLS]")

@@ -34,6 +34,10 @@ class ChatParameters(Parameters):
                 "This model's chat template ignores tools, so the model would not know of them. "
                 "Start the gateway with a --chat-template that lists them."
             )
+        # Some templates always open the tag. Closing it is the only way to turn thinking off.
+        is_off = self.chat_template_kwargs.get("enable_thinking") is False
+        if is_off and model.settings.reasoning_parser and _thinking_after(prompt) == "open":
+            return f"{prompt}\n</think>\n\n"
         return prompt
 
     def to_request(self, model: Model, tool_use: ToolUse | None) -> Request:

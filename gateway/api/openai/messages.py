@@ -49,7 +49,7 @@ def _call(call: Any, where: str) -> dict[str, Any]:
             arguments = function.get("arguments") or {}
             with suppress(orjson.JSONDecodeError):
                 arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(arguments, dict):
+            if isinstance(arguments, dict | str):  # A string is a model's own broken JSON.
                 put = {"name": name, "arguments": arguments}
                 return {"id": call_id(str(call.get("id"))), "type": "function", "function": put}
     raise InvalidRequest(f"Each tool call of {where} needs a name, and a JSON object as arguments.")

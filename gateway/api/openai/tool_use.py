@@ -51,8 +51,10 @@ def read_tool_use(model: Model, tools: list[Any], choice: Any, *, parallel: bool
                 'tool_choice must be "none" or "auto"; or with tools, "required" or '
                 '{"type": "function", "function": {"name": ONE_OF_THEM}}.'
             )
-    special = {model.tokenizer.piece(i).decode(): i for i in model.tokenizer.special_ids}
-    markers = {marker: special[marker] for marker in form.markers if marker in special}
+    special = model.tokenizer.special_by_piece
+    markers = {
+        marker: special[marker.encode()] for marker in form.markers if marker.encode() in special
+    }
     grammar = read_grammar("json_schema", schema) if schema else None
     return ToolUse(form, frozenset(functions), parallel, grammar, markers)
 

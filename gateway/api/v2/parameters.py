@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import orjson
 from pydantic import Field
 
 from gateway.api import validation as types
+from gateway.api.body import check_shape
 from gateway.api.controls import Controls
 from gateway.api.grammars import read_grammar, read_structured_outputs
 from gateway.errors import InvalidRequest
@@ -32,6 +34,7 @@ NEUTRAL: dict[str, Any] = {
     "beam_width": 1,
     "best_of": 1,
     "n": 1,
+    "use_beam_search": False,
     "num_return_sequences": 1,
     "min_p": 0,
     "return_log_probs": False,
@@ -42,7 +45,7 @@ NEUTRAL: dict[str, Any] = {
     "return_perf_metrics": False,
 }
 # These change nothing for one beam, or ask for what every reply has.
-IGNORED = {"pad_id", "length_penalty", "len_penalty", "return_finish_reason"}
+IGNORED = {"early_stopping", "pad_id", "length_penalty", "len_penalty", "return_finish_reason"}
 
 
 class Parameters(Controls):
@@ -57,18 +60,19 @@ class Parameters(Controls):
     structured_outputs: dict[str, Any] = Field({}, description="json, regex, choice or grammar.")
 
     def to_request(self, model: Model) -> Request:
-        if self.end_id == -1:
-            self.ignore_eos = True
-        elif self.end_id is not None and self.end_id not in model.tokenizer.end_ids:
-            self.stop_token_ids = [*self.stop_token_ids, self.end_id]
+        self.ignore_eos |= self.end_id == -1
         sampled = bool(self.temperature or self.top_k or self.top_p)
-        return self.request(
+        request = self.request(
             model,
             self.text_input,
             default_limit=DEFAULT_LIMIT,
             sampled=sampled,
             grammar=self._grammar(),
         )
+        if self.end_id in (None, -1, *model.tokenizer.end_ids):
+            return request
+        model.check_ids([self.end_id or 0], "end_id")
+        return replace(request, rules=replace(request.rules, end_id=self.end_id))
 
     def _grammar(self) -> Grammar | None:
         if kind := self.guided_decoding_guide_type:
@@ -122,6 +126,7 @@ def _plain(field: str, value: Any) -> Any:
     while isinstance(value, list) and len(value) == 1:
         [value] = value
     if isinstance(value, str) and field not in TEXTS:
+        check_shape(value.encode())
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(value)
     return value

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gateway.errors import SetupError
+from gateway.errors import InvalidRequest, SetupError
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.dialects.engine import Engine
@@ -18,7 +18,12 @@ def dialect_for(config: Any, tokenizer: Tokenizer) -> Dialect:
     signature = Signature(config)
     for dialect in DIALECTS:
         if dialect.identified_by <= signature.inputs.keys():
-            return dialect(signature, tokenizer)
+            try:
+                return dialect(signature, tokenizer)
+            except InvalidRequest as error:
+                raise SetupError(
+                    f"Triton's model {config.name!r} cannot be served. {error}"
+                ) from error
     known = ", ".join(f"{d.name} ({' and '.join(sorted(d.identified_by))})" for d in DIALECTS)
     raise SetupError(
         f"Triton's model {config.name!r} has the inputs {', '.join(signature.inputs)}, which fit "

@@ -102,6 +102,10 @@ class Dialect(ABC):
             if needs(job.request) and ability not in self.abilities:
                 asked = IN_OTHER_WORDS.get(ability, ability)
                 raise InvalidRequest(f"This model cannot take {asked}: {self._lack(ability)}.")
+        if job.request.rules.end_id is not None and "end_id" not in self.signature.inputs:
+            raise InvalidRequest(
+                "This model cannot take an end_id of its own: it lacks that input."
+            )
         exchange = self._exchange(job)
         if self.streams:
             return exchange

@@ -20,7 +20,7 @@ class Ensemble(Dialect):
     def _exchange(self, job: Job) -> Exchange:
         request, signature = job.request, self.signature
         # It has one end id. The others can only be stop words, which it takes as text.
-        further_ends = [(i,) for i in self.tokenizer.end_ids[1:] if (i,) in job.stop_words]
+        further_ends = [(i,) for i in self.tokenizer.end_ids if (i,) in job.stop_words]
         stops = [self.tokenizer.piece(i).decode(errors="replace") for (i,) in further_ends]
         inputs, outputs = reports(signature)
         inputs |= tensorrt.decoding_inputs(signature, request, "")

@@ -1,0 +1,124 @@
+"""The table of docs/performance.md. Each figure is a median, beside its comparison in each run."""
+
+import argparse
+import statistics
+from dataclasses import asdict
+from pathlib import Path
+
+import uvloop
+from huggingface_hub import snapshot_download
+from load import Load, running
+
+MANY_STOPS = tuple(
+    f"{start}{n}:" for n in range(16) for start in ("\nUser", "</a", "##", " the end ")
+)
+SHORT = Load(streams=1000, tokens=8, sentences=32, spacing_s=0.004)
+LOADS = {
+    "ours": Load(),
+    "generate": Load(route="/generate"),
+    "chat": Load(route="/v1/chat/completions"),
+    "no stops": Load(stops=()),
+    "64 stops": Load(stops=MANY_STOPS),
+    "ours short": SHORT,
+    # 16 at a time, and faster, so that a long stream takes 20 seconds and not 160.
+    "256 tokens": Load(streams=128, rate=400, spacing_s=256 / 400 / 16),
+    "8000 tokens": Load(streams=16, rate=400, tokens=8000, spacing_s=256 / 400 / 16),
+}
+# The work, the figure, our run, the run to compare it with, and the bound on their ratio.
+ROWS = [
+    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 3"),
+    ("", "delay_p50_ms", "ours", "smg", "at most 4"),
+    ("", "delay_p99_ms", "ours", "smg", ""),
+    ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
+    ("`/generate`", "cpu_us_per_token", "generate", "ours", "within 15%"),
+    ("chat", "cpu_us_per_token", "chat", "ours", "within 15%"),
+    ("streams of 8,000 tokens", "cpu_us_per_token", "8000 tokens", "256 tokens", "within 10%"),
+    ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "within 20%"),
+    ("twice the saturating load", "tokens_per_s", "overloaded", "saturated", "at least 1"),
+    ("", "peak_mb", "overloaded", "saturated", "bounded"),
+    ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 4"),
+    ("start to first stream", "ready_s", "ours", "smg", ""),
+    ("idle", "idle_mb", "ours", "smg", ""),
+]
+UNITS = {
+    "cpu_us_per_token": "CPU a token, µs",
+    "cpu_us_per_request": "CPU a request, µs",
+    "delay_p50_ms": "median delay, ms",
+    "delay_p99_ms": "p99 delay, ms",
+    "tokens_per_s": "tokens a second",
+    "peak_mb": "peak memory, MB",
+    "idle_mb": "memory, MB",
+    "ready_s": "seconds",
+}
+
+
+async def one_run(executable: str, model_dir: str) -> dict[str, dict[str, float]]:
+    run = {}
+    async with running("smg", model_dir) as smg:
+        run["smg"] = asdict(await smg.measure(Load())) | {
+            "ready_s": smg.ready_s,
+            "idle_mb": smg.idle_mb,
+        }
+        run["smg short"] = asdict(await smg.measure(SHORT))
+    async with running(executable, model_dir) as ours:
+        for name, load in LOADS.items():
+            run[name] = asdict(await ours.measure(load))
+        run["ours"] |= {"ready_s": ours.ready_s, "idle_mb": ours.idle_mb}
+        saturating = round(1e6 / run["ours"]["cpu_us_per_token"] / 50)
+        run["saturated"] = asdict(await ours.measure(Load(streams=saturating)))
+        run["overloaded"] = asdict(await ours.measure(Load(streams=2 * saturating)))
+    async with running(executable, model_dir) as fresh:
+        many = await fresh.measure(Load(streams=1000, rate=5, tokens=30))
+        run["many"] = {"kb_per_stream": many.peak_mb - fresh.idle_mb}
+    return run
+
+
+def chart(bars: dict[str, float]) -> str:
+    scale, parts = 380 / max(bars.values()), []
+    for row, (name, value) in enumerate(bars.items()):
+        y, colour = 34 + 28 * row, "#8a938b" if name.startswith("smg") else "#4c9a3f"
+        parts.append(f'<text x="190" y="{y + 14}" text-anchor="end">{name}</text>')
+        parts.append(
+            f'<rect x="200" y="{y}" width="{value * scale:.0f}" height="19" fill="{colour}"/>'
+        )
+        parts.append(f'<text x="{206 + value * scale:.0f}" y="{y + 14}">{value:.0f}</text>')
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" width="630" height="{42 + 28 * len(bars)}"'
+    head += (
+        ' font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="#fff"/>'
+    )
+    title = '<text x="200" y="22" font-weight="bold">CPU a token, in µs</text>'
+    return "\n".join([head, title, *parts, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("executable", help="the path of triton-gateway")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    args = parser.parse_args()
+    model_dir = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    runs = [uvloop.run(one_run(args.executable, model_dir)) for _ in range(args.runs)]
+
+    def median(name: str, figure: str) -> float:
+        return statistics.median(run[name][figure] for run in runs)
+
+    print("| work | figure | ours | against | ratio | bound |\n|---|---|---|---|---|---|")
+    for work, figure, ours, other, bound in ROWS:
+        ratio = statistics.median(run[ours][figure] / run[other][figure] for run in runs)
+        against = {"ours": "completions", "smg short": "smg"}.get(other, other)
+        cells = (
+            f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio:.2f}"
+        )
+        print(f"| {work} | {UNITS[figure]} | {cells} | {bound} |")
+    memory = median("many", "kb_per_stream")
+    print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")
+    if args.chart:
+        names = {"smg (Rust)": "smg", "/v1/completions": "ours", "/generate": "generate"}
+        names |= {"/v1/chat/completions": "chat", "with 64 stops": "64 stops"}
+        args.chart.write_text(
+            chart({label: median(n, "cpu_us_per_token") for label, n in names.items()})
+        )
+
+
+if __name__ == "__main__":
+    main()
