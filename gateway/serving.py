@@ -1,5 +1,6 @@
 """Running the HTTP server."""
 
+import gc
 import logging
 import math
 import os
@@ -34,9 +35,7 @@ def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
     models = Models([Model(model_settings) for model_settings in each_model])
     _announce(settings, models, listener)
     if settings.workers == 1:
-        uvicorn.Server(server_config(settings, partial(create_app, settings, models))).run(
-            [listener]
-        )
+        uvicorn.Server(server_config(settings, partial(_app, settings, models))).run([listener])
         return
     del models
     with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
@@ -61,6 +60,7 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
         log_config=None,
         access_log=False,
         ws="none",
+        proxy_headers=False,
         timeout_graceful_shutdown=math.ceil(settings.shutdown_grace) + LAST_EVENTS_S,
         timeout_worker_healthcheck=60,  # Loading a large tokenizer holds the GIL for seconds.
     )
@@ -68,7 +68,15 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
 
 def _worker_app(each_model: Sequence[Settings]) -> FastAPI:
     logs.configure(each_model[0].log_format)
-    return create_app(each_model[0], Models([Model(settings) for settings in each_model]))
+    return _app(each_model[0], Models([Model(settings) for settings in each_model]))
+
+
+def _app(settings: Settings, models: Models) -> FastAPI:
+    app = create_app(settings, models)
+    # A token's objects die by their reference counts, and searching them for cycles is waste.
+    gc.freeze()
+    gc.set_threshold(20_000, 5, 5)
+    return app
 
 
 def _announce(settings: Settings, models: Models, listener: socket.socket) -> None:

@@ -15,6 +15,8 @@ from gateway.observability import metrics, record
 
 log = logging.getLogger(__name__)
 
+# Middleware has business only with a stream's two ends, and each layer would tax every token.
+SERVERS_SEND = "gateway.send"
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
@@ -30,7 +32,7 @@ class Frame:
             return
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if PLAIN_TOKEN.fullmatch(given) else secrets.token_hex(12)
-        started = False
+        started, scope[SERVERS_SEND] = False, send
 
         async def send_with_id(message: Message) -> None:
             nonlocal started

@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway.api.encoding import json_response
 from gateway.api.errors import error_response
+from gateway.api.middleware import SERVERS_SEND
 from gateway.errors import GatewayError
 from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch, Update
@@ -69,7 +70,7 @@ class Reply(Response):
         try:
             batch = self._batch = await self._start()
             if self._call.stream:
-                response = await self._stream(batch, scope["path"], send)
+                response = await self._stream(batch, scope, send)
             else:
                 response = await self._collect(batch, scope["path"])
             if response:
@@ -96,44 +97,54 @@ class Reply(Response):
         tokens: list[list[Token]] = [[] for _ in self._call.generations]
         results: dict[int, Result] = {}
         while len(results) < len(tokens):
-            for position, new, ending in await self._updates(batch):
-                tokens[position] += new
-                if ending is not None:
-                    results[position] = Result(tokens[position], ending)
+            await batch.news()
+            for update in self._take(batch):
+                tokens[update.position] += update.tokens
+                if update.ending is not None:
+                    results[update.position] = Result(tokens[update.position], update.ending)
             if self._error:
-                return error_response(path, self._error, results[position].text)
+                return error_response(path, self._error, results[update.position].text)
         return json_response(self._call.body([results[position] for position in sorted(results)]))
 
-    async def _stream(self, batch: Batch, path: str, send: Send) -> Response | None:
+    async def _stream(self, batch: Batch, scope: Scope, send: Send) -> Response | None:
         """Sends the stream, or returns the error to send in its place."""
         silence = Watchdog(COMMENT_AFTER_S, batch.wake)
         try:
             # The headers wait, so that an early error comes with its own status.
-            updates = await self._updates(batch)
+            await batch.news()
+            updates = self._take(batch)
             if self._error and not any(update.tokens for update in updates):
-                return error_response(path, self._error)
+                return error_response(scope["path"], self._error)
             await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+            send_past_middleware: Send = scope[SERVERS_SEND]
             while not batch.over:
                 # A token that is held back may have no event, and then the client hears nothing.
                 if body := b"".join(map(self._call.events, updates)) if updates else COMMENT:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    await send_past_middleware(
+                        {"type": "http.response.body", "body": body, "more_body": True}
+                    )
                     silence.reset()
-                updates = await self._updates(batch)
+                await batch.news()
+                updates = self._take(batch)
             body = b"".join(map(self._call.events, updates))
             await send({"type": "http.response.body", "body": body})
             return None
         finally:
             silence.cancel()
 
-    async def _updates(self, batch: Batch) -> list[Update]:
-        updates = await batch.updates()
+    def _take(self, batch: Batch) -> list[Update]:
+        updates = batch.take()
         if self._client_left:
             raise ClientDisconnect
-        for count, (_, _, ending) in enumerate(updates, 1):
-            if isinstance(ending, GatewayError) and self._call.fails_as_one:
-                self._error = ending
+        for update in updates:
+            if (
+                update.ending
+                and isinstance(update.ending, GatewayError)
+                and self._call.fails_as_one
+            ):
+                self._error = update.ending
                 batch.close()
-                return updates[:count]
+                return updates[: updates.index(update) + 1]
         return updates
 
     async def _notice_leaving(self, receive: Receive) -> None:

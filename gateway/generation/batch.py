@@ -1,9 +1,9 @@
 """The generations of one call, running side by side. A single request is a batch of one."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from gateway.errors import Overloaded
 from gateway.generation.generation import Ending, Generation
@@ -13,7 +13,8 @@ from gateway.stream import Token
 BACKLOG_PER_STREAM = 4096
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     position: int
     tokens: list[Token]
     ending: Ending | None
@@ -28,7 +29,8 @@ class Batch:
         self._running = dict(enumerate(generations))
         self._updates: list[Update] = []
         self._backlog_limit = BACKLOG_PER_STREAM * len(generations)
-        self._news = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._news: asyncio.Future[None] = self._loop.create_future()
         for position, generation in enumerate(generations):
             generation.start(partial(self._deliver, position))
 
@@ -36,15 +38,18 @@ class Batch:
     def over(self) -> bool:
         return not (self._running or self._updates)
 
-    async def updates(self) -> list[Update]:
-        """All that has happened since the last call; nothing, if `wake` cut the wait short."""
-        await self._news.wait()
-        self._news.clear()
-        updates, self._updates = self._updates, []
+    def news(self) -> Awaitable[None]:
+        """Done when there are updates, or on `wake`. A bare future costs a fraction of an Event."""
+        return self._news
+
+    def take(self) -> list[Update]:
+        """All that has happened since the last call."""
+        updates, self._updates, self._news = self._updates, [], self._loop.create_future()
         return updates
 
     def wake(self) -> None:
-        self._news.set()
+        if not self._news.done():
+            self._news.set_result(None)
 
     def close(self) -> None:
         """Cancel what is still running, because nobody will read it."""
@@ -59,7 +64,7 @@ class Batch:
         if ending is not None:
             self._in_flight.remove(self._running.pop(position))
         self._updates.append(Update(position, tokens, ending))
-        self._news.set()
+        self.wake()
         if ending is None and len(self._updates) > self._backlog_limit:
             self._running[position].fail(
                 Overloaded("The client reads too slowly. Read, or ask for less.")

@@ -17,6 +17,7 @@ log = logging.getLogger("gateway.requests")
 
 route: ContextVar[str] = ContextVar("route", default="")  # Its pattern, so none of a client's text.
 CANCELLED = "cancelled"
+COUNT_EVERY = 16  # Tokens. A counter takes a lock, and with several workers writes to a file.
 
 
 def record_refusal(route_pattern: str, error: GatewayError) -> None:
@@ -32,7 +33,7 @@ class Record:
         self._route, self._request_id = route.get(), logs.request_id.get()
         self._start = self._last = monotonic()
         self._first_token_s: float | None = None
-        self._tokens = 0
+        self._tokens = self._tokens_counted = 0
         self.replicas: list[str] = []
         self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT)
         series.in_flight.inc()
@@ -47,9 +48,9 @@ class Record:
         else:
             series.between_tokens.observe(now - self._last)
         self._last = now
-        if generated > self._tokens:
-            series.output_tokens.inc(generated - self._tokens)
-            self._tokens = generated
+        self._tokens = generated
+        if generated - self._tokens_counted >= COUNT_EVERY:
+            self._count_tokens()
         for token in tokens:
             if not (token.text or token.special or token.reasoning):
                 series.held_tokens.inc()
@@ -73,6 +74,7 @@ class Record:
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)
+        self._count_tokens()
         self._series.in_flight.dec()
         metrics.REQUESTS.labels(self._route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields, "request_id": self._request_id})
@@ -86,3 +88,7 @@ class Record:
             }
         )
         self.span.end()
+
+    def _count_tokens(self) -> None:
+        self._series.output_tokens.inc(max(self._tokens - self._tokens_counted, 0))
+        self._tokens_counted = self._tokens

@@ -38,21 +38,19 @@ class Scanner(Generic[Pattern]):
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self._root: _State[Pattern] = _State(patterns, 0, None)
         self._state: _State[Pattern] = self._root
-
-    @property
-    def undecided(self) -> int:
-        """How many of the last symbols could still become a match."""
-        return self._state.undecided
+        self.undecided = 0  # How many of the last symbols could still become a match.
 
     def feed(self, symbols: Sequence[int]) -> list[tuple[int, Pattern]]:
         """Each place in `symbols` where a match ends, in order, with the longest one there."""
         root, state, matches = self._root, self._state, []
+        if state is root and root.onward.keys().isdisjoint(symbols):  # As for most tokens.
+            return []
         for end, symbol in enumerate(symbols, 1):
             if state is not root or symbol in root.onward:
                 state = self._after(state, symbol)
                 if state.match is not None:
                     matches.append((end, state.match))
-        self._state = state
+        self._state, self.undecided = state, state.undecided
         return matches
 
     def _after(self, state: _State[Pattern] | None, symbol: int) -> _State[Pattern]:

@@ -41,16 +41,23 @@ class Stops:
         spelled = {marked(data): text for data, text in strings.items()}
         self._named.update(spelled.items())
         self._in_text = Scanner(strings | spelled)
-        self._in_ids = Scanner(id_stops)
+        self._in_ids = Scanner(id_stops) if id_stops else None
         self._token_starts: list[int] = []
         self.size = 0
+        self.undecided_bytes = 0  # How many of the last bytes could still become a match.
 
     def advance(self, token_id: int, piece: bytes) -> Match | None:
         """Of the matches that this token completes, the first to end; of those, the longest."""
         before = self.size
         self.size += len(piece)
-        self._token_starts.append(before)
-        in_text, in_ids = self._in_text.feed(piece), self._in_ids.feed((token_id,))
+        in_text, in_ids = self._in_text.feed(piece), []
+        self.undecided_bytes = self._in_text.undecided
+        if self._in_ids:
+            self._token_starts.append(before)
+            in_ids = self._in_ids.feed((token_id,))
+            if tokens := self._in_ids.undecided:
+                spanned = self.size - self._token_starts[-tokens]
+                self.undecided_bytes = max(self.undecided_bytes, spanned)
         if not (in_text or in_ids):
             return None
         matches = [Match(before + n - len(s), before + n, self._named[s]) for n, s in in_text]
@@ -58,13 +65,6 @@ class Stops:
             Match(self._token_starts[-len(s)], self.size, self._named[s]) for _, s in in_ids
         ]
         return min(matches, key=lambda match: (match.end, match.start))
-
-    def undecided_bytes(self) -> int:
-        """How many of the last bytes could still become a match."""
-        tokens = self._in_ids.undecided
-        return max(
-            self._in_text.undecided, self.size - self._token_starts[-tokens] if tokens else 0
-        )
 
 
 def could_start_in(prompt_ids: Sequence[int], sequence: Ids) -> bool:

@@ -46,7 +46,7 @@ class Transcript:
 
     def release(self, token_id: int, logprob: float | None = None) -> Token:
         # A stop that stays in the text is sent either way, so nothing need wait for it.
-        hold = 0 if self._rules.include_stop else self.stops.undecided_bytes()
+        hold = 0 if self._rules.include_stop else self.stops.undecided_bytes
         return self._token(token_id, self._text.release(hold=hold), logprob)
 
     def close(

@@ -88,7 +88,7 @@ def _packed(values: Sequence[Any], datatype: str) -> bytes:
     return struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
 
 
-def read_output(response: Any, name: str, datatype: str) -> Sequence[Any] | None:
+def read_output(response: Any, name: str, datatype: str) -> "memoryview[Any] | None":
     """An INT32 or FP32 output's values, flat and not copied; `None` if the response lacks it."""
     if (raw := _raw_output(response, name, (datatype,))) is None:
         return None
@@ -109,12 +109,15 @@ def read_count(response: Any, name: str) -> int | None:
 
 
 def _raw_output(response: Any, name: str, datatypes: tuple[str, ...]) -> bytes | None:
-    for position, output in enumerate(response.outputs):
+    outputs = response.outputs
+    for position in range(len(outputs)):  # Protobuf's containers are slow to iterate over.
+        output = outputs[position]
         if output.name == name:
             if output.datatype not in datatypes:
                 raise MalformedResponse(f"{name} is {output.datatype}, not {datatypes[0]}")
-            if position >= len(response.raw_output_contents):
-                raise MalformedResponse(f"{name} has no values")
-            raw: bytes = response.raw_output_contents[position]
+            try:
+                raw: bytes = response.raw_output_contents[position]
+            except IndexError:
+                raise MalformedResponse(f"{name} has no values") from None
             return raw
     return None

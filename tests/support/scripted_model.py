@@ -27,6 +27,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+LONGEST_RESUMABLE_PROMPT = 64
 TRACE = 'engine fault\nTraceback (most recent call last):\n  File "/opt/engine/run.py", line 7'
 
 
@@ -200,7 +201,7 @@ class TritonPythonModel:
 
     def find(self, inputs):
         whole = inputs.get("input_ids") or inputs["text_input"][0].decode()
-        for end in range(len(whole), 0, -1):
+        for end in [len(whole), *range(min(len(whole), LONGEST_RESUMABLE_PROMPT), 0, -1)]:
             file = self.folder / str(zlib.crc32(str(whole[:end]).encode()))
             if file.with_suffix(".script").exists():
                 break

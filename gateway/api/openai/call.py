@@ -44,14 +44,12 @@ class Choice(ABC):
         ]
 
 
-def finish_reason(finish: Finish | None) -> shapes.FinishReason | None:
-    if finish is None:
-        return None
+def finish_reason(finish: Finish) -> shapes.FinishReason:
     return "length" if finish.reason == "length" else "stop"
 
 
-def stop_reason(finish: Finish | None) -> shapes.StopReason:
-    stop = finish.matched_stop if finish else None
+def stop_reason(finish: Finish) -> shapes.StopReason:
+    stop = finish.matched_stop
     return (stop[0] if len(stop) == 1 else list(stop)) if isinstance(stop, tuple) else stop
 
 
@@ -76,18 +74,20 @@ class OpenAiCall(Call):
             self._envelope["usage"] = None
 
     def events(self, update: Update) -> bytes:
-        position, tokens, ending = update
-        finish = ending if isinstance(ending, Finish) else None
-        chunks = self._choices[position].chunks(tokens, ending)
-        events = b"".join([event(self._envelope | {"choices": [chunk]}) for chunk in chunks])
+        parts, ending = [], update.ending
+        for chunk in self._choices[update.position].chunks(update.tokens, ending):
+            self._envelope["choices"] = [chunk]
+            parts.append(event(self._envelope))
+        events = b"".join(parts)
+        if ending is None:
+            return events
         if isinstance(ending, GatewayError):
             return events + event(openai_error_body(ending))
-        if finish:
-            self._finishes[position] = finish
-            if len(self._finishes) == len(self._choices):
-                usage = self._envelope | {"usage": self._usage()}
-                return events + event(usage) * ("usage" in self._envelope) + DONE
-        return events
+        self._finishes[update.position] = ending
+        if len(self._finishes) < len(self._choices):
+            return events
+        usage = self._envelope | {"choices": [], "usage": self._usage()}
+        return events + event(usage) * ("usage" in self._envelope) + DONE
 
     def body(self, results: list[Result]) -> shapes.Envelope[Any]:
         self._finishes = {

@@ -29,8 +29,9 @@ class ChatChoice(Choice):
         if tokens and not self._begun:
             self._begun = True
             yield self._choice(delta={"role": "assistant", "content": ""})
-        for count, token in enumerate(tokens, 1):
-            logprobs = self._logprobs([token], finish if count == len(tokens) else None)
+        for token in tokens:
+            last = finish if token is tokens[-1] else None
+            logprobs = self._logprobs([token], last) if self.request.logprobs else None
             delta = self._delta(token.reasoning, self._parts(token.text))
             if delta or (logprobs and logprobs["content"]):
                 yield self._choice(delta=delta, logprobs=logprobs)
@@ -46,7 +47,8 @@ class ChatChoice(Choice):
         message.setdefault("content", None if self._calls else "")
         for call in message.get("tool_calls", []):
             del call["index"]
-        choice = self._choice(delta=message, logprobs=self._logprobs(tokens, finish), finish=finish)
+        logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
+        choice = self._choice(delta=message, logprobs=logprobs, finish=finish)
         choice["message"] = choice.pop("delta")
         return choice
 
@@ -83,18 +85,16 @@ class ChatChoice(Choice):
         logprobs: shapes.ChatLogprobs | None = None,
         finish: Finish | None = None,
     ) -> shapes.ChatChoice:
-        reason = finish_reason(finish)
+        reason = finish_reason(finish) if finish else None
         return {
             "index": self.index,
             "delta": delta,
             "logprobs": logprobs,
             "finish_reason": "tool_calls" if reason == "stop" and self._calls else reason,
-            "stop_reason": stop_reason(finish),
+            "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.ChatLogprobs | None:
-        if not self.request.logprobs:
-            return None
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.ChatLogprobs:
         return {
             "content": [
                 {

@@ -86,8 +86,8 @@ class TextChoice(Choice):
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
         finish = ending if isinstance(ending, Finish) else None
-        for count, token in enumerate(tokens, 1):
-            last = finish if count == len(tokens) else None
+        for token in tokens:
+            last = finish if token is tokens[-1] else None
             if token.text or last or self.request.logprobs:
                 yield self._choice(token.text, [token], last)
 
@@ -100,8 +100,8 @@ class TextChoice(Choice):
             "index": self.index,
             "text": text,
             "logprobs": self._logprobs(tokens, finish) if self.request.logprobs else None,
-            "finish_reason": finish_reason(finish),
-            "stop_reason": stop_reason(finish),
+            "finish_reason": finish_reason(finish) if finish else None,
+            "stop_reason": stop_reason(finish) if finish else None,
         }
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:

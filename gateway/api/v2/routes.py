@@ -42,7 +42,7 @@ class TritonCall(Call):
         self._echo = "" if parameters.exclude_input_in_output else parameters.text_input
 
     def events(self, update: Update) -> bytes:
-        _, tokens, ending = update
+        tokens, ending = update.tokens, update.ending
         finish = ending if isinstance(ending, Finish) else None
         events = [
             event(self._output(token.text, finish if count == len(tokens) else None))

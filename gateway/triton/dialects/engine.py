@@ -80,7 +80,7 @@ class Engine(Dialect):
                 raise MalformedResponse("output_ids is missing")
             return IdChunk((), final=final)
         # A stream goes by the shape, because v0.9's sequence_length is not this response's.
-        ids = list(output)
+        ids = output.tolist()
         if not self.streams:
             [length, *_] = read_output(response, "sequence_length", "INT32") or [len(ids)]
             ids = ids[prompt_length if self._echoes else 0 : length]
@@ -89,7 +89,7 @@ class Engine(Dialect):
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if scored and ids else None
-        return IdChunk(ids, logprobs, final, whole=not self.streams)
+        return IdChunk(ids, logprobs, final, not self.streams)
 
 
 def _last_logprobs(response: Any, count: int) -> Sequence[float]:
