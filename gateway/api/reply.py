@@ -69,11 +69,13 @@ class Reply(Response):
         watching = asyncio.create_task(self._notice_leaving(receive))
         try:
             batch = self._batch = await self._start()
-            if self._call.stream:
-                response = await self._stream(batch, scope, send)
-            else:
-                response = await self._collect(batch, scope["path"])
-            if response:
+            run = (
+                self._stream(batch, scope, send)
+                if self._call.stream
+                else self._collect(batch, scope)
+            )
+            # In a task of its own, a token wakes one coroutine and not the framework's twenty.
+            if response := await asyncio.create_task(run):
                 await response(scope, receive, send)
         finally:
             watching.cancel()
@@ -93,7 +95,7 @@ class Reply(Response):
         if self._batch:
             self._batch.close()
 
-    async def _collect(self, batch: Batch, path: str) -> Response:
+    async def _collect(self, batch: Batch, scope: Scope) -> Response:
         tokens: list[list[Token]] = [[] for _ in self._call.generations]
         results: dict[int, Result] = {}
         while len(results) < len(tokens):
@@ -103,7 +105,7 @@ class Reply(Response):
                 if update.ending is not None:
                     results[update.position] = Result(tokens[update.position], update.ending)
             if self._error:
-                return error_response(path, self._error, results[update.position].text)
+                return error_response(scope["path"], self._error, results[update.position].text)
         return json_response(self._call.body([results[position] for position in sorted(results)]))
 
     async def _stream(self, batch: Batch, scope: Scope, send: Send) -> Response | None:
