@@ -108,6 +108,12 @@ async def test_only_a_partial_stop_is_held(served, script):
     assert texts(await stream_of(served, stop=" two four"))[:3] == [" one", "", " two three"]
 
 
+async def test_details_lists_the_tokens_with_or_without_log_probabilities(served, script):
+    script(COUNT, prompt="Go")
+    reply = await served.post("/generate", json={"inputs": "Go", "details": True})
+    assert "".join(token["text"] for token in reply.json()["details"]["tokens"]) == COUNT
+
+
 async def test_text_after_a_stop_is_an_overrun_only_where_there_are_ids(served, script):
     script(COUNT, prompt="Go", honours_stops=False)
     *_, last = events = await stream_of(served, stop=" two")

@@ -100,6 +100,6 @@ def _described(model: Model) -> ModelInfo:
             "max_input_tokens": model.limits.max_input_tokens,
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
-        "abilities": dialect.abilities if dialect else [],
+        "abilities": model.abilities,
         "replicas_ready": sum(replica.dialect is not None for replica in model.fleet.replicas),
     }

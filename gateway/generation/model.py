@@ -47,11 +47,15 @@ class Model:
             async with self.fleet.connected():
                 yield
 
+    @property
+    def abilities(self) -> list[str]:
+        """None are known while no replica is ready."""
+        return dialect.abilities if (dialect := self.fleet.dialect) else []
+
     def sampling_defaults(self) -> dict[str, Any]:
         """Its makers' advice, less what its dialect would refuse: the caller did not ask for it."""
-        dialect = self.fleet.dialect
-        lacks_penalty = dialect and "repetition_penalty" not in dialect.abilities
-        return self._advised | ({"repetition_penalty": 1} if lacks_penalty else {})
+        has_penalty = "repetition_penalty" in self.abilities
+        return self._advised | ({} if has_penalty else {"repetition_penalty": 1})
 
     def check_ids(self, ids: Iterable[int], where: str) -> None:
         """The engine does not check them, and a stray one can fail every request on it."""

@@ -27,6 +27,7 @@ class Member:
         self.request = parameters.to_request(model, streamed=streamed)
         self._position = position
         self._prefix = model.text_of(parameters.inputs) if parameters.return_full_text else ""
+        self._lists_tokens = parameters.details or parameters.logprobs
         self._sent = 0
 
     def contents(self, update: Update) -> list[shapes.Event | Error]:
@@ -48,7 +49,7 @@ class Member:
     def result(self, result: Result) -> shapes.Generated | Error:
         tokens, ending = result
         if isinstance(ending, Finish):
-            details = self._details(ending, tokens if self.request.logprobs else [])
+            details = self._details(ending, tokens if self._lists_tokens else [])
             return {"generated_text": self._prefix + ending.text, "details": details}
         return error_body(ending, result.text)
 

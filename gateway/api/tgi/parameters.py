@@ -56,13 +56,14 @@ class Parameters(Controls):
     def to_request(self, model: Model, *, streamed: bool) -> Request:
         if self.typical_p not in (None, 1):
             _warn_of_typical_p()
+        can_score = "logprobs" in model.abilities
         return self.request(
             model,
             self.inputs,
             default_limit=DEFAULT_LIMIT,
             sampled=bool(self.do_sample or self.temperature or self.top_k or self.top_p),
             grammar=self._grammar(),
-            logprobs=self.logprobs or (self.details and not streamed),
+            logprobs=self.logprobs or (self.details and can_score and not streamed),
         )
 
     def _grammar(self) -> Grammar | None:

@@ -32,7 +32,6 @@ IN_OTHER_WORDS = {
     "stop_token_ids": "stop_token_ids or stop_token_sequences",
     "min_new_tokens": "min_new_tokens (min_tokens)",
     "special_tokens": "skip_special_tokens set to false, or tool calls that special tokens mark",
-    "logprobs": "logprobs (or details, which lists them)",
 }
 
 
