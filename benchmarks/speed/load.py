@@ -107,7 +107,7 @@ class Gateway:
 
     async def measure(self, load: Load) -> Figures:
         self.pacer.step_s = 1 / load.rate
-        cpu, start, peak = sum(self.process.cpu_times()[:2]), time.perf_counter(), 0.0
+        cpu, start, peak = sum(self.process.cpu_times()[:2]), time.perf_counter(), self.megabytes()
         streams = asyncio.gather(*(self.stream(load, number) for number in range(load.streams)))
         while not (await asyncio.wait([streams], timeout=0.25))[0]:
             peak = max(peak, self.megabytes())

@@ -32,8 +32,8 @@ ROWS = [
     ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
     ("`/generate`", "cpu_us_per_token", "generate", "ours", "within 15%"),
     ("chat", "cpu_us_per_token", "chat", "ours", "within 15%"),
-    ("streams of 8,000 tokens", "cpu_us_per_token", "8000 tokens", "256 tokens", "within 10%"),
-    ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "within 20%"),
+    ("streams of 8,000 tokens", "cpu_us_per_token", "8000 tokens", "256 tokens", "at most 1.1"),
+    ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "at most 1.2"),
     ("twice the saturating load", "tokens_per_s", "overloaded", "saturated", "at least 1"),
     ("", "peak_mb", "overloaded", "saturated", "bounded"),
     ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 4"),
@@ -64,7 +64,8 @@ async def one_run(executable: str, model_dir: str) -> dict[str, dict[str, float]
         for name, load in LOADS.items():
             run[name] = asdict(await ours.measure(load))
         run["ours"] |= {"ready_s": ours.ready_s, "idle_mb": ours.idle_mb}
-        saturating = round(1e6 / run["ours"]["cpu_us_per_token"] / 50)
+        # A token costs less on a full core, so a margin is needed to be sure of filling it.
+        saturating = round(1.4e6 / run["ours"]["cpu_us_per_token"] / 50)
         run["saturated"] = asdict(await ours.measure(Load(streams=saturating)))
         run["overloaded"] = asdict(await ours.measure(Load(streams=2 * saturating)))
     async with running(executable, model_dir) as fresh:
@@ -104,11 +105,10 @@ def main() -> None:
 
     print("| work | figure | ours | against | ratio | bound |\n|---|---|---|---|---|---|")
     for work, figure, ours, other, bound in ROWS:
-        ratio = statistics.median(run[ours][figure] / run[other][figure] for run in runs)
+        ratios = [run[ours][figure] / run[other][figure] for run in runs]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
         against = {"ours": "completions", "smg short": "smg"}.get(other, other)
-        cells = (
-            f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio:.2f}"
-        )
+        cells = f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio}"
         print(f"| {work} | {UNITS[figure]} | {cells} | {bound} |")
     memory = median("many", "kb_per_stream")
     print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")

@@ -16,6 +16,7 @@ from gateway.observability import metrics, record
 log = logging.getLogger(__name__)
 
 # Middleware has business only with a stream's two ends, and each layer would tax every token.
+# One that rewrites bodies, such as gzip, could therefore not be added.
 SERVERS_SEND = "gateway.send"
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 

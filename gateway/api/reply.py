@@ -139,11 +139,7 @@ class Reply(Response):
         if self._client_left:
             raise ClientDisconnect
         for update in updates:
-            if (
-                update.ending
-                and isinstance(update.ending, GatewayError)
-                and self._call.fails_as_one
-            ):
+            if isinstance(update.ending, GatewayError) and self._call.fails_as_one:
                 self._error = update.ending
                 batch.close()
                 return updates[: updates.index(update) + 1]

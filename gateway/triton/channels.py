@@ -16,8 +16,7 @@ OPTIONS = [
     # gRPC's own back-off grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Each of these adds a filter or a timer that every token would pay for.
-    ("grpc.enable_retries", 0),
+    # Every token would pay for it. Retries stay on: they hide a proxy's recycling of a connection.
     ("grpc.enable_channelz", 0),
     # A proxy variable is there for the model hub, not for Triton.
     ("grpc.enable_http_proxy", 0),

@@ -89,7 +89,7 @@ class Engine(Dialect):
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if scored and ids else None
-        return IdChunk(ids, logprobs, final, not self.streams)
+        return IdChunk(ids, logprobs, final, whole=not self.streams)
 
 
 def _last_logprobs(response: Any, count: int) -> Sequence[float]:
