@@ -76,6 +76,15 @@ async def test_the_sync_sdk_and_its_stream_helper(gateway, script):
     assert (await played.received())["request_output_len"] == [8192 - len(played.prompt)]
 
 
+async def test_all_choices_open_in_order_whichever_speaks_first(gateway, script):
+    script("Hi", prompt=await gateway.chat_ids(HELLO), step_s=0.2, afterwards={"step_s": 0})
+    stream = await gateway.sdk.chat.completions.create(
+        model=MODEL, messages=HELLO, n=3, stream=True
+    )
+    choices = [chunk.choices[0] async for chunk in stream]
+    assert [(c.index, c.delta.role) for c in choices[:3]] == [(n, "assistant") for n in range(3)]
+
+
 async def test_the_role_waits_for_the_first_token_so_an_early_error_has_its_status(gateway, script):
     script(
         [], prompt=await gateway.chat_ids(HELLO), then="fail", error="Exceeds maximum queue size"

@@ -4,6 +4,7 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 from gateway.api.encoding import event
@@ -27,6 +28,10 @@ class Choice(ABC):
 
     def __init__(self, model: Model, index: int, request: Request) -> None:
         self.model, self.index, self.request = model, index, request
+
+    def opening(self) -> list[Any]:
+        """The chunks that come before any token's."""
+        return []
 
     @abstractmethod
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[Any]: ...
@@ -62,7 +67,7 @@ class OpenAiCall(Call):
         self.generations = [Generation(model, choice.request) for choice in choices]
         self._choices = choices
         self._finishes: dict[int, Finish] = {}
-        self._n = parameters.n
+        self._n, self._opened = parameters.n, False
         self._envelope: shapes.Envelope[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.objects[self.stream],
@@ -75,7 +80,12 @@ class OpenAiCall(Call):
 
     def events(self, update: Update) -> bytes:
         parts, ending = [], update.ending
-        for chunk in self._choices[update.position].chunks(update.tokens, ending):
+        chunks = self._choices[update.position].chunks(update.tokens, ending)
+        if update.tokens and not self._opened:
+            # All at once, because the SDK's stream helper fails unless choices first come in order.
+            chunks = chain(*(choice.opening() for choice in self._choices), chunks)
+            self._opened = True
+        for chunk in chunks:
             self._envelope["choices"] = [chunk]
             parts.append(event(self._envelope))
         events = b"".join(parts)

@@ -22,13 +22,12 @@ class ChatChoice(Choice):
         self._reader = tool_use.reader() if tool_use else None
         self._parallel = bool(tool_use and tool_use.parallel)
         self._calls = 0
-        self._begun = False
+
+    def opening(self) -> list[shapes.ChatChoice]:
+        return [self._choice(delta={"role": "assistant", "content": ""})]
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
         finish = ending if isinstance(ending, Finish) else None
-        if tokens and not self._begun:
-            self._begun = True
-            yield self._choice(delta={"role": "assistant", "content": ""})
         for token in tokens:
             last = finish if token is tokens[-1] else None
             logprobs = self._logprobs([token], last) if self.request.logprobs else None
