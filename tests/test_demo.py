@@ -15,8 +15,9 @@ from tests.support.gateway import Client, command, events_of, texts
 from tests.support.triton import eventually
 
 
-def shared_memory():
-    return set(Path("/dev/shm").glob("triton-gateway-*"))
+def shared_memory(processes):
+    paths = {region.path for process in processes for region in process.memory_maps()}
+    return [Path(path) for path in paths if path.startswith("/dev/shm/")]
 
 
 def is_gone(process):
@@ -53,19 +54,19 @@ async def test_the_real_model_ends_its_own_turn_beside_one_that_is_cut(demo):
     ],
 )
 async def test_however_the_demo_ends_nothing_is_left(victim, signum, status, last_words):
-    before = shared_memory()
     with command("demo", "--port", 0) as demo:
         async with Client(await demo.url()) as client:
             assert await client.is_healthy()
         parent = psutil.Process(demo.process.pid)
         family = parent.children(recursive=True)
-        assert shared_memory() > before
+        regions = shared_memory(family)
+        assert any(region.exists() for region in regions)
         next((p for p in family if p.name().startswith(victim)), parent).send_signal(signum)
         assert await demo.status() == status
         assert last_words in demo.output().splitlines()[-1]
         assert "Traceback" not in demo.output()
     assert await eventually(lambda: all(map(is_gone, family)))
-    assert shared_memory() == before
+    assert not any(region.exists() for region in regions)
 
 
 async def test_cpu_triton_prints_a_serve_line_that_works():
