@@ -20,6 +20,7 @@ from gateway.api.connection import Connection
 from gateway.generation.model import Model
 from gateway.generation.models import Models
 from gateway.observability.metrics import SHARED_FOLDER
+from gateway.rounds import Rounds
 from gateway.settings import Settings
 from gateway.sockets import address_of
 
@@ -52,10 +53,11 @@ class _Workers(Multiprocess):
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
+    connection = partial(Connection, timeout_s=settings.client_timeout, writes=Rounds())
     return uvicorn.Config(
         make_app,
         factory=True,
-        http=partial(Connection, timeout_s=settings.client_timeout),  # type: ignore[arg-type]
+        http=connection,  # type: ignore[arg-type]
         workers=settings.workers,
         log_config=None,
         access_log=False,

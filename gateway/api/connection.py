@@ -1,4 +1,4 @@
-"""Drops a client that stops sending or reading. ASGI cannot, so this extends uvicorn's protocol."""
+"""What ASGI cannot do: drop a client that stalls, and write to one without a task of its own."""
 
 import asyncio
 import re
@@ -6,13 +6,16 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from gateway.rounds import Rounds
+
+CONNECTION = "gateway.connection"  # Its key in each request's scope.
 H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
 class Connection(HttpToolsProtocol):
-    def __init__(self, *, timeout_s: float, **options: Any) -> None:
+    def __init__(self, *, timeout_s: float, writes: Rounds, **options: Any) -> None:
         super().__init__(**options)
-        self._timeout_s = timeout_s
+        self._timeout_s, self._writes = timeout_s, writes
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -28,6 +31,7 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._expect("request")
         super().on_message_begin()
+        self.scope[CONNECTION] = self  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
         self._met("request")
@@ -45,6 +49,23 @@ class Connection(HttpToolsProtocol):
         self._met("request")
         self._met("reading")
         super().connection_lost(exc)
+
+    def write_chunk(self, data: bytes) -> int:
+        """Adds to a chunked response, and returns how many bytes wait for the client to read.
+
+        It goes past all middleware, so one that rewrites bodies, such as gzip, cannot be added.
+        """
+        if data:
+            self._writes.add(self._write, b"%x\r\n%b\r\n" % (len(data), data))
+        return self.transport.get_write_buffer_size()
+
+    def flush(self) -> None:
+        """Needed between `write_chunk` and ASGI's `send`, which would overtake it."""
+        self._writes.run()
+
+    def _write(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
     def _expect(self, what: str) -> None:
         if what not in self._deadlines:

@@ -4,7 +4,8 @@ from typing import Any
 from starlette.requests import Request
 
 from gateway.api.body import BodyReader
-from gateway.api.reply import Call, Reply
+from gateway.api.call import Call
+from gateway.api.reply import Reply, StreamedReply, WholeReply
 from gateway.generation.admission import Admission
 from gateway.generation.models import Models
 from gateway.observability import record
@@ -22,4 +23,4 @@ class Door:
         record.route.set(request.scope["route"].path_format)
         self.admission.check(1)  # A full gateway should not first tokenize what it will refuse.
         call = await self.bodies.read(request, lambda body: read(self.models, body))
-        return Reply(call, self.admission)
+        return (StreamedReply if call.stream else WholeReply)(call, self.admission)

@@ -1,4 +1,4 @@
-"""Pure ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects and taxes every token."""
+"""Pure ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects."""
 
 import logging
 import re
@@ -15,9 +15,6 @@ from gateway.observability import metrics, record
 
 log = logging.getLogger(__name__)
 
-# Middleware has business only with a stream's two ends, and each layer would tax every token.
-# One that rewrites bodies, such as gzip, could therefore not be added.
-SERVERS_SEND = "gateway.send"
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
@@ -33,7 +30,7 @@ class Frame:
             return
         given = Headers(scope=scope).get("x-request-id", "")
         request_id = given if PLAIN_TOKEN.fullmatch(given) else secrets.token_hex(12)
-        started, scope[SERVERS_SEND] = False, send
+        started = False
 
         async def send_with_id(message: Message) -> None:
             nonlocal started

@@ -1,152 +1,169 @@
-"""Replies that run a batch for as long as the client stays, in any wire format."""
+"""Replies that run a batch for as long as the client stays, in any wire format.
+
+Tokens are pushed here by plain calls. The request's task sleeps between the reply's two ends, so a
+token wakes neither it nor the framework's coroutines around it.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.call import Call, Result
+from gateway.api.connection import CONNECTION, Connection
 from gateway.api.encoding import json_response
 from gateway.api.errors import error_response
-from gateway.api.middleware import SERVERS_SEND
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, Overloaded
 from gateway.generation.admission import Admission
-from gateway.generation.batch import Batch, Update
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.batch import Batch
+from gateway.generation.generation import Ending
 from gateway.generation.watchdog import Watchdog
 from gateway.stream import Token
 
+# What may wait for a client, beyond what its socket holds.
+BACKLOG_BYTES_PER_STREAM = 2**20
 COMMENT_AFTER_S = 15
 COMMENT = b": waiting\n\n"
 EVENT_STREAM = [
     (b"content-type", b"text/event-stream"),
+    (b"transfer-encoding", b"chunked"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 ]
 
 
-class Result(NamedTuple):
-    tokens: list[Token]
-    ending: Ending
-
-    @property
-    def text(self) -> str:
-        return "".join(token.text for token in self.tokens)
-
-
-class Call(ABC):
-    """One HTTP call's generations, and how its wire format shows them."""
-
-    generations: Sequence[Generation]
-    stream: bool
-    fails_as_one = True  # One generation's error ends the others, and is the call's error.
-
-    def blame(self, position: int) -> AbstractContextManager[None]:
-        """Makes a refusal that is raised inside it say which generation it is about."""
-        return nullcontext()
-
-    @abstractmethod
-    def events(self, update: Update) -> bytes: ...
-
-    @abstractmethod
-    def body(self, results: list[Result]) -> Any:
-        """The unstreamed reply. It has no errors to show, if the call fails as one."""
-
-
-class Reply(Response):
+class Reply(Response, ABC):
     def __init__(self, call: Call, admission: Admission) -> None:
         super().__init__()
         self._call, self._admission = call, admission
-        self._client_left = False
-        self._batch: Batch | None = None
-        self._error: GatewayError | None = None
+        self._unended = len(call.generations)
+        self._error: GatewayError | None = None  # The one that ended a call that fails as one.
+        # Its result is what the request's task must raise, if anything.
+        self._over: asyncio.Future[Exception | None] = asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watching = asyncio.create_task(self._notice_leaving(receive))
         try:
-            batch = self._batch = await self._start()
-            run = (
-                self._stream(batch, scope, send)
-                if self._call.stream
-                else self._collect(batch, scope)
-            )
-            # In a task of its own, a token wakes one coroutine and not the framework's twenty.
-            if response := await asyncio.create_task(run):
-                await response(scope, receive, send)
+            await self._check_grammars()
+            await self._respond(scope, receive, send)
         finally:
             watching.cancel()
-            self._close()
 
-    async def _start(self) -> Batch:
+    @abstractmethod
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
+
+    @abstractmethod
+    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
+
+    async def _check_grammars(self) -> None:
         generations = self._call.generations
         for position, generation in enumerate(generations):
             self._admission.check(len(generations))
             with self._call.blame(position):
                 await generation.check_grammar()
-            if self._client_left:
+            if self._over.done():
                 raise ClientDisconnect
-        return self._admission.start(generations)
 
-    def _close(self) -> None:
-        if self._batch:
-            self._batch.close()
+    def _running(self) -> closing[Batch]:
+        return closing(self._admission.start(self._call.generations, self._on_update))
 
-    async def _collect(self, batch: Batch, scope: Scope) -> Response:
-        tokens: list[list[Token]] = [[] for _ in self._call.generations]
-        results: dict[int, Result] = {}
-        while len(results) < len(tokens):
-            await batch.news()
-            for update in self._take(batch):
-                tokens[update.position] += update.tokens
-                if update.ending is not None:
-                    results[update.position] = Result(tokens[update.position], update.ending)
-            if self._error:
-                return error_response(scope["path"], self._error, results[update.position].text)
-        return json_response(self._call.body([results[position] for position in sorted(results)]))
+    async def _until_over(self) -> None:
+        if fault := await self._over:
+            raise fault
 
-    async def _stream(self, batch: Batch, scope: Scope, send: Send) -> Response | None:
-        """Sends the stream, or returns the error to send in its place."""
-        silence = Watchdog(COMMENT_AFTER_S, batch.wake)
+    def _on_update(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
+        if self._over.done():
+            return
         try:
-            # The headers wait, so that an early error comes with its own status.
-            await batch.news()
-            updates = self._take(batch)
-            if self._error and not any(update.tokens for update in updates):
-                return error_response(scope["path"], self._error)
-            await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-            send_past_middleware: Send = scope[SERVERS_SEND]
-            while not batch.over:
-                # A token that is held back may have no event, and then the client hears nothing.
-                if body := b"".join(map(self._call.events, updates)) if updates else COMMENT:
-                    await send_past_middleware(
-                        {"type": "http.response.body", "body": body, "more_body": True}
-                    )
-                    silence.reset()
-                await batch.news()
-                updates = self._take(batch)
-            body = b"".join(map(self._call.events, updates))
-            await send({"type": "http.response.body", "body": body})
-            return None
-        finally:
-            silence.cancel()
+            self._take(position, tokens, ending)
+        except Exception as fault:  # It is this request's, and not Triton's.
+            self._end(fault)
+        if ending is not None:
+            self._unended -= 1
+            if isinstance(ending, GatewayError) and self._call.fails_as_one:
+                self._error = ending
+            if self._error or not self._unended:
+                self._end()
 
-    def _take(self, batch: Batch) -> list[Update]:
-        updates = batch.take()
-        if self._client_left:
-            raise ClientDisconnect
-        for update in updates:
-            if isinstance(update.ending, GatewayError) and self._call.fails_as_one:
-                self._error = update.ending
-                batch.close()
-                return updates[: updates.index(update) + 1]
-        return updates
+    def _end(self, fault: Exception | None = None) -> None:
+        if not self._over.done():
+            self._over.set_result(fault)
 
     async def _notice_leaving(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._client_left = True
-        self._close()
+        self._end(ClientDisconnect())
+
+
+class WholeReply(Reply):
+    def __init__(self, call: Call, admission: Admission) -> None:
+        super().__init__(call, admission)
+        self._tokens: list[list[Token]] = [[] for _ in call.generations]
+        self._results: dict[int, Result] = {}
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._running():
+            await self._until_over()
+        results = self._results
+        if self._error:
+            *_, failed = results.values()
+            response = error_response(scope["path"], self._error, failed.text)
+        else:
+            response = json_response(self._call.body([results[n] for n in sorted(results)]))
+        await response(scope, receive, send)
+
+    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
+        self._tokens[position] += tokens
+        if ending is not None:
+            self._results[position] = Result(self._tokens[position], ending)
+
+
+class StreamedReply(Reply):
+    def __init__(self, call: Call, admission: Admission) -> None:
+        super().__init__(call, admission)
+        self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(call.generations)
+        self._has_tokens = False
+        self._held = bytearray()  # Events that came before the headers left.
+        self._write: Callable[[bytes], int] = self._hold
+        self._begun: asyncio.Future[Any] = asyncio.Future()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection: Connection = scope[CONNECTION]
+        self._silence = Watchdog(COMMENT_AFTER_S, lambda: self._write(COMMENT))
+        try:
+            with self._running():
+                # The headers wait, so that an early error comes with its own status.
+                await asyncio.wait([self._begun, self._over], return_when=asyncio.FIRST_COMPLETED)
+                if self._error and not self._has_tokens:
+                    await error_response(scope["path"], self._error)(scope, receive, send)
+                    return
+                await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+                self._write = connection.write_chunk
+                self._write(bytes(self._held))
+                await self._until_over()
+        finally:
+            self._silence.cancel()
+        connection.flush()
+        await send({"type": "http.response.body"})
+
+    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
+        if tokens:
+            self._has_tokens = True
+        events = self._call.events(position, tokens, ending)
+        if self._write(events) > self._backlog_limit and ending is None:
+            self._call.generations[position].fail(
+                Overloaded("The client reads too slowly. Read, or ask for less.")
+            )
+        if events:  # A token that is held back may have none, and then the client hears nothing.
+            self._silence.reset()
+
+    def _hold(self, events: bytes) -> int:
+        if not self._begun.done():
+            self._begun.set_result(None)
+        self._held += events
+        return len(self._held)

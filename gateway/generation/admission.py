@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from gateway.errors import BackendUnavailable, InvalidRequest, Overloaded
-from gateway.generation.batch import Batch
+from gateway.generation.batch import Batch, OnUpdate
 from gateway.generation.generation import Generation
 
 SHUTTING_DOWN = "The gateway is shutting down. Try again."
@@ -26,10 +26,10 @@ class Admission:
         if len(self.running) + count > self._max_streams:
             raise Overloaded("The gateway is running all the streams it may. Try again shortly.")
 
-    def start(self, generations: Sequence[Generation]) -> Batch:
+    def start(self, generations: Sequence[Generation], on_update: OnUpdate) -> Batch:
         """All of them, or none."""
         self.check(len(generations))
-        return Batch(generations, self.running)
+        return Batch(generations, self.running, on_update)
 
     def drain(self) -> None:
         self._draining = True

@@ -6,7 +6,7 @@ from time import monotonic
 class Watchdog:
     """Calls back after each stretch of silence. A `reset` touches no timer, so tokens are cheap."""
 
-    def __init__(self, seconds: float, on_silence: Callable[[], None]) -> None:
+    def __init__(self, seconds: float, on_silence: Callable[[], object]) -> None:
         self._seconds, self._on_silence = seconds, on_silence
         self._last = monotonic()
         self._timer = asyncio.get_running_loop().call_later(seconds, self._check)

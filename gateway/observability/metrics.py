@@ -1,6 +1,10 @@
 """Prometheus metrics. No label takes a client's text."""
 
+import collections
 import os
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import prometheus_client as prometheus
@@ -15,12 +19,21 @@ SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10,
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
+class BulkHistogram(Histogram):
+    def observe_all(self, amounts: Sequence[float]) -> None:
+        """As `observe` for each, which takes two locks and with several workers writes a file."""
+        self._sum.inc(sum(amounts))
+        buckets = map(partial(bisect_left, self._upper_bounds), amounts)
+        for bucket, count in collections.Counter(buckets).items():
+            self._buckets[bucket].inc(count)
+
+
 def _counter(name: str, about: str, *labels: str) -> Counter:
     return Counter(f"gateway_{name}", about, labels or ["model"], registry=REGISTRY)
 
 
-def _histogram(name: str, about: str) -> Histogram:
-    return Histogram(f"gateway_{name}", about, ["model"], buckets=SECONDS, registry=REGISTRY)
+def _histogram(name: str, about: str) -> BulkHistogram:
+    return BulkHistogram(f"gateway_{name}", about, ["model"], buckets=SECONDS, registry=REGISTRY)
 
 
 REQUESTS = _counter("requests", "Generations, and refused calls.", "route", "ending")

@@ -17,7 +17,7 @@ log = logging.getLogger("gateway.requests")
 
 route: ContextVar[str] = ContextVar("route", default="")  # Its pattern, so none of a client's text.
 CANCELLED = "cancelled"
-COUNT_EVERY = 16  # Tokens. A counter takes a lock, and with several workers writes to a file.
+COUNT_EVERY = 32  # Responses. A metric takes a lock, and with several workers writes to a file.
 
 
 def record_refusal(route_pattern: str, error: GatewayError) -> None:
@@ -34,6 +34,7 @@ class Record:
         self._start = self._last = monotonic()
         self._first_token_s: float | None = None
         self._tokens = self._tokens_counted = 0
+        self._gaps_s: list[float] = []  # Between the responses that are not yet counted.
         self.replicas: list[str] = []
         self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT)
         series.in_flight.inc()
@@ -46,10 +47,10 @@ class Record:
             self._first_token_s = now - self._start
             series.first_token.observe(self._first_token_s)
         else:
-            series.between_tokens.observe(now - self._last)
+            self._gaps_s.append(now - self._last)
         self._last = now
         self._tokens = generated
-        if generated - self._tokens_counted >= COUNT_EVERY:
+        if len(self._gaps_s) == COUNT_EVERY:
             self._count_tokens()
         for token in tokens:
             if not (token.text or token.special or token.reasoning):
@@ -91,4 +92,5 @@ class Record:
 
     def _count_tokens(self) -> None:
         self._series.output_tokens.inc(max(self._tokens - self._tokens_counted, 0))
-        self._tokens_counted = self._tokens
+        self._series.between_tokens.observe_all(self._gaps_s)
+        self._tokens_counted, self._gaps_s = self._tokens, []

@@ -1,6 +1,7 @@
 """One stream's stops: where they match, on text and on ids, and which the backend may be told."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from gateway.request import Ids, Rules
@@ -29,12 +30,13 @@ class Stops:
         self._named.update((ids, ids) for ids in id_stops)
         spellings = []
         self.encodings: dict[str, Ids] = {}
-        for data, text in strings.items():
-            ids = self.encodings[text] = tuple(tokenizer.encode(text))
+        for text in strings.values():
+            ids, spells_it = _encoded(tokenizer, text)
+            self.encodings[text] = ids
             if not tokenizer.special_ids.isdisjoint(ids):
                 id_stops.append(ids)  # Special tokens may add no text to match on.
                 self._named[ids] = text
-            elif b"".join(map(tokenizer.piece, ids)).endswith(data):
+            elif spells_it:
                 spellings.append(ids)
         # Wherever one of these sequences occurs in the generated ids, a stop matches.
         self.sequences = id_stops + spellings
@@ -67,8 +69,17 @@ class Stops:
         return min(matches, key=lambda match: (match.end, match.start))
 
 
+@lru_cache(maxsize=512)  # A client sends the same stops with every request.
+def _encoded(tokenizer: Tokenizer, text: str) -> tuple[Ids, bool]:
+    """A string's ids, and whether their bytes end in it."""
+    ids = tuple(tokenizer.encode(text))
+    return ids, b"".join(map(tokenizer.piece, ids)).endswith(text.encode())
+
+
 def could_start_in(prompt_ids: Sequence[int], sequence: Ids) -> bool:
     """Whether a backend, which matches over prompt and output alike, could find it astride them."""
+    if not prompt_ids or prompt_ids[-1] not in sequence:
+        return False
     tail = tuple(prompt_ids[-len(sequence) :])
     return any(
         sequence[n - 1] == tail[-1] and sequence[:n] == tail[-n:]

@@ -10,12 +10,14 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.errors import SetupError
+from gateway.rounds import Rounds
 from gateway.triton.dialects.base import Dialect, Exchange
 from gateway.triton.dialects.engine import Engine
 from gateway.triton.rpc import Listener, Metadata, Rpc
 
 log = logging.getLogger(__name__)
 
+INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE_EVERY_S = 1.0
 PROBE_TIMEOUT_S = 5.0
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
@@ -33,6 +35,11 @@ class Replica:
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        # With no deserializer, unlike the stub's, it yields each response as bytes.
+        self._infer: Any = channel.stream_stream(
+            INFER, service_pb2.ModelInferRequest.SerializeToString
+        )
+        self._responses = Rounds()
         self._dialect_for = dialect_for
         self.dialect: Dialect | None = None  # None while the model cannot be served.
         self.trouble = ""  # Why not, in words that a client may see.
@@ -46,7 +53,7 @@ class Replica:
         return len(self._rpcs)
 
     def start(self, exchange: Exchange, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._stub, exchange, listener, metadata)
+        rpc = Rpc(self._infer, self._responses, exchange, listener, metadata)
         self._rpcs.add(rpc.task)
         rpc.task.add_done_callback(self._rpcs.discard)
         return rpc

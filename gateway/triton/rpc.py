@@ -8,15 +8,17 @@ cancels that task, and a generation is ended early by a `stop` request.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
+from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
 
 import grpc
 
 from gateway.errors import GatewayError
+from gateway.rounds import Rounds
 from gateway.triton import failures
 from gateway.triton.dialects.base import Chunk, Exchange
-from gateway.triton.tensors import MalformedResponse
+from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +38,15 @@ class Listener(Protocol):
 
 class Rpc:
     def __init__(
-        self, stub: Any, exchange: Exchange, listener: Listener, metadata: Metadata
+        self, infer: Any, rounds: Rounds, exchange: Exchange, listener: Listener, metadata: Metadata
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
-        self._exchange = exchange
+        self._exchange, self._rounds = exchange, rounds
         self._listener: Listener | None = listener
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._response: Response | None = None
         self._last_resort: asyncio.TimerHandle | None = None
-        self._call = stub.ModelStreamInfer(self._requests(), metadata=metadata)
+        self._call = infer(self._requests(), metadata=metadata)
         self.task = asyncio.create_task(self._read_to_end())
 
     def stop(self) -> None:
@@ -71,29 +74,32 @@ class Rpc:
 
     async def _read_to_end(self) -> None:
         details: str | None = "the RPC ended with no final response"
+        as_this_request = copy_context().run  # For its id in the log.
         try:
             async for message in self._call:
-                if self._listener:
-                    self._receive(self._listener, message)
-                else:
-                    self.unwanted_responses += 1
+                self._rounds.add(as_this_request, self._receive, message)
         except grpc.aio.AioRpcError as error:
             details = error.details()
         except asyncio.CancelledError:  # How gRPC says that the call itself was cancelled.
             details, self.was_cancelled = "the RPC was cancelled", True
+        self._rounds.run()  # Its last responses may still be waiting.
         if self._listener:
             self._fail(self._listener, failures.lost(details))
         if self._last_resort:
             self._last_resort.cancel()
 
-    def _receive(self, listener: Listener, message: Any) -> None:
-        if message.error_message:
-            self._fail(listener, failures.reported(message.error_message))
+    def _receive(self, message: bytes) -> None:
+        if (listener := self._listener) is None:
+            self.unwanted_responses += 1
             return
-        response = message.infer_response
         try:
-            final = response.parameters["triton_final_response"].bool_param
-            chunk = self._exchange.read(response, final)
+            response = self._response
+            if not (response and response.refill(message)):
+                response = self._response = Response(message)
+            if response.error:
+                self._fail(listener, failures.reported(response.error))
+                return
+            chunk = self._exchange.read(response)
             if chunk.final:
                 self._leave()
             listener.on_chunk(chunk)

@@ -1,4 +1,4 @@
-"""Tensors to and from their raw bytes, as a model's config declares them."""
+"""Requests, with their tensors, as a model's config declares them."""
 
 import struct
 from collections.abc import Sequence
@@ -19,17 +19,13 @@ FORMATS = {
 }
 
 
-class MalformedResponse(Exception):
-    """The backend sent something that its dialect never does."""
-
-
 class Signature:
     """A model's tensors. Triton refuses any input that is not just as declared."""
 
     def __init__(self, config: Any) -> None:
         self.model: str = config.name
         self.decoupled: bool = config.model_transaction_policy.decoupled
-        self.inputs = {tensor.name: tensor for tensor in config.input}
+        self.inputs = {tensor.name: _datatype(tensor) for tensor in config.input}
         self.outputs = {tensor.name for tensor in config.output}
         self.parameters = {key: value.string_value for key, value in config.parameters.items()}
         self._batch_shape = [1] if config.max_batch_size else []
@@ -68,8 +64,7 @@ class Signature:
         if isinstance(values[0], list):
             shape.append(len(values[0]))
             values = [number for row in values for number in row]
-        datatype = model_config_pb2.DataType.Name(self.inputs[name].data_type).removeprefix("TYPE_")
-        datatype = datatype.replace("STRING", "BYTES")
+        datatype = self.inputs[name]
         try:
             raw = _packed(values, datatype)
         except (AttributeError, KeyError, OverflowError, struct.error) as error:
@@ -80,44 +75,15 @@ class Signature:
         message.raw_input_contents.append(raw)
 
 
+def _datatype(tensor: Any) -> str:
+    """As a request spells it."""
+    in_config: str = model_config_pb2.DataType.Name(tensor.data_type)
+    return in_config.removeprefix("TYPE_").replace("STRING", "BYTES")
+
+
 def _packed(values: Sequence[Any], datatype: str) -> bytes:
     if datatype == "BYTES":
         return b"".join(
             struct.pack("<I", len(data)) + data for data in (v.encode() for v in values)
         )
     return struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)
-
-
-def read_output(response: Any, name: str, datatype: str) -> "memoryview[Any] | None":
-    """An INT32 or FP32 output's values, flat and not copied; `None` if the response lacks it."""
-    if (raw := _raw_output(response, name, (datatype,))) is None:
-        return None
-    if len(raw) % 4:
-        raise MalformedResponse(f"{name} has partial values")
-    return memoryview(raw).cast("i") if datatype == "INT32" else memoryview(raw).cast("f")
-
-
-def read_text(response: Any, name: str) -> bytes | None:
-    """An output's first string."""
-    raw = _raw_output(response, name, ("BYTES",))
-    return raw and raw[4 : 4 + int.from_bytes(raw[:4], "little")]
-
-
-def read_count(response: Any, name: str) -> int | None:
-    raw = _raw_output(response, name, ("INT32", "UINT32"))
-    return max(int.from_bytes(raw[:4], "little", signed=True), 0) if raw else None
-
-
-def _raw_output(response: Any, name: str, datatypes: tuple[str, ...]) -> bytes | None:
-    outputs = response.outputs
-    for position in range(len(outputs)):  # Protobuf's containers are slow to iterate over.
-        output = outputs[position]
-        if output.name == name:
-            if output.datatype not in datatypes:
-                raise MalformedResponse(f"{name} is {output.datatype}, not {datatypes[0]}")
-            try:
-                raw: bytes = response.raw_output_contents[position]
-            except IndexError:
-                raise MalformedResponse(f"{name} has no values") from None
-            return raw
-    return None

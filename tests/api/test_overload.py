@@ -76,12 +76,12 @@ async def test_a_client_that_never_finishes_its_request_is_dropped(triton, scrip
 
 
 @pytest.mark.parametrize(
-    ("seconds", "backlog"), [(0.3, 10**6), (600, 20)], ids=["in time", "in memory"]
+    ("seconds", "backlog"), [(0.3, 10**9), (600, 10**6)], ids=["in time", "in memory"]
 )
 async def test_a_client_that_stops_reading_is_bounded(
     triton, script, monkeypatch, seconds, backlog
 ):
-    monkeypatch.setattr("gateway.generation.batch.BACKLOG_PER_STREAM", backlog)
+    monkeypatch.setattr("gateway.api.reply.BACKLOG_BYTES_PER_STREAM", backlog)
     played = script(ids(" word") * 200_000, burst=500, step_s=0.005, then="hang")
     async with running_gateway(
         triton.address, client_timeout=seconds, max_total_tokens=10**6, max_streams=1

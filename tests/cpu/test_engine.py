@@ -9,7 +9,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.cpu.launch import MODEL, write_model
 from gateway.cpu.server import running_triton
-from gateway.triton.tensors import Signature, read_output
+from gateway.triton.responses import Response
+from gateway.triton.tensors import Signature
 from tests.support.triton import eventually
 
 PROMPT = [15, 26, 37]
@@ -32,7 +33,7 @@ class Engine:
 
 def read(message):
     def values(name, datatype):
-        output = read_output(message.infer_response, name, datatype)
+        output = Response(message.SerializeToString()).numbers(name, datatype)
         return None if output is None else list(output)
 
     return SimpleNamespace(

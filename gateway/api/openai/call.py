@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
+from gateway.api.call import Call, Result
 from gateway.api.encoding import event
 from gateway.api.errors import openai_error_body
 from gateway.api.openai import shapes
 from gateway.api.openai.parameters import Parameters
-from gateway.api.reply import Call, Result
 from gateway.errors import GatewayError
-from gateway.generation.batch import Update
 from gateway.generation.generation import Ending, Generation
 from gateway.generation.model import Model
 from gateway.request import Request
@@ -78,13 +77,13 @@ class OpenAiCall(Call):
         if self.stream and parameters.stream_options.include_usage:
             self._envelope["usage"] = None
 
-    def events(self, update: Update) -> bytes:
-        parts, ending = [], update.ending
-        chunks = self._choices[update.position].chunks(update.tokens, ending)
-        if update.tokens and not self._opened:
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+        chunks = self._choices[position].chunks(tokens, ending)
+        if tokens and not self._opened:
             # All at once, because the SDK's stream helper fails unless choices first come in order.
             chunks = chain(*(choice.opening() for choice in self._choices), chunks)
             self._opened = True
+        parts = []
         for chunk in chunks:
             self._envelope["choices"] = [chunk]
             parts.append(event(self._envelope))
@@ -93,7 +92,7 @@ class OpenAiCall(Call):
             return events
         if isinstance(ending, GatewayError):
             return events + event(openai_error_body(ending))
-        self._finishes[update.position] = ending
+        self._finishes[position] = ending
         if len(self._finishes) < len(self._choices):
             return events
         usage = self._envelope | {"choices": [], "usage": self._usage()}

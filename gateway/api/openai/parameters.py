@@ -40,7 +40,7 @@ UNSUPPORTED: dict[str, list[Any]] = {
 LEAST_TOP_P = 1e-9
 
 
-class StreamOptions(BaseModel):
+class StreamOptions(BaseModel, frozen=True):  # Or the default is deep-copied for each request.
     include_usage: bool | None = None
 
 

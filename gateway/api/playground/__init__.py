@@ -9,8 +9,9 @@ from fastapi.responses import FileResponse
 from gateway.api.door import Door
 from gateway.api.encoding import event
 from gateway.api.tgi.call import GenerateCall
-from gateway.generation.batch import Update
+from gateway.generation.generation import Ending
 from gateway.generation.models import Models
+from gateway.stream import Token
 
 FILES = {"/": "index.html", "/playground/style.css": "style.css", "/playground/app.js": "app.js"}
 HEADERS = {
@@ -26,10 +27,10 @@ class CallWithPieces(GenerateCall):
     def __init__(self, models: Models, body: dict[str, Any]) -> None:
         super().__init__(models, body, always_stream=True)
 
-    def events(self, update: Update) -> bytes:
-        member = self.members[update.position]
-        contents: list[Any] = member.contents(update)
-        for content, token in zip(contents, update.tokens, strict=False):
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+        member = self.members[position]
+        contents: list[Any] = member.contents(tokens, ending)
+        for content, token in zip(contents, tokens, strict=False):
             content["piece"] = list(member.model.tokenizer.piece(token.id))
         return b"".join(map(event, contents))
 

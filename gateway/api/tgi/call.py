@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from gateway.api.call import Call, Result
 from gateway.api.encoding import event
 from gateway.api.errors import Error, error_body
-from gateway.api.reply import Call, Result
 from gateway.api.tgi import shapes
 from gateway.api.tgi.parameters import Parameters, read_parameters
 from gateway.api.validation import MAX_GENERATIONS
 from gateway.errors import GatewayError, InvalidRequest, UnknownModel
-from gateway.generation.batch import Update
-from gateway.generation.generation import Generation
+from gateway.generation.generation import Ending, Generation
 from gateway.generation.models import Models
 from gateway.stream import Finish, Token
 
@@ -30,16 +29,16 @@ class Member:
         self._lists_tokens = parameters.details or parameters.logprobs
         self._sent = 0
 
-    def contents(self, update: Update) -> list[shapes.Event | Error]:
+    def contents(self, tokens: list[Token], ending: Ending | None) -> list[shapes.Event | Error]:
         events: list[shapes.Event] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
-            for index, token in enumerate(update.tokens, self._sent + 1)
+            for index, token in enumerate(tokens, self._sent + 1)
         ]
         self._sent += len(events)
-        errors = [error_body(update.ending)] if isinstance(update.ending, GatewayError) else []
-        if isinstance(update.ending, Finish):
-            events[-1]["generated_text"] = self._prefix + update.ending.text
-            events[-1]["details"] = self._details(update.ending, [])
+        errors = [error_body(ending)] if isinstance(ending, GatewayError) else []
+        if isinstance(ending, Finish):
+            events[-1]["generated_text"] = self._prefix + ending.text
+            events[-1]["details"] = self._details(ending, [])
         contents: list[shapes.Event | Error] = [*events, *errors]
         if self._position is not None:
             for content in contents:
@@ -116,8 +115,8 @@ class GenerateCall(Call):
                 str(error) if self.fails_as_one else f"requests[{position}]: {error}"
             ) from error
 
-    def events(self, update: Update) -> bytes:
-        return b"".join(map(event, self.members[update.position].contents(update)))
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+        return b"".join(map(event, self.members[position].contents(tokens, ending)))
 
     def body(self, results: list[Result]) -> Any:
         bodies = [m.result(result) for m, result in zip(self.members, results, strict=True)]

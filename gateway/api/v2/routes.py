@@ -5,18 +5,17 @@ from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict
 
 from gateway.api import openapi
+from gateway.api.call import Call, Result
 from gateway.api.door import Door
 from gateway.api.encoding import event
 from gateway.api.errors import Error, error_body
-from gateway.api.reply import Call, Result
 from gateway.api.v2.parameters import body_schema, read_parameters
 from gateway.errors import GatewayError, UnknownModel
-from gateway.generation.batch import Update
-from gateway.generation.generation import Generation
+from gateway.generation.generation import Ending, Generation
 from gateway.generation.model import Model
 from gateway.generation.models import Models
 from gateway.request import FinishReason
-from gateway.stream import Finish
+from gateway.stream import Finish, Token
 
 USUAL_NAMES = {"ensemble", "tensorrt_llm_bls", "vllm_model"}
 
@@ -41,8 +40,7 @@ class TritonCall(Call):
         self._name, self._version = name, version
         self._echo = "" if parameters.exclude_input_in_output else parameters.text_input
 
-    def events(self, update: Update) -> bytes:
-        tokens, ending = update.tokens, update.ending
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
         finish = ending if isinstance(ending, Finish) else None
         events = [
             event(self._output(token.text, finish if count == len(tokens) else None))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from gateway.errors import InvalidRequest
 from gateway.request import FinishReason, Ids, Request
 from gateway.tokenizer import Tokenizer
+from gateway.triton.responses import Response
 from gateway.triton.tensors import Signature
 
 # Each ability, and whether a request needs it.
@@ -74,7 +75,7 @@ class Exchange:
 
     request: Any
     stop_request: Any | None  # All but its id. None if the model takes none.
-    read: Callable[[Any, bool], Chunk]  # From a response, and whether it is the final one.
+    read: Callable[[Response], Chunk]
 
 
 class Dialect(ABC):
@@ -108,7 +109,12 @@ class Dialect(ABC):
         exchange = self._exchange(job)
         if self.streams:
             return exchange
-        return replace(exchange, read=lambda only_response, _: exchange.read(only_response, True))
+
+        def read_the_only(response: Response) -> Chunk:
+            response.final = True
+            return exchange.read(response)
+
+        return replace(exchange, read=read_the_only)
 
     @abstractmethod
     def _exchange(self, job: Job) -> Exchange: ...

@@ -1,16 +1,16 @@
 """TensorRT-LLM's engine model: token ids in, token ids out."""
 
 from collections.abc import Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
 from gateway.errors import SetupError
-from gateway.request import Ids
+from gateway.request import Ids, Request
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import Dialect, Exchange, IdChunk, Job
-from gateway.triton.tensors import MalformedResponse, Signature, read_output
+from gateway.triton.responses import MalformedResponse, Response
+from gateway.triton.tensors import Signature
 
 OUTPUTS = ["output_ids", "sequence_length"]  # The C++ backend fails a request that omits either.
 PADDING = -1
@@ -61,7 +61,7 @@ class Engine(Dialect):
         return Exchange(
             signature.request(job.id, inputs, outputs),
             self._stop_request,
-            partial(self._read, len(request.prompt_ids), request.logprobs),
+            lambda response: self._read(response, request),
         )
 
     def _basics(self, prompt_ids: Ids, limit: int) -> dict[str, Any]:
@@ -73,28 +73,28 @@ class Engine(Dialect):
             {"streaming": False, "exclude_input_in_output": True}
         )
 
-    def _read(self, prompt_length: int, scored: bool, response: Any, final: bool) -> IdChunk:
-        output = read_output(response, "output_ids", "INT32")
+    def _read(self, response: Response, request: Request) -> IdChunk:
+        output = response.numbers("output_ids", "INT32")
         if output is None:
             if response.outputs:
                 raise MalformedResponse("output_ids is missing")
-            return IdChunk((), final=final)
+            return IdChunk((), final=response.final)
         # A stream goes by the shape, because v0.9's sequence_length is not this response's.
         ids = output.tolist()
         if not self.streams:
-            [length, *_] = read_output(response, "sequence_length", "INT32") or [len(ids)]
-            ids = ids[prompt_length if self._echoes else 0 : length]
+            [length, *_] = response.numbers("sequence_length", "INT32") or [len(ids)]
+            ids = ids[len(request.prompt_ids) if self._echoes else 0 : length]
         while ids and ids[-1] == PADDING:
             ids.pop()
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds {min(ids)}")
-        logprobs = _last_logprobs(response, len(ids)) if scored and ids else None
-        return IdChunk(ids, logprobs, final, whole=not self.streams)
+        logprobs = _last_logprobs(response, len(ids)) if request.logprobs and ids else None
+        return IdChunk(ids, logprobs, response.final, not self.streams)
 
 
-def _last_logprobs(response: Any, count: int) -> Sequence[float]:
+def _last_logprobs(response: Response, count: int) -> Sequence[float]:
     """Every response repeats the values of all the ids so far."""
-    so_far = read_output(response, "output_log_probs", "FP32") or ()
+    so_far = response.numbers("output_log_probs", "FP32") or ()
     if len(so_far) < count:
         raise MalformedResponse(f"output_log_probs has {len(so_far)} values for {count} ids")
     return list(so_far[-count:])

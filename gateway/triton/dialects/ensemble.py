@@ -1,10 +1,11 @@
 """`ensemble` and `tensorrt_llm_bls`, which wrap the engine in a tokenizer and a detokenizer."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import Dialect, Exchange, Job, TextChunk
 from gateway.triton.dialects.text import TextReader, reports
+from gateway.triton.responses import Response
 
 
 class Ensemble(Dialect):
@@ -53,8 +54,8 @@ class _Reader(TextReader):
         super().__init__(cumulative=cumulative, echo=echo)
         self._left = limit
 
-    def __call__(self, response: Any, final: bool) -> TextChunk:
-        chunk = super().__call__(response, final)
+    def __call__(self, response: Response) -> TextChunk:
+        chunk = super().__call__(response)
         self._left -= bool(chunk.text)
         if self._left <= 0:
             chunk.reason = "length"

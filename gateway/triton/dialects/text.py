@@ -5,7 +5,8 @@ from typing import Any
 
 from gateway.request import FinishReason
 from gateway.triton.dialects.base import TextChunk
-from gateway.triton.tensors import MalformedResponse, Signature, read_count, read_text
+from gateway.triton.responses import MalformedResponse, Response
+from gateway.triton.tensors import Signature
 
 REPLACEMENT = "\ufffd".encode()
 REASONS: dict[bytes | None, FinishReason | None] = {
@@ -29,17 +30,17 @@ class TextReader:
         self._cumulative, self._echo = cumulative, echo.encode()
         self._so_far = self._passed_on = b""
 
-    def __call__(self, response: Any, final: bool) -> TextChunk:
-        text, reason = read_text(response, "text_output"), read_text(response, "finish_reason")
+    def __call__(self, response: Response) -> TextChunk:
+        text, reason = response.text("text_output"), response.text("finish_reason")
         if text is None and response.outputs:
             raise MalformedResponse("text_output is missing")
         if reason not in REASONS:
             raise MalformedResponse(f"the generation ended as {reason!r:.40}")
         if self._cumulative:
-            text = self._new_part(text, final)
+            text = self._new_part(text, response.final)
         text, self._echo = (text or b"").removeprefix(self._echo), b""
-        counts = read_count(response, "num_output_tokens"), read_count(response, "num_input_tokens")
-        return TextChunk(text, final, REASONS[reason], *counts)
+        counts = response.count("num_output_tokens"), response.count("num_input_tokens")
+        return TextChunk(text, response.final, REASONS[reason], *counts)
 
     def _new_part(self, text: bytes | None, final: bool) -> bytes:
         stable = self._so_far = self._so_far if text is None else text
