@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 # After the grace period, for the last events to reach clients that are still reading.
 LAST_EVENTS_S = 2
+# uvloop accepts one connection a turn on each socket, so tokens can keep new clients waiting.
+# That is welcome only among several workers, where it sends them to the least busy.
+ACCEPTS_A_TURN = 4
 
 
 def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
@@ -36,7 +39,8 @@ def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
     models = Models([Model(model_settings) for model_settings in each_model])
     _announce(settings, models, listener)
     if settings.workers == 1:
-        uvicorn.Server(server_config(settings, partial(_app, settings, models))).run([listener])
+        listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
+        uvicorn.Server(server_config(settings, partial(_app, settings, models))).run(listeners)
         return
     del models
     with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:

@@ -1,12 +1,11 @@
 """A transformers tokenizer, as llguidance needs it."""
 
-import json
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from gateway.tokenizer.encoders import encoder_from, mid_text_spec
+from gateway.tokenizer.encoders import encoder_from, for_mid_text
 from gateway.tokenizer.pieces import piece_table, special_tokens
 
 _built: WeakKeyDictionary[Any, LLTokenizer] = WeakKeyDictionary()
@@ -29,9 +28,7 @@ class _Pieces:
     bos_token_id = None
 
     def __init__(self, tokenizer: Any) -> None:
-        self._encoder = encoder_from(
-            mid_text_spec(json.loads(tokenizer.backend_tokenizer.to_str()))
-        )
+        self._encoder = for_mid_text(encoder_from(tokenizer.backend_tokenizer.to_str()))
         self._encoder.encode_special_tokens = True
         self.eos_token_id: int = tokenizer.eos_token_id
         self.tokens = piece_table(self._encoder)

@@ -7,29 +7,39 @@ from typing import Any
 import tokenizers
 
 from gateway.errors import SetupError
-from gateway.tokenizer.files import first_line, read_json
+from gateway.tokenizer.files import first_line
 
 
-def load_encoders(folder: Path) -> tuple[tokenizers.Tokenizer, tokenizers.Tokenizer]:
-    """One encoder for the start of a text, and one for its middle, which adds no dummy space."""
+def load_encoder(folder: Path) -> tokenizers.Tokenizer:
     file = folder / "tokenizer.json"
-    spec = read_json(file) if file.exists() else _converted(folder)
+    if not file.exists():
+        return encoder_from(_converted(folder))
     try:
-        start = encoder_from(spec)
+        return encoder_from(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise SetupError(f"{file} is not a tokenizer: {first_line(error)}.") from error
-    mid_text = mid_text_spec(spec)
-    return start, start if mid_text == spec else encoder_from(mid_text)
 
 
-def encoder_from(spec: dict[str, Any]) -> tokenizers.Tokenizer:
+def encoder_from(spec: str) -> tokenizers.Tokenizer:
+    encoder = tokenizers.Tokenizer.from_str(spec)
     # A text is never cut or padded just because the file was saved that way.
-    return tokenizers.Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+    encoder.no_truncation()
+    encoder.no_padding()
+    return encoder
 
 
-def mid_text_spec(spec: dict[str, Any]) -> dict[str, Any]:
-    stages = spec.keys() & {"normalizer", "pre_tokenizer"}
-    return spec | {stage: _without_dummy_space(spec[stage]) for stage in stages}
+def for_mid_text(encoder: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """One that adds no dummy space: most often the same one."""
+    # The stages alone, since the whole spec is megabytes.
+    stages = {
+        name: json.loads(stage.__getstate__())
+        for name in ("normalizer", "pre_tokenizer")
+        if (stage := getattr(encoder, name)) is not None
+    }
+    wanted = {name: _without_dummy_space(stage) for name, stage in stages.items()}
+    if wanted == stages:
+        return encoder
+    return encoder_from(json.dumps(json.loads(encoder.to_str()) | wanted))
 
 
 def _without_dummy_space(stage: Any) -> Any:
@@ -50,14 +60,14 @@ def _without_dummy_space(stage: Any) -> Any:
     return stage
 
 
-def _converted(folder: Path) -> dict[str, Any]:
+def _converted(folder: Path) -> str:
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
         raise SetupError(f"{folder} has no tokenizer.json: give the model's own folder or name.")
     try:
         from transformers import AutoTokenizer  # Seconds and hundreds of MB, so only here.
 
         converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        spec: dict[str, Any] = json.loads(converted.backend_tokenizer.to_str())
+        spec: str = converted.backend_tokenizer.to_str()
     except Exception as error:  # Whatever the conversion trips on, the remedy is the same.
         raise SetupError(
             f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): "

@@ -6,7 +6,7 @@ from typing import Any, Self, TypeVar
 import tokenizers
 
 from gateway.errors import SetupError
-from gateway.tokenizer.encoders import load_encoders
+from gateway.tokenizer.encoders import for_mid_text, load_encoder
 from gateway.tokenizer.files import (
     TOKENIZER_FILES,
     model_folder,
@@ -32,7 +32,8 @@ class Tokenizer:
 
     def __init__(self, folder: Path, eos_token_ids: list[int]) -> None:
         self.folder = folder
-        self._start, self._mid_text = load_encoders(folder)
+        self._start = load_encoder(folder)
+        self._mid_text = for_mid_text(self._start)
         self.special_ids = frozenset(special_tokens(self._start))
         self._pieces = piece_table(self._start)
         self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}

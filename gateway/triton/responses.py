@@ -26,9 +26,11 @@ class Response:
         self.final: bool = body.parameters["triton_final_response"].bool_param
         # Protobuf's containers are far quicker to slice than to iterate over.
         self.outputs = {o.name: (n, o.datatype) for n, o in enumerate(body.outputs[:])}
-        self._values: Sequence[bytes] = body.raw_output_contents[:]
+        self._values: Sequence[bytes] = tuple(body.raw_output_contents[:])
         self._layout = _layout(len(data), self._values)
-        self._around_values = self._layout.unpack(data)[::2]
+        parts = self._layout.unpack(data)
+        # A later Triton could have a field after the values, and then nothing is refilled.
+        self._around_values = parts[::2] if parts[1::2] == self._values else None
 
     def refill(self, data: bytes) -> bool:
         """Becomes the response in `data`, if that differs only in its outputs' values."""
