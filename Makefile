@@ -28,7 +28,8 @@ lint: .venv/dev-installed
 
 # The peer has an environment of its own, and so has the gateway: a plain install, as users have.
 bench: | $(BIN)/pip
-	$(PYTHON) -m venv .venv/peer && .venv/peer/bin/pip install -r benchmarks/speed/requirements.txt
+	$(PYTHON) -m venv .venv/peer && .venv/peer/bin/pip install --constraint constraints.txt \
+		--requirement benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv/plain && .venv/plain/bin/pip install --constraint constraints.txt .
 	.venv/peer/bin/python benchmarks/speed/table.py .venv/plain/bin/triton-gateway $(FLAGS)
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.gateway import Client, command
+from gateway.observability.metrics import SECONDS, BulkHistogram
+from tests.support.gateway import Client, command, running_gateway
 from tests.support.tokenizers import folder
+from tests.support.triton import eventually
 
 COUNT = " one two three"
 TRACE = "0af7651916cd43dd8448eb211c80319c"
@@ -63,6 +65,7 @@ async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, scri
             ("output_tokens_total", "m"): 62,
             ("held_tokens_total", "m"): 21,
             ("time_to_first_token_seconds_count", "m"): 22,
+            ("time_between_tokens_seconds_count", "m"): 62,
             ("stop_overruns_total", "m"): 1,
             ("guide_violations_total", "m"): 1,
             ("resumes_total", "m"): 0,
@@ -77,6 +80,49 @@ async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, scri
     for query in queries:
         [name] = re.findall(r"gateway_\w+", query)
         assert set(re.search(r"by \((.*?)\)", query)[1].split(", ")) <= labels[name]
+
+
+def test_observing_in_bulk_is_observing_each():
+    amounts = [0, 0.004, 0.005, 0.0051, 0.25, 0.25, 60, 61]
+    each, bulk = (BulkHistogram("h", "", buckets=SECONDS, registry=None) for _ in range(2))
+    for amount in amounts:
+        each.observe(amount)
+    bulk.observe_all(amounts)
+    assert bulk.collect() == each.collect()
+
+
+async def test_a_running_stream_is_counted_as_it_goes(triton, script):
+    async with running_gateway(triton.address, served_name="running") as gateway:
+        running = asyncio.create_task(gateway.generate(script(" one" * 40, then="hang")))
+
+        async def counted():
+            values = {
+                s.name: s.value for s in await samples(gateway) if s.labels == {"model": "running"}
+            }
+            return values["gateway_output_tokens_total"] and values
+
+        values = await eventually(counted)
+        running.cancel()
+    assert values["gateway_output_tokens_total"] == 33
+    assert values["gateway_time_between_tokens_seconds_count"] == 32
+
+
+async def test_what_is_logged_about_a_response_has_its_own_requests_id(triton, script):
+    with serve(triton, "--log-format", "json") as served:
+        async with Client(await served.url()) as client:
+            await asyncio.gather(
+                *(
+                    client.post(
+                        "/generate",
+                        json={"inputs": script(COUNT, then="fail", error=f"<r{n}>").prompt},
+                        headers={"x-request-id": f"r{n}"},
+                    )
+                    for n in range(20)
+                )
+            )
+        lines = [json.loads(line) for line in served.output().splitlines() if "<r" in line]
+    assert len(lines) == 20
+    assert all(f"<{line['request_id']}>" in line["message"] for line in lines)
 
 
 async def test_a_request_leaves_one_line_without_its_prompt_or_output(triton, script):

@@ -137,6 +137,9 @@ def free_port() -> int:
 
 def command(executable: str, port: int, source: str, model_dir: str) -> list[str]:
     listen = ["--host", "127.0.0.1", "--port", str(port)]
+    if executable == "relay":
+        relay = str(Path(__file__).with_name("relay.py"))
+        return [sys.executable, relay, source, model_dir, str(port)]
     if executable != "smg":
         backend = ["--triton", source, "--tokenizer", model_dir, "--served-name", "paced"]
         return [executable, "serve", *backend, *listen]

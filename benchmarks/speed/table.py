@@ -2,7 +2,7 @@
 
 import argparse
 import statistics
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import uvloop
@@ -13,16 +13,17 @@ MANY_STOPS = tuple(
     f"{start}{n}:" for n in range(16) for start in ("\nUser", "</a", "##", " the end ")
 )
 SHORT = Load(streams=1000, tokens=8, sentences=32, spacing_s=0.004)
+# 16 at a time, and faster, so that a long stream takes 20 seconds and not 160.
+FAST = Load(rate=400, spacing_s=256 / 400 / 16)
+# Our loads, each next to the one that it is compared with, since a machine's speed drifts.
 LOADS = {
-    "ours": Load(),
     "generate": Load(route="/generate"),
+    "completions": Load(),
     "chat": Load(route="/v1/chat/completions"),
     "no stops": Load(stops=()),
     "64 stops": Load(stops=MANY_STOPS),
-    "ours short": SHORT,
-    # 16 at a time, and faster, so that a long stream takes 20 seconds and not 160.
-    "256 tokens": Load(streams=128, rate=400, spacing_s=256 / 400 / 16),
-    "8000 tokens": Load(streams=16, rate=400, tokens=8000, spacing_s=256 / 400 / 16),
+    "256 tokens": replace(FAST, streams=500),
+    "8,000 tokens": replace(FAST, streams=16, tokens=8000),
 }
 # The work, the figure, our run, the run to compare it with, and the bound on their ratio.
 ROWS = [
@@ -30,9 +31,10 @@ ROWS = [
     ("", "delay_p50_ms", "ours", "smg", "at most 4"),
     ("", "delay_p99_ms", "ours", "smg", ""),
     ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
-    ("`/generate`", "cpu_us_per_token", "generate", "ours", "within 15%"),
-    ("chat", "cpu_us_per_token", "chat", "ours", "within 15%"),
-    ("streams of 8,000 tokens", "cpu_us_per_token", "8000 tokens", "256 tokens", "at most 1.1"),
+    ("a bare relay in our place", "cpu_us_per_token", "relay", "smg", ""),
+    ("`/generate`", "cpu_us_per_token", "generate", "completions", "within 15%"),
+    ("chat", "cpu_us_per_token", "chat", "completions", "within 15%"),
+    ("streams of 8,000 tokens", "cpu_us_per_token", "8,000 tokens", "256 tokens", "at most 1.1"),
     ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "at most 1.2"),
     ("twice the saturating load", "tokens_per_s", "overloaded", "saturated", "at least 1"),
     ("", "peak_mb", "overloaded", "saturated", "bounded"),
@@ -52,20 +54,23 @@ UNITS = {
 }
 
 
-async def one_run(executable: str, model_dir: str) -> dict[str, dict[str, float]]:
+async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict[str, float]]:
+    """`order` is 1 or -1, so that neither side of a comparison always goes first."""
     run = {}
-    async with running("smg", model_dir) as smg:
-        run["smg"] = asdict(await smg.measure(Load())) | {
-            "ready_s": smg.ready_s,
-            "idle_mb": smg.idle_mb,
-        }
-        run["smg short"] = asdict(await smg.measure(SHORT))
-    async with running(executable, model_dir) as ours:
-        for name, load in LOADS.items():
+    async with (
+        running("smg", model_dir) as smg,
+        running(executable, model_dir) as ours,
+        running("relay", model_dir) as relay,
+    ):
+        for name, gateway in [("ours", ours), ("smg", smg), ("relay", relay)][::order]:
+            start = {"ready_s": gateway.ready_s, "idle_mb": gateway.idle_mb}
+            run[name] = asdict(await gateway.measure(Load())) | start
+        for name, gateway in [("ours short", ours), ("smg short", smg)][::order]:
+            run[name] = asdict(await gateway.measure(SHORT))
+        for name, load in list(LOADS.items())[::order]:
             run[name] = asdict(await ours.measure(load))
-        run["ours"] |= {"ready_s": ours.ready_s, "idle_mb": ours.idle_mb}
         # A token costs less on a full core, so a margin is needed to be sure of filling it.
-        saturating = round(1.4e6 / run["ours"]["cpu_us_per_token"] / 50)
+        saturating = round(1.2e6 / run["ours"]["cpu_us_per_token"] / 50)
         run["saturated"] = asdict(await ours.measure(Load(streams=saturating)))
         run["overloaded"] = asdict(await ours.measure(Load(streams=2 * saturating)))
     async with running(executable, model_dir) as fresh:
@@ -77,7 +82,7 @@ async def one_run(executable: str, model_dir: str) -> dict[str, dict[str, float]
 def chart(bars: dict[str, float]) -> str:
     scale, parts = 380 / max(bars.values()), []
     for row, (name, value) in enumerate(bars.items()):
-        y, colour = 34 + 28 * row, "#8a938b" if name.startswith("smg") else "#4c9a3f"
+        y, colour = 34 + 28 * row, "#8a938b" if name.startswith(("smg", "a bare")) else "#4c9a3f"
         parts.append(f'<text x="190" y="{y + 14}" text-anchor="end">{name}</text>')
         parts.append(
             f'<rect x="200" y="{y}" width="{value * scale:.0f}" height="19" fill="{colour}"/>'
@@ -98,7 +103,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
     model_dir = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
-    runs = [uvloop.run(one_run(args.executable, model_dir)) for _ in range(args.runs)]
+    runs = [uvloop.run(one_run(args.executable, model_dir, (-1) ** n)) for n in range(args.runs)]
 
     def median(name: str, figure: str) -> float:
         return statistics.median(run[name][figure] for run in runs)
@@ -107,13 +112,18 @@ def main() -> None:
     for work, figure, ours, other, bound in ROWS:
         ratios = [run[ours][figure] / run[other][figure] for run in runs]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        against = {"ours": "completions", "smg short": "smg"}.get(other, other)
+        against = other.removesuffix(" short")
         cells = f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio}"
         print(f"| {work} | {UNITS[figure]} | {cells} | {bound} |")
     memory = median("many", "kb_per_stream")
     print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")
     if args.chart:
-        names = {"smg (Rust)": "smg", "/v1/completions": "ours", "/generate": "generate"}
+        names = {
+            "smg (Rust)": "smg",
+            "a bare Python relay": "relay",
+            "/v1/completions": "ours",
+            "/generate": "generate",
+        }
         names |= {"/v1/chat/completions": "chat", "with 64 stops": "64 stops"}
         args.chart.write_text(
             chart({label: median(n, "cpu_us_per_token") for label, n in names.items()})

@@ -139,6 +139,8 @@ class StreamedReply(Reply):
             with self._running():
                 # The headers wait, so that an early error comes with its own status.
                 await asyncio.wait([self._begun, self._over], return_when=asyncio.FIRST_COMPLETED)
+                if self._over.done():
+                    await self._until_over()
                 if self._error and not self._has_tokens:
                     await error_response(scope["path"], self._error)(scope, receive, send)
                     return

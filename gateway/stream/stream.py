@@ -1,5 +1,6 @@
 """The rules of a stream, which docs/stops.md spells out."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Stream:
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
         self._prompt_ids = tuple(prompt_ids)
-        self._ids: list[int] = []
+        self._ids = array("q")
         self._count = TokenCount(tokenizer)
         self._last: _Last | None = None
         self._reasoning_tokens = 0

@@ -18,6 +18,9 @@ OPTIONS = [
     ("grpc.max_reconnect_backoff_ms", 1000),
     # Every token would pay for it. Retries stay on: they hide a proxy's recycling of a connection.
     ("grpc.enable_channelz", 0),
+    # What a stream may have unread. gRPC's probe would raise it to megabytes for each.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 256 * 1024),
     # A proxy variable is there for the model hub, not for Triton.
     ("grpc.enable_http_proxy", 0),
 ]

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from gateway.api.openai.call import OpenAiCall
 from gateway.cpu.server import running_triton
 from gateway.stream import Stream
 from tests.support.gateway import running_gateway, texts
@@ -86,6 +87,17 @@ async def test_a_fault_of_the_gateways_own_still_ends_the_stream(gateway, script
     reply = await gateway.generate(played)
     assert (reply.status_code, reply.json()["code"]) == (500, "internal_error")
     assert await played.ended() == "stopped"
+
+
+async def test_a_fault_in_showing_a_token_ends_that_stream_alone(gateway, script, monkeypatch):
+    monkeypatch.setattr(OpenAiCall, "events", None)
+    doomed = script(COUNT, then="hang")
+    failed, other = await asyncio.gather(
+        gateway.post("/v1/completions", json={"prompt": doomed.prompt, "stream": True}),
+        gateway.events(script(COUNT)),
+    )
+    assert (failed.status_code, "".join(texts(other))) == (500, COUNT)
+    assert await doomed.ended() == "stopped"
 
 
 async def test_only_silence_times_out(triton, script):
