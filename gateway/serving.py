@@ -79,7 +79,7 @@ def _worker_app(each_model: Sequence[Settings]) -> FastAPI:
 
 def _app(settings: Settings, models: Models) -> FastAPI:
     app = create_app(settings, models)
-    # A token's objects die by their reference counts, and searching them for cycles is waste.
+    # A request's objects die by their reference counts, and searching them for cycles is waste.
     gc.freeze()
     gc.set_threshold(20_000, 5, 5)
     return app

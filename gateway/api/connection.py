@@ -8,8 +8,29 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from gateway.rounds import Rounds
 
-CONNECTION = "gateway.connection"  # Its key in each request's scope.
+CHUNK_WRITER = "gateway.chunk_writer"  # Its key in each request's scope.
 H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
+
+
+class ChunkWriter:
+    """Adds to a chunked response, past all middleware: one that rewrites bodies cannot be used."""
+
+    def __init__(self, transport: asyncio.Transport, writes: Rounds) -> None:
+        self._transport, self._writes = transport, writes
+
+    def write(self, data: bytes) -> int:
+        """Returns how many bytes wait for the client to read."""
+        if data:
+            self._writes.add(self._send, b"%x\r\n%b\r\n" % (len(data), data))
+        return self._transport.get_write_buffer_size()
+
+    def flush(self) -> None:
+        """Needed between `write` and ASGI's `send`, which would overtake it."""
+        self._writes.run()
+
+    def _send(self, chunk: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(chunk)
 
 
 class Connection(HttpToolsProtocol):
@@ -31,7 +52,8 @@ class Connection(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._expect("request")
         super().on_message_begin()
-        self.scope[CONNECTION] = self  # type: ignore[literal-required]
+        writer = ChunkWriter(self.transport, self._writes)
+        self.scope[CHUNK_WRITER] = writer  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
         self._met("request")
@@ -49,23 +71,6 @@ class Connection(HttpToolsProtocol):
         self._met("request")
         self._met("reading")
         super().connection_lost(exc)
-
-    def write_chunk(self, data: bytes) -> int:
-        """Adds to a chunked response, and returns how many bytes wait for the client to read.
-
-        It goes past all middleware, so one that rewrites bodies, such as gzip, cannot be added.
-        """
-        if data:
-            self._writes.add(self._write, b"%x\r\n%b\r\n" % (len(data), data))
-        return self.transport.get_write_buffer_size()
-
-    def flush(self) -> None:
-        """Needed between `write_chunk` and ASGI's `send`, which would overtake it."""
-        self._writes.run()
-
-    def _write(self, data: bytes) -> None:
-        if not self.transport.is_closing():
-            self.transport.write(data)
 
     def _expect(self, what: str) -> None:
         if what not in self._deadlines:

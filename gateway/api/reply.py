@@ -6,7 +6,6 @@ token wakes neither it nor the framework's coroutines around it.
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
@@ -15,7 +14,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.call import Call, Result
-from gateway.api.connection import CONNECTION, Connection
+from gateway.api.connection import CHUNK_WRITER, ChunkWriter
 from gateway.api.encoding import json_response
 from gateway.api.errors import error_response
 from gateway.errors import GatewayError, Overloaded
@@ -36,6 +35,8 @@ EVENT_STREAM = [
     (b"x-accel-buffering", b"no"),
 ]
 
+Fault = Exception | type[Exception]
+
 
 class Reply(Response, ABC):
     def __init__(self, call: Call, admission: Admission) -> None:
@@ -44,7 +45,7 @@ class Reply(Response, ABC):
         self._unended = len(call.generations)
         self._error: GatewayError | None = None  # The one that ended a call that fails as one.
         # Its result is what the request's task must raise, if anything.
-        self._over: asyncio.Future[Exception | None] = asyncio.Future()
+        self._over: asyncio.Future[Fault | None] = asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watching = asyncio.create_task(self._notice_leaving(receive))
@@ -90,14 +91,14 @@ class Reply(Response, ABC):
             if self._error or not self._unended:
                 self._end()
 
-    def _end(self, fault: Exception | None = None) -> None:
+    def _end(self, fault: Fault | None = None) -> None:
         if not self._over.done():
             self._over.set_result(fault)
 
     async def _notice_leaving(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._end(ClientDisconnect())
+        self._end(ClientDisconnect)  # An instance would hold us in a cycle, by its traceback.
 
 
 class WholeReply(Reply):
@@ -129,11 +130,11 @@ class StreamedReply(Reply):
         self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(call.generations)
         self._has_tokens = False
         self._held = bytearray()  # Events that came before the headers left.
-        self._write: Callable[[bytes], int] = self._hold
+        self._writer: ChunkWriter | None = None
         self._begun: asyncio.Future[Any] = asyncio.Future()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection: Connection = scope[CONNECTION]
+        writer: ChunkWriter = scope[CHUNK_WRITER]
         self._silence = Watchdog(COMMENT_AFTER_S, lambda: self._write(COMMENT))
         try:
             with self._running():
@@ -145,12 +146,12 @@ class StreamedReply(Reply):
                     await error_response(scope["path"], self._error)(scope, receive, send)
                     return
                 await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
-                self._write = connection.write_chunk
-                self._write(bytes(self._held))
+                self._writer = writer
+                writer.write(bytes(self._held))
                 await self._until_over()
         finally:
             self._silence.cancel()
-        connection.flush()
+        writer.flush()
         await send({"type": "http.response.body"})
 
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
@@ -164,7 +165,10 @@ class StreamedReply(Reply):
         if events:  # A token that is held back may have none, and then the client hears nothing.
             self._silence.reset()
 
-    def _hold(self, events: bytes) -> int:
+    def _write(self, events: bytes) -> int:
+        """Returns how many bytes wait for the client."""
+        if self._writer:
+            return self._writer.write(events)
         if not self._begun.done():
             self._begun.set_result(None)
         self._held += events

@@ -11,7 +11,7 @@ OnUpdate = Callable[[int, list[Token], Ending | None], None]
 
 
 class Batch:
-    """It must be closed. Each generation is in `in_flight` for just as long as it runs."""
+    """It must be closed, once. Each generation is in `in_flight` for just as long as it runs."""
 
     def __init__(
         self, generations: Sequence[Generation], in_flight: set[Generation], on_update: OnUpdate
@@ -28,6 +28,7 @@ class Batch:
             _, generation = self._running.popitem()
             generation.cancel()
             self._in_flight.remove(generation)
+        del self._on_update  # It closes a reference cycle, which would keep the whole request.
 
     def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         if ending is not None:

@@ -7,9 +7,10 @@ class Watchdog:
     """Calls back after each stretch of silence. A `reset` touches no timer, so tokens are cheap."""
 
     def __init__(self, seconds: float, on_silence: Callable[[], object]) -> None:
-        self._seconds, self._on_silence = seconds, on_silence
+        self._seconds = seconds
         self._last = monotonic()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
+        # Only the timer holds the callback, so no reference cycle outlives `cancel`.
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check, on_silence)
 
     def reset(self) -> None:
         self._last = monotonic()
@@ -17,9 +18,9 @@ class Watchdog:
     def cancel(self) -> None:
         self._timer.cancel()
 
-    def _check(self) -> None:
+    def _check(self, on_silence: Callable[[], object]) -> None:
         left = self._last + self._seconds - monotonic()
         wait = left if left > 0 else self._seconds
-        self._timer = asyncio.get_running_loop().call_later(wait, self._check)
+        self._timer = asyncio.get_running_loop().call_later(wait, self._check, on_silence)
         if left <= 0:
-            self._on_silence()
+            on_silence()

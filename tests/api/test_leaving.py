@@ -65,3 +65,30 @@ async def test_triton_survives_3000_generations_ended_just_before_their_end(
     assert triton.process.poll() is None
     endings = {entry.get("ended") for each in played for entry in each.journal()}
     assert endings == {None, "finished", "stopped"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("route", ["/generate", "/v1/completions"])
+@pytest.mark.parametrize(("tokens", "then"), [(" one", "eos"), ("", "fail"), (" one", "hang")])
+async def test_a_request_is_freed_without_the_cycle_collector(
+    gateway, script, route, stream, tokens, then
+):
+    """Its passes hold up every stream, and until one comes the whole prompt is kept."""
+
+    def held():
+        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation)]
+
+    played = script(tokens, then=then)
+    gc.collect()
+    gc.disable()
+    try:
+        body = {"prompt": played.prompt, "stream": stream}
+        calling = asyncio.create_task(gateway.post(route, json=body))
+        await played.received()
+        if then == "hang":
+            assert held()
+            calling.cancel()
+        await asyncio.wait([calling])
+        await eventually(lambda: not held(), 5)
+    finally:
+        gc.enable()
