@@ -72,6 +72,8 @@ def test_a_field_that_is_unknown_here_is_not_taken_for_a_value():
     response = Response(message({"x": b"a"}) + unknown)
     assert response.text("x") == b"a"
     assert not response.refill(message({"x": b"b"}) + unknown)
+    assert response.refill(message({"x": b"a"}) + unknown)
+    assert response.text("x") == b"a"
 
 
 def test_what_is_not_protobuf_is_malformed():

@@ -70,7 +70,7 @@ async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict
         for name, load in list(LOADS.items())[::order]:
             run[name] = asdict(await ours.measure(load))
         # A token costs less on a full core, so a margin is needed to be sure of filling it.
-        saturating = round(1.2e6 / run["ours"]["cpu_us_per_token"] / 50)
+        saturating = round(1.5e6 / run["ours"]["cpu_us_per_token"] / 50)
         run["saturated"] = asdict(await ours.measure(Load(streams=saturating)))
         run["overloaded"] = asdict(await ours.measure(Load(streams=2 * saturating)))
     async with running(executable, model_dir) as fresh:

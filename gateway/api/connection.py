@@ -2,9 +2,10 @@
 
 import asyncio
 import re
+from collections import deque
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from gateway.rounds import Rounds
 
@@ -38,6 +39,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(**options)
         self._timeout_s, self._writes = timeout_s, writes
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
+        self._cycles: deque[RequestResponseCycle] = deque()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -55,6 +57,13 @@ class Connection(HttpToolsProtocol):
         writer = ChunkWriter(self.transport, self._writes)
         self.scope[CHUNK_WRITER] = writer  # type: ignore[literal-required]
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        while self._cycles and self._cycles[0].response_complete:
+            self._cycles.popleft()
+        if self.cycle is not None:
+            self._cycles.append(self.cycle)
+
     def on_message_complete(self) -> None:
         self._met("request")
         super().on_message_complete()
@@ -70,6 +79,10 @@ class Connection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._met("request")
         self._met("reading")
+        for cycle in self._cycles:  # Of pipelined requests, uvicorn tells only the newest.
+            if not cycle.response_complete:
+                cycle.disconnected = True
+                cycle.message_event.set()
         super().connection_lost(exc)
 
     def _expect(self, what: str) -> None:

@@ -148,6 +148,7 @@ class StreamedReply(Reply):
                 await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
                 self._writer = writer
                 writer.write(bytes(self._held))
+                self._held.clear()
                 await self._until_over()
         finally:
             self._silence.cancel()

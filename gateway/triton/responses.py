@@ -20,26 +20,27 @@ class Response:
             message = service_pb2.ModelStreamInferResponse.FromString(data)
         except DecodeError as error:
             raise MalformedResponse("it is no message of Triton's") from error
-        message.DiscardUnknownFields()
-        body, data = message.infer_response, message.SerializeToString()
+        body = message.infer_response
         self.error: str = message.error_message
         self.final: bool = body.parameters["triton_final_response"].bool_param
         # Protobuf's containers are far quicker to slice than to iterate over.
         self.outputs = {o.name: (n, o.datatype) for n, o in enumerate(body.outputs[:])}
-        self._values: Sequence[bytes] = tuple(body.raw_output_contents[:])
-        self._layout = _layout(len(data), self._values)
-        parts = self._layout.unpack(data)
-        # A later Triton could have a field after the values, and then nothing is refilled.
-        self._around_values = parts[::2] if parts[1::2] == self._values else None
+        self._values: Sequence[bytes] = body.raw_output_contents[:]
+        self._data, self._size = data, len(data)
+        self._layout: Struct | None = None
+        self._around_values: tuple[bytes, ...] = ()
 
     def refill(self, data: bytes) -> bool:
         """Becomes the response in `data`, if that differs only in its outputs' values."""
-        if len(data) != self._layout.size:
+        if len(data) != self._size:
             return False
+        if self._layout is None:  # Not before, since some streams' responses all differ in size.
+            self._layout = _layout(self._data, self._values)
+            self._around_values = self._layout.unpack(self._data)[::2]
         parts = self._layout.unpack(data)
         if parts[::2] != self._around_values:
             return False
-        self._values = parts[1::2]
+        self._values = parts[1::2] or self._values
         return True
 
     def numbers(self, name: str, datatype: str) -> "memoryview[Any] | None":
@@ -71,14 +72,18 @@ class Response:
             raise MalformedResponse(f"{name} has no values") from None
 
 
-def _layout(size: int, values: Sequence[bytes]) -> Struct:
+def _layout(data: bytes, values: Sequence[bytes]) -> Struct:
     """Cuts a message into what comes before each value, the value, and an empty end.
 
     Protobuf writes them last, each after a tag of one byte and a length of seven bits to the byte.
+    A message that ends in anything else stays in one piece, so only its copy can refill it.
     """
     sizes = []
-    for value in values:
-        sizes += [1 + ((len(value) or 1).bit_length() + 6) // 7, len(value)]
+    if data.endswith(
+        service_pb2.ModelInferResponse(raw_output_contents=values).SerializeToString()
+    ):
+        for value in values:
+            sizes += [1 + ((len(value) or 1).bit_length() + 6) // 7, len(value)]
     sizes.append(0)
-    sizes[0] += size - sum(sizes)
+    sizes[0] += len(data) - sum(sizes)
     return Struct("%ds" * len(sizes) % tuple(sizes))

@@ -1,9 +1,16 @@
 import asyncio
 import json
 import socket
+from collections import Counter
+from contextlib import closing, suppress
 
 import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from gateway.sockets import address_of
+from gateway.triton.channels import open_channel
+from gateway.triton.dialects.engine import OUTPUTS
+from gateway.triton.tensors import Signature
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
@@ -95,3 +102,42 @@ async def test_a_client_that_stops_reading_is_bounded(
                 return (await gateway.generate(script(COUNT))).is_success
 
             await eventually(has_room)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_pipelines_and_leaves_stops_its_generation(
+    gateway, script, caplog, stream
+):
+    played = script(COUNT, then="hang")
+    calls = post({"inputs": played.prompt, "stream": stream}) + b"GET /live HTTP/1.1\r\n\r\n"
+    with await raw_client(gateway, calls):
+        await played.received()
+    assert await played.ended() == "stopped"
+    assert "Traceback" not in caplog.text
+
+
+async def test_responses_that_the_gateway_has_not_read_wait_in_triton(triton, script):
+    passed = Counter()
+
+    async def pipe(reader, writer, way):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                passed[way] += len(data)
+                writer.write(data)
+
+    async def count_and_pass_on(reader, writer):
+        answers, requests = await asyncio.open_connection(*triton.address.split(":"))
+        await asyncio.gather(pipe(reader, requests, "up"), pipe(answers, writer, "down"))
+
+    played = script(ids(" word") * 200_000, burst=2000, step_s=0.02)
+    inputs = {"input_ids": played.prompt, "input_lengths": 2, "request_output_len": 300_000}
+    async with await asyncio.start_server(count_and_pass_on, "127.0.0.1") as proxy:
+        address = address_of(proxy.sockets[0])
+        async with open_channel(address, address, None) as channel:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            model = await stub.ModelConfig(service_pb2.ModelConfigRequest(name="tensorrt_llm"))
+            request = Signature(model.config).request("a", inputs | {"streaming": True}, OUTPUTS)
+            responses = stub.ModelStreamInfer(iter([request]))
+            assert await played.ended() == "finished"
+            assert 200_000 < passed["down"] < 300_000
+            assert sum([message.ByteSize() async for message in responses]) > 800_000
