@@ -92,7 +92,7 @@ def chart(bars: dict[str, float]) -> str:
     head += (
         ' font-family="sans-serif" font-size="13"><rect width="100%" height="100%" fill="#fff"/>'
     )
-    title = '<text x="200" y="22" font-weight="bold">CPU a token, in µs</text>'
+    title = '<text x="200" y="22" font-weight="bold">CPU a token at 128 streams, in µs</text>'
     return "\n".join([head, title, *parts, "</svg>\n"])
 
 
@@ -118,13 +118,7 @@ def main() -> None:
     memory = median("many", "kb_per_stream")
     print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")
     if args.chart:
-        names = {
-            "smg (Rust)": "smg",
-            "a bare Python relay": "relay",
-            "/v1/completions": "ours",
-            "/generate": "generate",
-        }
-        names |= {"/v1/chat/completions": "chat", "with 64 stops": "64 stops"}
+        names = {"smg (Rust)": "smg", "a bare Python relay": "relay", "triton-gateway": "ours"}
         args.chart.write_text(
             chart({label: median(n, "cpu_us_per_token") for label, n in names.items()})
         )
