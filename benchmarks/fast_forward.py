@@ -10,9 +10,9 @@ from contextlib import closing
 from torch import Tensor
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import Guides
-from gateway.cpu.network import Feed, Network
-from gateway.cpu.order import Capacity, Inputs
+from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.model_runner import Feed, ModelRunner
+from gateway.cpu.request import EngineConfig, Inputs
 from gateway.settings import DEFAULT_HF_MODEL
 from gateway.stream import Tokenizer
 
@@ -32,7 +32,7 @@ SCHEMA = {
 }
 
 
-class CountingNetwork(Network):
+class CountingRunner(ModelRunner):
     passes = 0
 
     def forward(self, feeds: Sequence[Feed]) -> Tensor:
@@ -57,14 +57,14 @@ class Client:
         return False
 
 
-def measure(network: CountingNetwork, name: str, inputs: Inputs, fast_forward: bool) -> int:
+def measure(runner: CountingRunner, name: str, inputs: Inputs, fast_forward: bool) -> int:
     """Prints the median of three runs after a warm-up, and gives the tokens of one."""
-    size = network.context_size
-    capacity = Capacity(network.vocab_size, size, size - 1, True, False, 1, fast_forward)
+    size = runner.context_size
+    config = EngineConfig(runner.vocab_size, size, size - 1, True, False, 1, fast_forward)
     seconds = []
-    with closing(Engine(network, Guides(DEFAULT_HF_MODEL), capacity, print)) as engine:
+    with closing(Engine(runner, GuideCompiler(DEFAULT_HF_MODEL), config, print)) as engine:
         for _ in range(4):
-            network.passes, client, start = 0, Client(), time.perf_counter()
+            runner.passes, client, start = 0, Client(), time.perf_counter()
             engine.submit(name, inputs, client)
             client.over.wait()
             seconds.append(time.perf_counter() - start)
@@ -72,12 +72,12 @@ def measure(network: CountingNetwork, name: str, inputs: Inputs, fast_forward: b
                 raise RuntimeError(client.error)
     median = statistics.median(seconds[1:])
     rate = client.tokens / median
-    print(f"| {name} | {client.tokens} | {network.passes} | {median:.2f} | {rate:.1f} |")
+    print(f"| {name} | {client.tokens} | {runner.passes} | {median:.2f} | {rate:.1f} |")
     return client.tokens
 
 
 def main() -> None:
-    network, tokenizer = CountingNetwork(DEFAULT_HF_MODEL), Tokenizer.load(DEFAULT_HF_MODEL)
+    runner, tokenizer = CountingRunner(DEFAULT_HF_MODEL), Tokenizer.load(DEFAULT_HF_MODEL)
     free = {"input_ids": tokenizer.encode_prompt(PROMPT), "streaming": [True]}
     guided = free | {
         "request_output_len": [200],
@@ -86,9 +86,9 @@ def main() -> None:
         "guided_decoding_guide": [json.dumps(SCHEMA).encode()],
     }
     print("| run | tokens | forward passes | seconds | tokens a second |\n|---|---|---|---|---|")
-    tokens = measure(network, "guided, with fast-forward", guided, True)
-    measure(network, "guided, without", guided, False)
-    measure(network, "free", free | {"request_output_len": [tokens]}, False)
+    tokens = measure(runner, "guided, with fast-forward", guided, True)
+    measure(runner, "guided, without", guided, False)
+    measure(runner, "free", free | {"request_output_len": [tokens]}, False)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 # Swaps the CPU Triton for NVIDIA's TensorRT-LLM image. It has not been run on a GPU.
 #
 #   ENGINE_DIR=/path/to/engine HF_MODEL=org/model \
-#     docker compose -f compose.yaml -f deploy/compose.tensorrt-llm.yaml up
+#     docker compose -f docker-compose.yml -f deploy/compose.tensorrt-llm.yaml up
 services:
   gateway:
     environment:

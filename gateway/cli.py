@@ -6,11 +6,17 @@ import sys
 from collections.abc import Callable
 from typing import Any, get_origin
 
-from gateway import __version__, commands, logs, sources
+from gateway import __version__, commands, config_loader, logs
 from gateway.errors import SetupError
-from gateway.settings import Base, CheckSettings, CpuTritonSettings, DemoSettings, Settings
+from gateway.settings import (
+    CheckSettings,
+    CommandSettings,
+    CpuTritonSettings,
+    DemoSettings,
+    Settings,
+)
 
-COMMANDS: dict[str, tuple[type[Base], Callable[..., None]]] = {
+COMMANDS: dict[str, tuple[type[CommandSettings], Callable[..., None]]] = {
     "serve": (Settings, commands.serve),
     "check": (CheckSettings, commands.check),
     "cpu-triton": (CpuTritonSettings, commands.cpu_triton),
@@ -32,12 +38,12 @@ def main() -> None:
         if unknown:
             stray, known = (
                 unknown[0].partition("=")[0],
-                map(sources.flag, settings_type.model_fields),
+                map(config_loader.flag, settings_type.model_fields),
             )
             raise SetupError(
-                f"{name} has no flag {stray}; the nearest is {sources.nearest(stray, [*known])}."
+                f"{name} has no flag {stray}; the nearest is {config_loader.nearest(stray, [*known])}."
             )
-        settings = sources.load(settings_type, flags)
+        settings = config_loader.load(settings_type, flags)
         logs.configure(getattr(settings[0], "log_format", "text"))
         command(*settings)
     except SetupError as error:
@@ -51,7 +57,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (settings_type, command) in COMMANDS.items():
-        example = sources.variable(settings_type, "a_b")
+        example = config_loader.variable(settings_type, "a_b")
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
@@ -67,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
                 " (required)" if field.is_required() else f" (default: {default})" * bool(default)
             )
             subparser.add_argument(
-                sources.flag(field_name),
+                config_loader.flag(field_name),
                 dest=field_name,
                 action=ACTIONS.get(kind, "store"),
                 help=f"{field.description}{note}",

@@ -5,15 +5,15 @@ import logging
 import shlex
 import sys
 
+from gateway.server.sockets import address_of, listen
 from gateway.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
-from gateway.sockets import address_of, listen
 
 TRY_THIS = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 
 
 def serve(*each_model: Settings) -> None:
     """Serve the gateway, beside a running Triton."""
-    from gateway import serving
+    from gateway.server import serving
 
     with listen(each_model[0].host, each_model[0].port) as listener:
         serving.serve(each_model, listener)
@@ -44,8 +44,8 @@ def cpu_triton(settings: CpuTritonSettings) -> None:
 
 def demo(settings: DemoSettings) -> None:
     """Run the gateway and a real Triton on the CPU together."""
-    from gateway import serving
     from gateway.cpu.launch import MODEL, running_cpu_triton
+    from gateway.server import serving
 
     with (
         listen(settings.host, settings.port) as listener,

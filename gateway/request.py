@@ -1,4 +1,4 @@
-"""A request as it is behind the door: checked, with its defaults filled in."""
+"""A request as it is behind the context: checked, with its defaults filled in."""
 
 import json
 from dataclasses import dataclass

@@ -46,7 +46,7 @@ Grace = Annotated[
 HfModel = Annotated[str, Field(min_length=1, description="the model's hub name or folder")]
 
 
-class Base(BaseSettings):
+class CommandSettings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
 
     @classmethod
@@ -55,7 +55,7 @@ class Base(BaseSettings):
         return (sources["init_settings"],)
 
 
-class Source(Base):
+class BackendSettings(CommandSettings):
     """Where one model is."""
 
     tokenizer: HfModel
@@ -69,7 +69,7 @@ class Source(Base):
     triton_key: Path | None = Field(None, description="its private key")
 
 
-class Behaviour(Base):
+class ModelSettings(CommandSettings):
     """How one model is served."""
 
     served_name: Names = Field(
@@ -103,7 +103,7 @@ class Behaviour(Base):
     resume: bool = Field(True, description="move a stream to another replica if its own dies")
 
 
-class Server(Base):
+class ServerSettings(CommandSettings):
     """What all the models of one gateway share."""
 
     host: str = Field("127.0.0.1", description="the address to listen on")
@@ -120,13 +120,13 @@ class Server(Base):
     log_format: Literal["text", "json"] = Field("text", description="text or json")
 
 
-class Settings(Server, Behaviour, Source):
+class Settings(ServerSettings, ModelSettings, BackendSettings):
     """One model's, with the server's."""
 
     config: Path | None = Field(None, description="a TOML file of these names, and [[models]]")
 
 
-class DemoSettings(Server, Behaviour):
+class DemoSettings(ServerSettings, ModelSettings):
     hf_model: HfModel = DEFAULT_HF_MODEL
     shutdown_grace: Grace = 3
 
@@ -135,12 +135,12 @@ class DemoSettings(Server, Behaviour):
         return Settings(**common, tokenizer=self.hf_model, triton=[triton], model=model)
 
 
-class CheckSettings(Source):
+class CheckSettings(BackendSettings):
     token_timeout: Seconds = Field(60, description="seconds to wait for each generation")
     as_json: bool = Field(False, description="print the findings as JSON")
 
 
-class CpuTritonSettings(Base):
+class CpuTritonSettings(CommandSettings):
     # Its own prefix, because GATEWAY_PORT in the same shell is the gateway's.
     model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
 

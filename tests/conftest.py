@@ -2,7 +2,7 @@ import pytest
 from hypothesis import settings
 
 from gateway.cpu.server import running_triton
-from gateway.sockets import listen
+from gateway.server.sockets import listen
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.triton import ENGINE_RELEASES, Repository
 

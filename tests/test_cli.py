@@ -7,10 +7,10 @@ from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
+from gateway.config_loader import load
 from gateway.errors import SetupError
-from gateway.generation.limits import Limits
+from gateway.model.limits import Limits
 from gateway.settings import Settings
-from gateway.sources import load
 from tests.support.gateway import Client, command, events_of
 from tests.support.tokenizers import folder
 
@@ -138,7 +138,7 @@ def test_a_models_config_is_not_taken_for_an_engines():
 
 def test_a_plain_start_imports_neither_torch_nor_transformers():
     code = f"""
-import sys, gateway.cli, gateway.serving, gateway.tokenizer
+import sys, gateway.cli, gateway.server.serving, gateway.tokenizer
 gateway.tokenizer.Tokenizer.load({str(folder("smollm2"))!r})
 print({{"torch", "transformers"}} & set(sys.modules))
 """

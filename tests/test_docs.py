@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.api.errors import KINDS
-from gateway.api.tgi.parameters import ALIASES, Parameters
+from gateway.api.http.errors import KINDS
+from gateway.api.tgi.params import ALIASES, Parameters
 from gateway.settings import Settings
 
 DOCS = Path(__file__).parents[1] / "docs"

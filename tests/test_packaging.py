@@ -61,7 +61,7 @@ def test_the_wheel_has_the_model_repository(tmp_path):
     assert (tmp_path / "site" / "cpu_llm" / "1" / "model.py").exists()
 
 
-@pytest.mark.parametrize("file", [ROOT / "compose.yaml", *ROOT.glob("deploy/compose.*.yaml")])
+@pytest.mark.parametrize("file", [ROOT / "docker-compose.yml", *ROOT.glob("deploy/compose.*.yaml")])
 def test_compose_sets_only_variables_that_the_gateway_reads(file):
     compose = yaml.load(file.read_text(), yaml.BaseLoader)
     ours = {name for name in compose["services"]["gateway"]["environment"] if "GATEWAY" in name}

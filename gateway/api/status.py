@@ -7,10 +7,10 @@ from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from gateway import __version__
-from gateway.api import openapi
-from gateway.api.door import Door
+from gateway.api.http import openapi
+from gateway.api.http.context import AppContext
 from gateway.errors import UnknownModel
-from gateway.generation.model import Model
+from gateway.model.model import Model
 from gateway.observability import metrics
 
 
@@ -40,7 +40,7 @@ class Info(TypedDict):
     models: list[ModelInfo]
 
 
-def probes(door: Door) -> APIRouter:
+def probes(context: AppContext) -> APIRouter:
     """These need no key."""
     router = APIRouter(tags=["Status"])
 
@@ -49,9 +49,9 @@ def probes(door: Door) -> APIRouter:
     @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
         """200 while any model, or the one named, has a ready replica; else 503, with the reason."""
-        if name is not None or not any(model.fleet.dialect for model in door.models):
+        if name is not None or not any(model.fleet.dialect for model in context.models):
             try:
-                door.models.named(name).fleet.ready_dialect()
+                context.models.named(name).fleet.ready_dialect()
             except UnknownModel:  # The usual message lists the models, and this route has no key.
                 raise UnknownModel("There is no such model. GET /info lists them.") from None
         return {"status": "ok"}
@@ -68,7 +68,7 @@ def probes(door: Door) -> APIRouter:
         """For Prometheus."""
         ready = {
             (model.names[0], replica.address): replica.dialect is not None
-            for model in door.models
+            for model in context.models
             for replica in model.fleet.replicas
         }
         return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
@@ -76,13 +76,13 @@ def probes(door: Door) -> APIRouter:
     return router
 
 
-def routes(door: Door) -> APIRouter:
+def routes(context: AppContext) -> APIRouter:
     router = APIRouter(tags=["Status"])
 
     @router.get("/info")
     async def info() -> Info:
         """The version, and each model's dialect, limits and abilities."""
-        return {"version": __version__, "models": list(map(_described, door.models))}
+        return {"version": __version__, "models": list(map(_described, context.models))}
 
     return router
 

@@ -6,15 +6,15 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict
 
-from gateway.api import openapi
-from gateway.api.controls import Controls
-from gateway.api.door import Door
-from gateway.api.encoding import json_response
+from gateway.api.http import openapi
+from gateway.api.http.context import AppContext
+from gateway.api.http.encoding import json_response
 from gateway.api.openai.chat import ChatParameters
-from gateway.api.tgi.parameters import body_schema, read_parameters
+from gateway.api.params.generation import GenerationParams
+from gateway.api.tgi.params import body_schema, read_parameters
 from gateway.errors import InvalidRequest
-from gateway.generation.model import Model
-from gateway.generation.models import Models
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 
 MAX_TOKENS_LISTED = 200_000  # Each costs most of a kilobyte of memory.
 
@@ -31,7 +31,7 @@ class ChatPrompt(TypedDict):
     ids: list[int]
 
 
-def routes(door: Door) -> APIRouter:
+def routes(context: AppContext) -> APIRouter:
     router = APIRouter(tags=["Generate"])
     either = {"anyOf": [body_schema(), openapi.inlined(ChatParameters.model_json_schema())]}
 
@@ -43,12 +43,12 @@ def routes(door: Door) -> APIRouter:
     )
     async def tokenize(request: Request) -> Response:
         """The tokens of `inputs`, with their spans; or for `messages`, the prompt and its ids."""
-        return await door.bodies.read(request, partial(_tokenize, door.models))
+        return await context.bodies.read(request, partial(_tokenize, context.models))
 
     return router
 
 
-def _tokenize(models: Models, body: dict[str, Any]) -> Response:
+def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     if body.get("messages") is not None:
         model, chat = ChatParameters.read(models, body)
         prompt = chat.prompt(model)
@@ -60,7 +60,7 @@ def _tokenize(models: Models, body: dict[str, Any]) -> Response:
     return json_response(_tokens(models.named(parameters.model), parameters.inputs, parameters))
 
 
-def _tokens(model: Model, text: str, controls: Controls) -> list[InputToken]:
+def _tokens(model: Model, text: str, controls: GenerationParams) -> list[InputToken]:
     most = max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
     if model.tokenizer.tail_over(text, most):
         raise InvalidRequest(f"The text has more than {most} tokens, the most that are listed.")

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 from typing import Literal, NamedTuple
 
-from gateway.check.trial import Trial
+from gateway.check.client import ReplicaClient
 from gateway.request import Grammar, Rules, Sampling
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
@@ -16,59 +16,59 @@ LONG = 400
 ROUND_TRIP_S = 0.25
 
 
-class Verdict(NamedTuple):
+class Outcome(NamedTuple):
     status: Literal["pass", "warn", "fail", "skip"]
     detail: str
     fix: str | None = None
 
 
-async def streaming(trial: Trial) -> Verdict:
+async def streaming(trial: ReplicaClient) -> Outcome:
     if not trial.dialect.streams:
-        return Verdict("fail", "the model is not decoupled", "Set decoupled to true in its config.")
+        return Outcome("fail", "the model is not decoupled", "Set decoupled to true in its config.")
     if (await trial.run(COUNTING, Rules(max_new_tokens=16))).responses < 2:
-        return Verdict(
+        return Outcome(
             "fail", "the whole output came in one response", "Use in-flight batching, not V1."
         )
-    return Verdict("pass", "tokens come as they are made")
+    return Outcome("pass", "tokens come as they are made")
 
 
-async def tokenizer(trial: Trial) -> Verdict:
+async def tokenizer(trial: ReplicaClient) -> Outcome:
     output = await trial.run(COUNTING, Rules(max_new_tokens=16))
     fix = "Give --tokenizer the model that the engine was built from."
     size = trial.dialect.tokenizer.vocab_size
     if max(output.ids, default=0) >= size:
-        return Verdict(
+        return Outcome(
             "warn", f"the model gave id {max(output.ids)}, in a vocabulary of {size}", fix
         )
     if not re.match(r"\s*7,\s*8", output.text):
-        return Verdict("warn", f"{COUNTING!r} went on with {output.text[:40]!r}", fix)
+        return Outcome("warn", f"{COUNTING!r} went on with {output.text[:40]!r}", fix)
     if not output.ids:
-        return Verdict("skip", "the model tokenizes for itself, so a mismatch would not show")
-    return Verdict("pass", "its ids are in range, and a counting prompt goes on counting")
+        return Outcome("skip", "the model tokenizes for itself, so a mismatch would not show")
+    return Outcome("pass", "its ids are in range, and a counting prompt goes on counting")
 
 
-async def limit(trial: Trial) -> Verdict:
+async def limit(trial: ReplicaClient) -> Outcome:
     output = await trial.run(COUNTING, Rules(max_new_tokens=5))
     tokens = output.counted or max(
         len(output.pieces), len(trial.dialect.tokenizer.encode(output.text))
     )
     if tokens > 5:
         fix = "Check that the model passes its limit on. The gateway cuts the rest."
-        return Verdict("fail", f"asked for 5 tokens, and got {tokens} or more", fix)
+        return Outcome("fail", f"asked for 5 tokens, and got {tokens} or more", fix)
     if not tokens:
-        return Verdict("skip", "the model generated nothing")
-    return Verdict("pass", f"asked for 5 tokens, and got {tokens}")
+        return Outcome("skip", "the model generated nothing")
+    return Outcome("pass", f"asked for 5 tokens, and got {tokens}")
 
 
-async def stop(trial: Trial) -> Verdict:
+async def stop(trial: ReplicaClient) -> Outcome:
     if not trial.dialect.takes_stops:
-        return Verdict("skip", "this model cannot be told stops; the gateway alone enforces them")
+        return Outcome("skip", "this model cannot be told stops; the gateway alone enforces them")
     free, vocab = await trial.run(COUNTING, Rules(max_new_tokens=16)), trial.dialect.tokenizer
     ids = free.ids or vocab.encode(free.text)
     # A lone token cannot start in the prompt, and one of letters or digits survives any decoding.
     usable = [n for n in range(1, len(ids) - 2) if vocab.piece(ids[n]).strip().isalnum()]
     if not usable:
-        return Verdict("skip", f"the model's output {free.text!r} has nothing to stop on")
+        return Outcome("skip", f"the model's output {free.text!r} has nothing to stop on")
     word = vocab.piece(chosen := ids[usable[0]]).decode()
     if free.ids:
         stopped = await trial.run(
@@ -80,15 +80,15 @@ async def stop(trial: Trial) -> Verdict:
         obeyed = word in stopped.text and not stopped.text.partition(word)[2].strip()
     if not obeyed:
         fix = "Check that the model passes its stop words on, and keeps them in its output."
-        return Verdict("fail", f"told to stop at {word!r}, it gave {stopped.text!r}", fix)
-    return Verdict("pass", f"it ended on {word!r}, taken from its own output")
+        return Outcome("fail", f"told to stop at {word!r}, it gave {stopped.text!r}", fix)
+    return Outcome("pass", f"it ended on {word!r}, taken from its own output")
 
 
-async def cancel(trial: Trial) -> Verdict:
+async def cancel(trial: ReplicaClient) -> Outcome:
     if "stop" not in trial.dialect.signature.inputs:
-        return Verdict("skip", "it has no stop input, and cancelling an RPC could harm Triton")
+        return Outcome("skip", "it has no stop input, and cancelling an RPC could harm Triton")
     if not trial.dialect.streams:
-        return Verdict("skip", "a model that does not stream cannot be seen to end early")
+        return Outcome("skip", "a model that does not stream cannot be seen to end early")
     endless = "ignore_eos" in trial.dialect.abilities
     output, rpc = trial.start(COUNTING, Rules(max_new_tokens=LONG, ignore_eos=endless))
     await trial.wait(output, output.begun, rpc)
@@ -99,37 +99,37 @@ async def cancel(trial: Trial) -> Verdict:
     went_on = rpc.unwanted_responses * max(len(output.ids) // max(output.responses, 1), 1)
     reached_limit = len(output.ids) + output.responses + went_on >= LONG
     if was_over or (reached_limit and seconds < ROUND_TRIP_S):
-        return Verdict("skip", "the generation was over before it could be told to end")
+        return Outcome("skip", "the generation was over before it could be told to end")
     if rpc.was_cancelled or reached_limit or (seconds > 1 and went_on > 16):
         fix = (
             "Run one instance of the model, so that a stop request reaches the one that is running."
         )
-        return Verdict("fail", f"it was still generating {seconds:.1f} s after a stop request", fix)
-    return Verdict("pass", f"it ended {seconds * 1000:.0f} ms after a stop request")
+        return Outcome("fail", f"it was still generating {seconds:.1f} s after a stop request", fix)
+    return Outcome("pass", f"it ended {seconds * 1000:.0f} ms after a stop request")
 
 
-async def seed(trial: Trial) -> Verdict:
+async def seed(trial: ReplicaClient) -> Outcome:
     if "sampling" not in trial.dialect.abilities:
-        return Verdict("skip", "this model takes no sampling")
+        return Outcome("skip", "this model takes no sampling")
     rules, sampling = Rules(max_new_tokens=12), Sampling(seed=7)
     first, again = [await trial.run(STORY, rules, sampling=sampling) for _ in range(2)]
     if first.text != again.text:
         fix = "Upgrade the backend, or do not rely on seeds. Other traffic can also change a draw."
-        return Verdict("fail", f"one seed gave {first.text!r}, and then {again.text!r}", fix)
-    return Verdict("pass", "one seed gave one text twice")
+        return Outcome("fail", f"one seed gave {first.text!r}, and then {again.text!r}", fix)
+    return Outcome("pass", "one seed gave one text twice")
 
 
-async def guide(trial: Trial) -> Verdict:
+async def guide(trial: ReplicaClient) -> Outcome:
     if "grammar" not in trial.dialect.abilities:
-        return Verdict("skip", "this model offers no guides")
+        return Outcome("skip", "this model offers no guides")
     output = await trial.run(STORY, Rules(max_new_tokens=24), grammar=Grammar("regex", GUIDE))
     if not re.fullmatch(GUIDE, output.text):
         fix = "Check guided_decoding_backend, and that its tokenizer info is this model's."
-        return Verdict("fail", f"{output.text!r} does not match {GUIDE}", fix)
-    return Verdict("pass", f"{output.text!r} matches {GUIDE}")
+        return Outcome("fail", f"{output.text!r} does not match {GUIDE}", fix)
+    return Outcome("pass", f"{output.text!r} matches {GUIDE}")
 
 
-FINDINGS: list[Callable[[Trial], Awaitable[Verdict]]] = [
+FINDINGS: list[Callable[[ReplicaClient], Awaitable[Outcome]]] = [
     streaming,
     tokenizer,
     limit,

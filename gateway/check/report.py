@@ -4,8 +4,8 @@ import json
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from gateway.check.findings import FINDINGS, Verdict
-from gateway.check.trial import Trial
+from gateway.check.client import ReplicaClient
+from gateway.check.findings import FINDINGS, Outcome
 from gateway.errors import GatewayError
 from gateway.settings import CheckSettings
 from gateway.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ from gateway.triton.replica import Replica
 class Finding(NamedTuple):
     replica: str
     name: str
-    verdict: Verdict
+    verdict: Outcome
 
 
 async def report(settings: CheckSettings) -> bool:
@@ -39,28 +39,28 @@ async def report(settings: CheckSettings) -> bool:
 
 async def _findings(fleet: Fleet, timeout_s: float) -> AsyncIterator[Finding]:
     for name in sorted(fleet.unresolved):
-        yield Finding(name, "ready", Verdict("fail", f"{name} has no address", "Correct --triton."))
+        yield Finding(name, "ready", Outcome("fail", f"{name} has no address", "Correct --triton."))
     for replica in fleet.replicas:
         async for name, verdict in _verdicts(replica, timeout_s):
             yield Finding(replica.address, name, verdict)
 
 
-async def _verdicts(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[str, Verdict]]:
+async def _verdicts(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[str, Outcome]]:
     await replica.probed.wait()
     if (dialect := replica.dialect) is None:
-        yield "ready", Verdict("fail", "the model cannot be served", replica.advice)
+        yield "ready", Outcome("fail", "the model cannot be served", replica.operator_hint)
         return
     yield (
         "ready",
-        Verdict("pass", f"Triton at {replica.address} serves {dialect.signature.model!r}"),
+        Outcome("pass", f"Triton at {replica.address} serves {dialect.signature.model!r}"),
     )
-    yield "dialect", Verdict("pass", f"{dialect.name}, with the tensors of {dialect.release}")
+    yield "dialect", Outcome("pass", f"{dialect.name}, with the tensors of {dialect.release}")
     for finding in FINDINGS:
         try:
-            verdict = await finding(Trial(replica, dialect, timeout_s))
+            verdict = await finding(ReplicaClient(replica, dialect, timeout_s))
         except GatewayError as error:
             reason = str(error).partition(". ")[0].rstrip(".")
-            verdict = Verdict("fail", f"{error.code}: {reason}", "See Triton's log.")
+            verdict = Outcome("fail", f"{error.code}: {reason}", "See Triton's log.")
         yield finding.__name__, verdict
 
 

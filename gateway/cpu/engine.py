@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import torch
 
-from gateway.cpu.guides import Guides
-from gateway.cpu.network import Feed, Network
-from gateway.cpu.order import Capacity, Inputs, Order, Refused
-from gateway.cpu.row import Client, Row
+from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.model_runner import Feed, ModelRunner
+from gateway.cpu.request import EngineConfig, Inputs, InvalidInputs, Request
+from gateway.cpu.sequence import Client, Sequence
 
 MAX_RUNNING = 64
 # A long prompt is read over many passes, so that the other streams keep moving.
@@ -19,10 +19,14 @@ LONGEST_WRITE = 512  # Up to here, a guide's Write enters the cache in one pass,
 
 class Engine:
     def __init__(
-        self, network: Network, guides: Guides, capacity: Capacity, log: Callable[[str], None]
+        self,
+        runner: ModelRunner,
+        guides: GuideCompiler,
+        config: EngineConfig,
+        log: Callable[[str], None],
     ) -> None:
-        self._network, self._guides, self._capacity, self._log = network, guides, capacity, log
-        self._rows: list[Row] = []
+        self._runner, self._guides, self._config, self._log = runner, guides, config, log
+        self._sequences: list[Sequence] = []
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -30,21 +34,21 @@ class Engine:
 
     def submit(self, request_id: str, inputs: Inputs, client: Client) -> None:
         try:
-            order = Order.read(inputs, self._capacity)
-        except Refused as refusal:
+            request = Request.read(inputs, self._config)
+        except InvalidInputs as refusal:
             client.fail(str(refusal))
             return
-        guide = self._guides.new(order.grammar) if order.grammar else None
+        guide = self._guides.new(request.grammar) if request.grammar else None
         with self._changed:
-            self._rows.append(Row(request_id, order, client, guide))
+            self._sequences.append(Sequence(request_id, request, client, guide))
         if guide:
             guide.add_done_callback(lambda _: self._wake())
         self._wake()
 
     def stop(self, request_id: str) -> None:
         with self._changed:
-            for row in self._rows:
-                row.stop_requested |= row.request_id == request_id
+            for sequence in self._sequences:
+                sequence.stop_requested |= sequence.request_id == request_id
 
     def close(self) -> None:
         self._closed = True
@@ -58,58 +62,64 @@ class Engine:
 
     @torch.inference_mode()
     def _run(self) -> None:
-        while rows := self._wait_for_rows():
-            for row in rows:
-                with _failing_alone(row):
-                    self._attend_to(row)
-            if running := [row for row in rows if not row.ended][:MAX_RUNNING]:
+        while sequences := self._wait_for_sequences():
+            for sequence in sequences:
+                with _failing_alone(sequence):
+                    self._attend_to(sequence)
+            if running := [sequence for sequence in sequences if not sequence.ended][:MAX_RUNNING]:
                 self._step(running)
 
-    def _wait_for_rows(self) -> list[Row]:
+    def _wait_for_sequences(self) -> list[Sequence]:
         """Nothing, once the engine is closed."""
         with self._changed:
-            self._rows = [row for row in self._rows if not row.ended]
-            self._changed.wait_for(lambda: self._closed or any(row.ready for row in self._rows))
-            return [] if self._closed else [row for row in self._rows if row.ready]
+            self._sequences = [sequence for sequence in self._sequences if not sequence.ended]
+            self._changed.wait_for(
+                lambda: self._closed or any(sequence.ready for sequence in self._sequences)
+            )
+            return (
+                [] if self._closed else [sequence for sequence in self._sequences if sequence.ready]
+            )
 
-    def _attend_to(self, row: Row) -> None:
-        if row.stop_requested or row.client.is_cancelled():
-            cause = "stopped" if row.stop_requested else "cancelled"
-            self._log(f"Request {row.request_id!r} was {cause} after {len(row.generated())} ids.")
-            row.end()
-        elif not row.begun:
-            row.begin(self._capacity.fast_forward)
+    def _attend_to(self, sequence: Sequence) -> None:
+        if sequence.stop_requested or sequence.client.is_cancelled():
+            cause = "stopped" if sequence.stop_requested else "cancelled"
+            self._log(
+                f"Request {sequence.request_id!r} was {cause} after {len(sequence.generated())} ids."
+            )
+            sequence.end()
+        elif not sequence.begun:
+            sequence.begin(self._config.fast_forward)
 
-    def _step(self, rows: list[Row]) -> None:
-        feeds = _share_a_pass(rows)
+    def _step(self, sequences: list[Sequence]) -> None:
+        feeds = _share_a_pass(sequences)
         try:
-            logits = self._network.forward(list(feeds.values()))
+            logits = self._runner.forward(list(feeds.values()))
         except Exception as error:  # The engine must outlive a pass that runs out of memory.
-            for row in feeds:
-                row.fail(f"The forward pass failed: {error!r}")
+            for sequence in feeds:
+                sequence.fail(f"The forward pass failed: {error!r}")
             return
-        for row, its_logits in zip(feeds, logits, strict=True):
-            if not row.unread():
-                with _failing_alone(row):
-                    row.advance(its_logits)
+        for sequence, its_logits in zip(feeds, logits, strict=True):
+            if not sequence.unread():
+                with _failing_alone(sequence):
+                    sequence.advance(its_logits)
 
 
 @contextmanager
-def _failing_alone(row: Row) -> Iterator[None]:
+def _failing_alone(sequence: Sequence) -> Iterator[None]:
     """For a bad grammar, say, or bans that leave no token."""
     try:
         yield
     except Exception as error:
-        row.fail(f"The request cannot go on: {error!r}")
+        sequence.fail(f"The request cannot go on: {error!r}")
 
 
-def _share_a_pass(rows: list[Row]) -> dict[Row, Feed]:
+def _share_a_pass(sequences: list[Sequence]) -> dict[Sequence, Feed]:
     """Rows with the least to read come first, so that no stream waits for a long prompt."""
-    feeds: dict[Row, Feed] = {}
+    feeds: dict[Sequence, Feed] = {}
     room = TOKENS_PER_PASS
-    for row in sorted(rows, key=lambda row: len(row.unread())):
-        ids = row.unread()
-        if ids := ids[: room if row.unread_prompt() > room else LONGEST_WRITE]:
-            feeds[row] = (row.cache, ids)
+    for sequence in sorted(sequences, key=lambda sequence: len(sequence.unread())):
+        ids = sequence.unread()
+        if ids := ids[: room if sequence.unread_prompt() > room else LONGEST_WRITE]:
+            feeds[sequence] = (sequence.cache, ids)
             room = max(room - len(ids), 0)
     return feeds

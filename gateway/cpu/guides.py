@@ -6,17 +6,17 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
+from gateway.grammar_check.checker import GrammarChecker
 from gateway.guides import Guide, GuideError
 from gateway.request import Grammar
-from gateway.sandbox import Sandbox
 
 GUIDES_REMEMBERED = 32
 
 
-class Guides:
+class GuideCompiler:
     def __init__(self, folder: str) -> None:
         self._folder = folder
-        self._sandbox, self._thread = Sandbox(), ThreadPoolExecutor(1)
+        self._grammar_checker, self._thread = GrammarChecker(), ThreadPoolExecutor(1)
         self._compiled = lru_cache(GUIDES_REMEMBERED)(self._compile)
 
     def new(self, grammar: Grammar) -> Future[Guide]:
@@ -24,7 +24,7 @@ class Guides:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-        self._sandbox.close()
+        self._grammar_checker.close()
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -32,7 +32,7 @@ class Guides:
 
     def _compile(self, grammar: Grammar) -> Guide:
         # Callers other than the gateway have not checked that it is safe to compile here.
-        if fault := self._sandbox.grammar_fault(grammar).result():
+        if fault := self._grammar_checker.grammar_error(grammar).result():
             raise GuideError(fault)
         match grammar.kind:
             case "json":

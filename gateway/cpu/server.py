@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import psutil
 
 from gateway.errors import SetupError
-from gateway.sockets import address_of, listen
+from gateway.server.sockets import address_of, listen
 
 READY = "Started GRPCInferenceService"
 POLL_S = 0.05

@@ -11,10 +11,10 @@ from gateway.errors import (
     GuideViolation,
     InvalidRequest,
 )
-from gateway.generation.dispatch import Dispatch
-from gateway.generation.model import Model
+from gateway.generation.failover import Failover
 from gateway.generation.watchdog import Watchdog
-from gateway.observability.record import Record
+from gateway.model.model import Model
+from gateway.observability.telemetry import RequestTelemetry
 from gateway.request import Grammar, Request
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
 from gateway.triton.dialects.base import Chunk, IdChunk
@@ -33,21 +33,21 @@ class Generation:
     def __init__(self, model: Model, request: Request) -> None:
         self.request, self._model = request, model
         self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
-        self._dispatch = Dispatch(model, request, self._stream)
+        self._dispatch = Failover(model, request, self._stream)
         self._begun = self._waiting_for_end = False
         self._checking: asyncio.Task[None] | None = None
 
     async def check_grammar(self) -> None:
         """Before `start`, because on TensorRT-LLM a bad grammar fails every running request."""
         if grammar := self.request.grammar:
-            verdict = asyncio.wrap_future(self._model.sandbox.grammar_fault(grammar))
+            verdict = asyncio.wrap_future(self._model.grammar_checker.grammar_error(grammar))
             if fault := await asyncio.shield(verdict):
                 raise InvalidRequest(f"The grammar cannot be used: {fault}.")
 
     def start(self, deliver: Deliver) -> None:
         """`deliver` gets the tokens as they come, and with the last of them one ending."""
         model, self._deliver = self._model, deliver
-        self._record = Record(model.names[0], model.metrics, len(self.request.prompt_ids))
+        self._record = RequestTelemetry(model.names[0], model.metrics, len(self.request.prompt_ids))
         self._watchdog = Watchdog(model.settings.token_timeout, self._on_silence)
         if not self._dispatch.send(self, self._record):
             self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
@@ -123,7 +123,9 @@ class Generation:
 
     async def _end_if_it_fits(self, grammar: Grammar, tokens: list[Token], finish: Finish) -> None:
         ending: Ending = finish
-        if fault := await asyncio.wrap_future(self._model.sandbox.text_fault(grammar, finish.text)):
+        if fault := await asyncio.wrap_future(
+            self._model.grammar_checker.output_error(grammar, finish.text)
+        ):
             self._model.metrics.guide_violations.inc()
             ending = GuideViolation(f"The output does not fit the grammar: {fault}.")
         self._conclude(tokens, ending)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from gateway.request import FinishReason, Ids, Rules
 from gateway.stream.counting import TokenCount
+from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
+from gateway.stream.reasoning import CLOSE
 from gateway.stream.stops import could_start_in
-from gateway.stream.thinking import CLOSE
-from gateway.stream.transcript import Transcript
 from gateway.tokenizer import Tokenizer
 
 
@@ -27,7 +27,7 @@ class Stream:
 
     def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self._transcript = Transcript(tokenizer, rules)
+        self._transcript = Detokenizer(tokenizer, rules)
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
         self._prompt_ids = tuple(prompt_ids)

@@ -46,7 +46,7 @@ def _sentencepiece_piece(token: str) -> bytes:
     return token.replace("▁", " ").encode()
 
 
-def table_fault(table: list[bytes], tokenizer: tokenizers.Tokenizer) -> str | None:
+def table_error(table: list[bytes], tokenizer: tokenizers.Tokenizer) -> str | None:
     """Why the table cannot stand for the tokenizer's own decoding, if it cannot."""
     special = special_tokens(tokenizer)
     ids = [token_id for token_id, piece in enumerate(table) if piece and token_id not in special]

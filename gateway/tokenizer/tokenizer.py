@@ -13,7 +13,7 @@ from gateway.tokenizer.files import (
     read_json_if_present,
     tokenizer_config,
 )
-from gateway.tokenizer.pieces import piece_table, special_tokens, table_fault
+from gateway.tokenizer.pieces import piece_table, special_tokens, table_error
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Tokenizer:
         self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}
         self.vocab_size = len(self._pieces)
         # It matters only where ids are decoded here, and not by the backend.
-        self.fault = table_fault(self._pieces, self._start)
+        self.fault = table_error(self._pieces, self._start)
 
         config = tokenizer_config(folder)
         self._bos_id = self._id_named(config.get("bos_token"))

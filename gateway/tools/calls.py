@@ -41,7 +41,7 @@ def call_of(value: Any) -> ToolCall:
     arguments = value.get("arguments", value.get("parameters"))
     if arguments is None and value.keys() <= {"name", "arguments", "parameters", "type", "id"}:
         arguments = {}
-    if isinstance(arguments, str):  # Models copy this from OpenAI's own form.
+    if isinstance(arguments, str):  # ModelRegistry copy this from OpenAI's own form.
         arguments, _ = first_json(arguments)
     if not isinstance(arguments, dict):
         raise ValueError("a call's arguments must be an object")

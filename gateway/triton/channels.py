@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from gateway.errors import SetupError
-from gateway.settings import Source
+from gateway.settings import BackendSettings
 
 OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -47,7 +47,7 @@ def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -
     )
 
 
-def credentials(settings: Source) -> grpc.ChannelCredentials | None:
+def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
     ca, cert, key = settings.triton_ca, settings.triton_cert, settings.triton_key
     if not (settings.triton_tls or ca or cert or key):
         return None

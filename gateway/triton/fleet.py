@@ -9,7 +9,7 @@ from functools import lru_cache
 from tritonclient.grpc import model_config_pb2
 
 from gateway.errors import BackendUnavailable
-from gateway.settings import Source
+from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton import channels
 from gateway.triton.dialects import dialect_for
@@ -22,7 +22,7 @@ RESOLVE_EVERY_S = 2.0
 
 
 class Fleet:
-    def __init__(self, settings: Source, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: BackendSettings, tokenizer: Tokenizer) -> None:
         self._model, self._tls = settings.model, channels.credentials(settings)
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
         self.unresolved: set[str] = set()
@@ -43,8 +43,8 @@ class Fleet:
 
     def ready_dialect(self) -> Dialect:
         if (dialect := self.dialect) is None:
-            troubles = (replica.trouble for replica in self.replicas if replica.trouble)
-            raise BackendUnavailable(next(troubles, UNREACHABLE))
+            errors = (replica.public_error for replica in self.replicas if replica.public_error)
+            raise BackendUnavailable(next(errors, UNREACHABLE))
         return dialect
 
     def least_busy(self, but_not: Collection[Replica] = ()) -> Replica | None:

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from gateway.call_batcher import CallBatcher
 from gateway.errors import SetupError
-from gateway.rounds import Rounds
-from gateway.triton.dialects.base import Dialect, Exchange
+from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.dialects.engine import Engine
 from gateway.triton.rpc import Listener, Metadata, Rpc
 
@@ -39,11 +39,11 @@ class Replica:
         self._infer: Any = channel.stream_stream(
             INFER, service_pb2.ModelInferRequest.SerializeToString
         )
-        self._responses = Rounds()
+        self._responses = CallBatcher()
         self._dialect_for = dialect_for
         self.dialect: Dialect | None = None  # None while the model cannot be served.
-        self.trouble = ""  # Why not, in words that a client may see.
-        self.advice = ""  # The same, for the operator.
+        self.public_error = ""  # Why not, in words that a client may see.
+        self.operator_hint = ""  # The same, for the operator.
         self.probed = asyncio.Event()
         self._rpcs: set[asyncio.Task[None]] = set()
         self._watching = asyncio.create_task(self._watch())
@@ -52,7 +52,7 @@ class Replica:
     def in_flight(self) -> int:
         return len(self._rpcs)
 
-    def start(self, exchange: Exchange, listener: Listener, metadata: Metadata = ()) -> Rpc:
+    def start(self, exchange: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
         rpc = Rpc(self._infer, self._responses, exchange, listener, metadata)
         self._rpcs.add(rpc.task)
         rpc.task.add_done_callback(self._rpcs.discard)
@@ -115,9 +115,9 @@ class Replica:
     async def _adopt(self, dialect: Dialect) -> None:
         if dialect is self.dialect:
             return
-        if self.trouble:
+        if self.public_error:
             log.info("Triton at %s is ready, with model %r.", self.address, self._model)
-        self.dialect, self.trouble, self.advice = dialect, "", ""
+        self.dialect, self.public_error, self.operator_hint = dialect, "", ""
         if not dialect.streams:
             log.warning(
                 "Triton's model %r is not decoupled, so each reply comes in one burst: make it "
@@ -135,14 +135,14 @@ class Replica:
     async def _engine_model(self) -> str | None:
         with suppress(
             grpc.aio.AioRpcError
-        ):  # The index may be restricted, and this is only advice.
+        ):  # The index may be restricted, and this is only operator_hint.
             for name in await self._model_names():
                 config = await self._ready_config(name)
                 if config and Engine.identified_by <= {tensor.name for tensor in config.input}:
                     return name
         return None
 
-    def _set_aside(self, trouble: str, advice: str) -> None:
-        if trouble != self.trouble:
-            log.warning("%s", advice)
-        self.dialect, self.trouble, self.advice = None, trouble, advice
+    def _set_aside(self, public_error: str, operator_hint: str) -> None:
+        if public_error != self.public_error:
+            log.warning("%s", operator_hint)
+        self.dialect, self.public_error, self.operator_hint = None, public_error, operator_hint

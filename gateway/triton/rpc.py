@@ -14,10 +14,10 @@ from typing import Any, Protocol
 
 import grpc
 
+from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError
-from gateway.rounds import Rounds
-from gateway.triton import failures
-from gateway.triton.dialects.base import Chunk, Exchange
+from gateway.triton import errors
+from gateway.triton.dialects.base import Chunk, EncodedRequest
 from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,12 @@ class Listener(Protocol):
 
 class Rpc:
     def __init__(
-        self, infer: Any, rounds: Rounds, exchange: Exchange, listener: Listener, metadata: Metadata
+        self,
+        infer: Any,
+        rounds: CallBatcher,
+        exchange: EncodedRequest,
+        listener: Listener,
+        metadata: Metadata,
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
         self._exchange, self._rounds = exchange, rounds
@@ -84,7 +89,7 @@ class Rpc:
             details, self.was_cancelled = "the RPC was cancelled", True
         self._rounds.run()  # Its last responses may still be waiting.
         if self._listener:
-            self._fail(self._listener, failures.lost(details))
+            self._fail(self._listener, errors.lost(details))
         if self._last_resort:
             self._last_resort.cancel()
 
@@ -97,7 +102,7 @@ class Rpc:
             if not (response and response.refill(message)):
                 response = self._response = Response(message)
             if response.error:
-                self._fail(listener, failures.reported(response.error))
+                self._fail(listener, errors.reported(response.error))
                 return
             chunk = self._exchange.read(response)
             if chunk.final:
@@ -105,7 +110,7 @@ class Rpc:
             listener.on_chunk(chunk)
         except MalformedResponse as fault:
             self.stop()
-            listener.on_failure(failures.malformed(fault))
+            listener.on_failure(errors.malformed(fault))
         except Exception:  # A fault of ours must neither cancel the RPC nor hang the client.
             log.exception("Failed on a response")
             self.stop()

@@ -1,4 +1,4 @@
-"""Guides and fast-forward in the CPU engine, with every forward pass in view."""
+"""GuideCompiler and fast-forward in the CPU engine, with every forward pass in view."""
 
 import asyncio
 import json
@@ -7,9 +7,9 @@ import re
 import pytest
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import Guides
-from gateway.cpu.network import Network
-from gateway.cpu.order import Capacity
+from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.model_runner import ModelRunner
+from gateway.cpu.request import EngineConfig
 from tests.support.tokenizers import ids, tokenizer
 from tests.support.triton import eventually
 
@@ -42,13 +42,13 @@ def passes():
 
 @pytest.fixture
 def ask(tiny_text_model, passes, request):
-    network = Network(tiny_text_model)
-    forward = network.forward
-    network.forward = lambda feeds: passes.append([ids for _, ids in feeds]) or forward(feeds)
-    capacity = Capacity(
-        network.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True)
+    runner = ModelRunner(tiny_text_model)
+    forward = runner.forward
+    runner.forward = lambda feeds: passes.append([ids for _, ids in feeds]) or forward(feeds)
+    config = EngineConfig(
+        runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True)
     )
-    engine = Engine(network, Guides(tiny_text_model), capacity, print)
+    engine = Engine(runner, GuideCompiler(tiny_text_model), config, print)
 
     async def ask(guide=PATTERN, kind="regex", **more):
         inputs = {"input_ids": [5], "request_output_len": [500], "end_id": [2], "streaming": [True]}

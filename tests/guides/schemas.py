@@ -55,7 +55,7 @@ class Event(BaseModel):
     span: tuple[Digit, Digit]
 
 
-class Record(BaseModel):
+class RequestTelemetry(BaseModel):
     id: uuid.UUID
 
 
@@ -78,7 +78,7 @@ FLAG = {"type": "boolean"}
 SCHEMAS = [
     *(
         m.model_json_schema()
-        for m in (Cat, Dog, Owner, Paint, Tags, File, Tree, Event, Record, Scores)
+        for m in (Cat, Dog, Owner, Paint, Tags, File, Tree, Event, RequestTelemetry, Scores)
     ),
     FLAG,
     DIGIT,

@@ -14,12 +14,12 @@ import httpx
 import openai
 import uvicorn
 
-from gateway.api.app import create_app
-from gateway.generation.model import Model
-from gateway.generation.models import Models
-from gateway.serving import server_config
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+from gateway.server.app import create_app
+from gateway.server.serving import server_config
+from gateway.server.sockets import address_of, listen
 from gateway.settings import Settings
-from gateway.sockets import address_of, listen
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
 
@@ -65,7 +65,7 @@ def texts(events):
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
     server = uvicorn.Server(
-        server_config(settings, partial(create_app, settings, Models([Model(settings)])))
+        server_config(settings, partial(create_app, settings, ModelRegistry([Model(settings)])))
     )
     with listen("127.0.0.1", 0) as listener:
         url = f"http://{address_of(listener)}"

@@ -5,16 +5,16 @@ from typing import Any
 
 from pydantic import Field
 
-from gateway.api import grammars
-from gateway.api.openai.call import OpenAiCall
 from gateway.api.openai.chat_choice import ChatChoice
 from gateway.api.openai.messages import for_template
-from gateway.api.openai.parameters import Parameters
+from gateway.api.openai.params import Parameters
+from gateway.api.openai.responder import OpenAiResponder
 from gateway.api.openai.tool_use import MAX_TOOLS, ToolUse, read_tool_use
+from gateway.api.params import grammars
 from gateway.errors import InvalidRequest
-from gateway.generation.limits import INT32_MAX
-from gateway.generation.model import Model
-from gateway.generation.models import Models
+from gateway.model.limits import INT32_MAX
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 from gateway.request import Request, ThinkingMode
 
 
@@ -82,11 +82,11 @@ def _thinking_after(prompt: str) -> ThinkingMode | None:
     return "open" if end.endswith("<think>") else None if end.endswith("</think>") else "may_open"
 
 
-class ChatCall(OpenAiCall):
+class ChatResponder(OpenAiResponder):
     id_prefix = "chatcmpl"
     objects = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, models: Models, body: dict[str, Any]) -> None:
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, parameters = ChatParameters.read(models, body)
         if body.get("echo"):
             raise InvalidRequest("echo is not supported in chat. Leave it out.")

@@ -3,12 +3,12 @@
 import secrets
 from collections.abc import Iterable, Iterator
 
-from gateway.api.openai import shapes
-from gateway.api.openai.call import Choice, finish_reason, stop_reason
+from gateway.api.openai import responses
 from gateway.api.openai.messages import call_id
+from gateway.api.openai.responder import Choice, finish_reason, stop_reason
 from gateway.api.openai.tool_use import ToolUse
 from gateway.generation.generation import Ending
-from gateway.generation.model import Model
+from gateway.model.model import Model
 from gateway.request import Request
 from gateway.stream import Finish, Token
 from gateway.tools.calls import ToolCall
@@ -23,10 +23,10 @@ class ChatChoice(Choice):
         self._parallel = bool(tool_use and tool_use.parallel)
         self._calls = 0
 
-    def opening(self) -> list[shapes.ChatChoice]:
+    def opening(self) -> list[responses.ChatChoice]:
         return [self._choice(delta={"role": "assistant", "content": ""})]
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.ChatChoice]:
         finish = ending if isinstance(ending, Finish) else None
         for token in tokens:
             last = finish if token is tokens[-1] else None
@@ -39,7 +39,7 @@ class ChatChoice(Choice):
         if finish:
             yield self._choice(delta={}, finish=finish)
 
-    def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
+    def whole(self, tokens: list[Token], finish: Finish) -> responses.ChatChoice:
         parts = [*self._parts(finish.text), *self._last_parts(finish)]
         message = self._delta("".join(token.reasoning for token in tokens), parts)
         message["role"] = "assistant"
@@ -58,8 +58,8 @@ class ChatChoice(Choice):
         cut_short = finish is None or finish.reason == "length"
         return self._reader.flush(cut_short=cut_short) if self._reader else ()
 
-    def _delta(self, reasoning: str, parts: Iterable[str | ToolCall]) -> shapes.Message:
-        delta: shapes.Message = {"reasoning_content": reasoning} if reasoning else {}
+    def _delta(self, reasoning: str, parts: Iterable[str | ToolCall]) -> responses.Message:
+        delta: responses.Message = {"reasoning_content": reasoning} if reasoning else {}
         for part in parts:
             if isinstance(part, str):
                 if part:
@@ -68,7 +68,7 @@ class ChatChoice(Choice):
                 delta.setdefault("tool_calls", []).append(self._call(part))
         return delta
 
-    def _call(self, call: ToolCall) -> shapes.ToolCall:
+    def _call(self, call: ToolCall) -> responses.ToolCall:
         self._calls += 1
         return {
             "index": self._calls - 1,
@@ -80,10 +80,10 @@ class ChatChoice(Choice):
     def _choice(
         self,
         *,
-        delta: shapes.Message,
-        logprobs: shapes.ChatLogprobs | None = None,
+        delta: responses.Message,
+        logprobs: responses.ChatLogprobs | None = None,
         finish: Finish | None = None,
-    ) -> shapes.ChatChoice:
+    ) -> responses.ChatChoice:
         reason = finish_reason(finish) if finish else None
         return {
             "index": self.index,
@@ -93,7 +93,7 @@ class ChatChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.ChatLogprobs:
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.ChatLogprobs:
         return {
             "content": [
                 {

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from gateway.api.openai import shapes
-from gateway.api.openai.call import Choice, OpenAiCall, finish_reason, stop_reason
-from gateway.api.openai.parameters import Parameters
-from gateway.api.validation import MAX_GENERATIONS
+from gateway.api.openai import responses
+from gateway.api.openai.params import Parameters
+from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
+from gateway.api.params.fields import MAX_GENERATIONS
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Ending
-from gateway.generation.model import Model
-from gateway.generation.models import Models
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 from gateway.request import Request
 from gateway.stream import Finish, Token
 
@@ -41,11 +41,11 @@ class CompletionParameters(Parameters):
     )
 
 
-class CompletionCall(OpenAiCall):
+class CompletionResponder(OpenAiResponder):
     id_prefix = "cmpl"
     objects = ("text_completion", "text_completion")
 
-    def __init__(self, models: Models, body: dict[str, Any]) -> None:
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, parameters = CompletionParameters.read(models, body)
         if body.get("tools"):
             raise InvalidRequest("tools is for /v1/chat/completions.")
@@ -84,17 +84,19 @@ class TextChoice(Choice):
         self._echo = echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.TextChoice]:
         finish = ending if isinstance(ending, Finish) else None
         for token in tokens:
             last = finish if token is tokens[-1] else None
             if token.text or last or self.request.logprobs:
                 yield self._choice(token.text, [token], last)
 
-    def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
+    def whole(self, tokens: list[Token], finish: Finish) -> responses.TextChoice:
         return self._choice(finish.text, tokens, finish)
 
-    def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
+    def _choice(
+        self, text: str, tokens: list[Token], finish: Finish | None
+    ) -> responses.TextChoice:
         text, self._echo = self._echo + text, ""
         return {
             "index": self.index,
@@ -104,7 +106,7 @@ class TextChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.TextLogprobs:
         scored = self.scored(tokens, finish)
         texts = [piece.decode(errors="replace") for piece, _ in scored]
         # A token that starts inside a character is at that character.

@@ -6,9 +6,9 @@ from typing import Any
 
 import orjson
 
-from gateway.api.validation import quoted
+from gateway.api.params.fields import quoted
+from gateway.chat.template import ChatTemplate
 from gateway.errors import InvalidRequest
-from gateway.tokenizer.chat import ChatTemplate
 
 ROLES = ["system", "developer", "user", "assistant", "tool"]
 

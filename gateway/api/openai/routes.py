@@ -3,20 +3,20 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from gateway.api import openapi
-from gateway.api.door import Door
-from gateway.api.errors import OpenAiError
-from gateway.api.openai import shapes
-from gateway.api.openai.chat import ChatCall, ChatParameters
-from gateway.api.openai.completions import CompletionCall, CompletionParameters
-from gateway.generation.model import Model
+from gateway.api.http import openapi
+from gateway.api.http.context import AppContext
+from gateway.api.http.errors import OpenAiError
+from gateway.api.openai import responses
+from gateway.api.openai.chat import ChatParameters, ChatResponder
+from gateway.api.openai.completions import CompletionParameters, CompletionResponder
+from gateway.model.model import Model
 
 
-def routes(door: Door) -> APIRouter:
+def routes(context: AppContext) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["OpenAI"])
     started = int(time.time())
 
-    def card(model: Model, name: str) -> shapes.ModelCard:
+    def card(model: Model, name: str) -> responses.ModelCard:
         return {
             "id": name,
             "object": "model",
@@ -27,29 +27,35 @@ def routes(door: Door) -> APIRouter:
 
     @router.post(
         "/completions",
-        **_described(CompletionParameters, {"prompt": "1, 2,"}, shapes.Envelope[shapes.TextChoice]),
+        **_described(
+            CompletionParameters, {"prompt": "1, 2,"}, responses.Envelope[responses.TextChoice]
+        ),
     )
     async def completions(request: Request) -> Response:
         """Continue a prompt, or each of several."""
-        return await door.reply(request, CompletionCall)
+        return await context.reply(request, CompletionResponder)
 
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
 
     @router.post(
-        "/chat/completions", **_described(ChatParameters, hello, shapes.Envelope[shapes.ChatChoice])
+        "/chat/completions",
+        **_described(ChatParameters, hello, responses.Envelope[responses.ChatChoice]),
     )
     async def chat_completions(request: Request) -> Response:
         """Reply to a conversation, put through the model's chat template."""
-        return await door.reply(request, ChatCall)
+        return await context.reply(request, ChatResponder)
 
     @router.get("/models")
-    async def list_models() -> shapes.ModelList:
+    async def list_models() -> responses.ModelList:
         """One entry for each served name."""
-        return {"object": "list", "data": [card(m, name) for m in door.models for name in m.names]}
+        return {
+            "object": "list",
+            "data": [card(m, name) for m in context.models for name in m.names],
+        }
 
     @router.get("/models/{name:path}", responses=openapi.errors("unknown_model", openai=True))
-    async def one_model(name: str) -> shapes.ModelCard:
-        return card(door.models.named(name), name)
+    async def one_model(name: str) -> responses.ModelCard:
+        return card(context.models.named(name), name)
 
     return router
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from gateway.api.grammars import read_grammar
+from gateway.api.params.grammars import read_grammar
 from gateway.errors import InvalidRequest
-from gateway.generation.model import Model
+from gateway.model.model import Model
 from gateway.request import Grammar, mark
 from gateway.tools import FORMATS, forced
 from gateway.tools.calls import Format

@@ -6,11 +6,11 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 
-from gateway.api.door import Door
-from gateway.api.encoding import event
-from gateway.api.tgi.call import GenerateCall
+from gateway.api.http.context import AppContext
+from gateway.api.http.encoding import event
+from gateway.api.tgi.responder import GenerateResponder
 from gateway.generation.generation import Ending
-from gateway.generation.models import Models
+from gateway.model.registry import ModelRegistry
 from gateway.stream import Token
 
 FILES = {"/": "index.html", "/playground/style.css": "style.css", "/playground/app.js": "app.js"}
@@ -21,10 +21,10 @@ HEADERS = {
 }
 
 
-class CallWithPieces(GenerateCall):
+class CallWithPieces(GenerateResponder):
     """`/generate_stream`, with each token's own bytes beside the text that it released."""
 
-    def __init__(self, models: Models, body: dict[str, Any]) -> None:
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         super().__init__(models, body, always_stream=True)
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
@@ -49,11 +49,11 @@ def page() -> APIRouter:
     return router
 
 
-def routes(door: Door) -> APIRouter:
+def routes(context: AppContext) -> APIRouter:
     router = APIRouter(include_in_schema=False)
 
     @router.post("/playground/stream")
     async def stream(request: Request) -> Response:
-        return await door.reply(request, CallWithPieces)
+        return await context.reply(request, CallWithPieces)
 
     return router

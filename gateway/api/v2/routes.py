@@ -4,16 +4,16 @@ from typing import Any, NotRequired
 from fastapi import APIRouter, Request, Response
 from typing_extensions import TypedDict
 
-from gateway.api import openapi
-from gateway.api.call import Call, Result
-from gateway.api.door import Door
-from gateway.api.encoding import event
-from gateway.api.errors import Error, error_body
-from gateway.api.v2.parameters import body_schema, read_parameters
+from gateway.api.http import openapi
+from gateway.api.http.context import AppContext
+from gateway.api.http.encoding import event
+from gateway.api.http.errors import Error, error_body
+from gateway.api.http.responder import Responder, Result
+from gateway.api.v2.params import body_schema, read_parameters
 from gateway.errors import GatewayError, UnknownModel
 from gateway.generation.generation import Ending, Generation
-from gateway.generation.model import Model
-from gateway.generation.models import Models
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 from gateway.request import FinishReason
 from gateway.stream import Finish, Token
 
@@ -30,9 +30,9 @@ class Output(TypedDict):
     num_output_tokens: NotRequired[int]
 
 
-class TritonCall(Call):
+class TritonResponder(Responder):
     def __init__(
-        self, models: Models, body: dict[str, Any], name: str, version: str, stream: bool
+        self, models: ModelRegistry, body: dict[str, Any], name: str, version: str, stream: bool
     ) -> None:
         model, self.stream = _model_for(models, name), stream
         self._parameters = parameters = read_parameters(body)
@@ -72,7 +72,7 @@ class TritonCall(Call):
         return output
 
 
-def _model_for(models: Models, name: str) -> Model:
+def _model_for(models: ModelRegistry, name: str) -> Model:
     """A caller of `ensemble` keeps that name when the gateway goes to the engine behind it."""
     try:
         return models.named(name)
@@ -83,7 +83,7 @@ def _model_for(models: Models, name: str) -> Model:
         raise
 
 
-def routes(door: Door) -> APIRouter:
+def routes(context: AppContext) -> APIRouter:
     router = APIRouter(prefix="/v2/models", tags=["Triton"])
     body = openapi.request_body(body_schema(), {"text_input": "1, 2, 3, 4,", "max_tokens": 20})
     events: dict[int | str, Any] = {200: {"content": openapi.event_stream(Output | Error)}}
@@ -99,8 +99,8 @@ def routes(door: Door) -> APIRouter:
 
     async def reply(request: Request, name: str, stream: bool) -> Response:
         version = str(request.path_params.get("version", 1))
-        return await door.reply(
-            request, partial(TritonCall, name=name, version=version, stream=stream)
+        return await context.reply(
+            request, partial(TritonResponder, name=name, version=version, stream=stream)
         )
 
     # The routes with a version come first, since a name may hold slashes.

@@ -12,7 +12,7 @@ from gateway.triton.responses import Response
 from gateway.triton.tensors import Signature
 
 # Each ability, and whether a request needs it.
-NEEDS: dict[str, Callable[[Request], object]] = {
+ABILITIES: dict[str, Callable[[Request], object]] = {
     "token_id_prompts": lambda request: request.prompt_text is None,
     "stop_token_ids": lambda request: request.rules.stop_token_sequences,
     "min_new_tokens": lambda request: request.rules.min_new_tokens,
@@ -37,7 +37,7 @@ IN_OTHER_WORDS = {
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class BackendRequest:
     """A request, with what the backend may be told about its end."""
 
     id: str
@@ -70,7 +70,7 @@ Chunk = IdChunk | TextChunk
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class EncodedRequest:
     """One generation in a model's own terms."""
 
     request: Any
@@ -90,15 +90,15 @@ class Dialect(ABC):
     def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
         self.signature, self.tokenizer = signature, tokenizer
         self.streams = signature.decoupled
-        self.abilities = ["streaming"] * self.streams + [n for n in NEEDS if not self._lack(n)]
+        self.abilities = ["streaming"] * self.streams + [n for n in ABILITIES if not self._lack(n)]
 
     @property
     @abstractmethod
     def release(self) -> str:
         """As far as the tensors show it."""
 
-    def exchange(self, job: Job) -> Exchange:
-        for ability, needs in NEEDS.items():
+    def exchange(self, job: BackendRequest) -> EncodedRequest:
+        for ability, needs in ABILITIES.items():
             if needs(job.request) and ability not in self.abilities:
                 asked = IN_OTHER_WORDS.get(ability, ability)
                 raise InvalidRequest(f"This model cannot take {asked}: {self._lack(ability)}.")
@@ -117,7 +117,7 @@ class Dialect(ABC):
         return replace(exchange, read=read_the_only)
 
     @abstractmethod
-    def _exchange(self, job: Job) -> Exchange: ...
+    def _exchange(self, job: BackendRequest) -> EncodedRequest: ...
 
     def _lack(self, ability: str) -> str | None:
         if (inputs := self.can.get(ability)) is None:

@@ -8,7 +8,7 @@ from gateway.errors import SetupError
 from gateway.request import Ids, Request
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import Dialect, Exchange, IdChunk, Job
+from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 
@@ -47,7 +47,7 @@ class Engine(Dialect):
     def release(self) -> str:
         return tensorrt.release(self.signature)
 
-    def _exchange(self, job: Job) -> Exchange:
+    def _exchange(self, job: BackendRequest) -> EncodedRequest:
         request, signature = job.request, self.signature
         bad_words = map(self.tokenizer.encode, tensorrt.spellings(request.bad_words))
         inputs = self._basics(request.prompt_ids, request.rules.max_new_tokens) | {
@@ -58,7 +58,7 @@ class Engine(Dialect):
             **tensorrt.decoding_inputs(signature, request, "runtime_"),
         }
         outputs = [*OUTPUTS, "output_log_probs"] if request.logprobs else OUTPUTS
-        return Exchange(
+        return EncodedRequest(
             signature.request(job.id, inputs, outputs),
             self._stop_request,
             lambda response: self._read(response, request),

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import Dialect, Exchange, Job, TextChunk
+from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, TextChunk
 from gateway.triton.dialects.text import TextReader, reports
 from gateway.triton.responses import Response
 
@@ -18,7 +18,7 @@ class Ensemble(Dialect):
     def release(self) -> str:
         return tensorrt.release(self.signature)
 
-    def _exchange(self, job: Job) -> Exchange:
+    def _exchange(self, job: BackendRequest) -> EncodedRequest:
         request, signature = job.request, self.signature
         # It has one end id. The others can only be stop words, which it takes as text.
         further_ends = [(i,) for i in self.tokenizer.end_ids if (i,) in job.stop_words]
@@ -44,7 +44,7 @@ class Ensemble(Dialect):
             cumulative=signature.is_set("accumulate_tokens"),
             echo=(request.prompt_text or "") if may_echo else "",
         )
-        return Exchange(signature.request(job.id, inputs, outputs), None, reader)
+        return EncodedRequest(signature.request(job.id, inputs, outputs), None, reader)
 
 
 class _Reader(TextReader):

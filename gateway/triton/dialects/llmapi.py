@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from gateway.triton.dialects.base import Dialect, Exchange, Job
+from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.dialects.text import TextReader, reports
 
 
@@ -17,7 +17,7 @@ class LlmApi(Dialect):
     takes_stops = False  # It hands them to its tokenizer as bytes, and fails.
     release = "TensorRT-LLM 1.x"
 
-    def _exchange(self, job: Job) -> Exchange:
+    def _exchange(self, job: BackendRequest) -> EncodedRequest:
         request, signature = job.request, self.signature
         parameters: dict[str, Any] = {
             "max_tokens": request.rules.max_new_tokens,
@@ -33,7 +33,7 @@ class LlmApi(Dialect):
         inputs |= {f"sampling_param_{name}": value for name, value in parameters.items()}
         inputs |= {"text_input": request.prompt_text, "streaming": self.streams}
         stop = {"text_input": "", "stop": True}
-        return Exchange(
+        return EncodedRequest(
             signature.request(job.id, inputs, outputs),
             signature.request("", stop, outputs) if "stop" in signature.inputs else None,
             TextReader(cumulative=True),

@@ -4,7 +4,7 @@ import json
 from typing import Any, ClassVar
 
 from gateway.request import Grammar
-from gateway.triton.dialects.base import NEEDS, Dialect, Exchange, Job
+from gateway.triton.dialects.base import ABILITIES, BackendRequest, Dialect, EncodedRequest
 from gateway.triton.dialects.text import TextReader, reports
 
 CANNOT = {"token_id_prompts", "stop_token_ids", "logprobs"}
@@ -13,7 +13,7 @@ CANNOT = {"token_id_prompts", "stop_token_ids", "logprobs"}
 class Vllm(Dialect):
     name = "vllm"
     identified_by: ClassVar = {"sampling_parameters"}
-    can: ClassVar = {ability: [] for ability in NEEDS if ability not in CANNOT}
+    can: ClassVar = {ability: [] for ability in ABILITIES if ability not in CANNOT}
 
     @property
     def release(self) -> str:
@@ -22,14 +22,14 @@ class Vllm(Dialect):
         reports_finish = "return_finish_reason" in self.signature.inputs
         return "Triton 24.12 to 25.10" if reports_finish else "Triton before 24.12"
 
-    def _exchange(self, job: Job) -> Exchange:
+    def _exchange(self, job: BackendRequest) -> EncodedRequest:
         request, rules, sampling = job.request, job.request.rules, job.request.sampling
         # An unknown key fails the request, so only what is needed is sent.
         parameters: dict[str, Any] = {
             "max_tokens": rules.max_new_tokens,
             "min_tokens": rules.min_new_tokens or None,
             "ignore_eos": rules.ignore_eos or None,
-            "skip_special_tokens": False if NEEDS["special_tokens"](request) else None,
+            "skip_special_tokens": False if ABILITIES["special_tokens"](request) else None,
             "stop": job.stop_strings or None,
             "include_stop_str_in_output": True if job.stop_strings else None,
             "temperature": sampling.temperature if sampling else 0,
@@ -53,7 +53,7 @@ class Vllm(Dialect):
             "stream": self.streams,
         }
         inputs |= self.signature.declared({"exclude_input_in_output": True})
-        return Exchange(self.signature.request(job.id, inputs, outputs), None, TextReader())
+        return EncodedRequest(self.signature.request(job.id, inputs, outputs), None, TextReader())
 
     def _has_structured_outputs(self) -> bool:
         # No tensor shows the rename, but this input came in the same month.

@@ -7,9 +7,9 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import Guides
-from gateway.cpu.network import Network
-from gateway.cpu.order import Capacity
+from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.model_runner import ModelRunner
+from gateway.cpu.request import EngineConfig
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -44,20 +44,20 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         if int(np.__version__.partition(".")[0]) >= 2:
             raise RuntimeError("This Triton corrupts tensors with numpy 2: install 'numpy<2'.")
-        config = json.loads(args["model_config"])
-        given = {key: value["string_value"] for key, value in config["parameters"].items()}
-        network = Network(given["hf_model"])
-        longest = int(given["max_sequence_length"] or network.context_size)
-        capacity = Capacity(
-            vocab_size=network.vocab_size,
+        model_config = json.loads(args["model_config"])
+        given = {key: value["string_value"] for key, value in model_config["parameters"].items()}
+        runner = ModelRunner(given["hf_model"])
+        longest = int(given["max_sequence_length"] or runner.context_size)
+        config = EngineConfig(
+            vocab_size=runner.vocab_size,
             max_sequence_length=longest,
             max_input_length=min(int(given["max_input_length"] or longest), longest - 1),
-            decoupled=pb.using_decoupled_model_transaction_policy(config),
+            decoupled=pb.using_decoupled_model_transaction_policy(model_config),
             exclude_input_in_output=given["exclude_input_in_output"] == "true",
             tokens_per_response=int(given["tokens_per_response"]),
             fast_forward=given["fast_forward"] == "true",
         )
-        self._engine = Engine(network, Guides(given["hf_model"]), capacity, pb.Logger.log_info)
+        self._engine = Engine(runner, GuideCompiler(given["hf_model"]), config, pb.Logger.log_info)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

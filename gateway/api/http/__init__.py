@@ -1,0 +1,1 @@
+"""HTTP plumbing that every API shares: auth, body limits, replies, errors and middleware."""

@@ -1,0 +1,1 @@
+"""Request parameters that every API shares, and their validation."""

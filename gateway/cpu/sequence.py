@@ -1,0 +1,101 @@
+"""One request in the running batch, with all of its state."""
+
+from concurrent.futures import Future
+from math import inf
+from typing import Protocol
+
+from torch import Tensor
+
+from gateway.cpu.model_runner import KvCache
+from gateway.cpu.request import Request
+from gateway.cpu.sampling import Sampler
+from gateway.guides import FastForward, Guide, GuideLogitsProcessor
+
+
+class Client(Protocol):
+    """The way back to whoever sent a request."""
+
+    def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None: ...
+    def fail(self, message: str) -> None: ...
+    def is_cancelled(self) -> bool: ...
+
+
+class Sequence:
+    def __init__(
+        self, request_id: str, request: Request, client: Client, guide: Future[Guide] | None
+    ) -> None:
+        self.request_id, self.client, self.cache = request_id, client, KvCache()
+        self.stop_requested = self.begun = self.ended = False
+        self._request, self._sampler, self._guide = request, Sampler(request), guide
+        self._mask: GuideLogitsProcessor | None = None
+        self._forced: FastForward | None = None
+        self._ids = list(request.prompt)
+        self._log_probs: list[float] = []
+        self._sent = 0 if request.echo else len(request.prompt)
+
+    @property
+    def ready(self) -> bool:
+        return self._guide is None or self._guide.done()
+
+    def generated(self) -> list[int]:
+        return self._ids[len(self._request.prompt) :]
+
+    def unread(self) -> list[int]:
+        """The ids that are not yet in the KV cache. The next pass reads them all at once."""
+        return self._ids[self.cache.length :]
+
+    def unread_prompt(self) -> int:
+        return len(self._request.prompt) - self.cache.length
+
+    def begin(self, fast_forward: bool) -> None:
+        self.begun = True
+        if self._guide:
+            self._mask = GuideLogitsProcessor(self._guide.result())
+            self._forced = FastForward(self._guide.result()) if fast_forward else None
+            self._write_and_respond()
+
+    def advance(self, logits: Tensor) -> None:
+        scores = self._sampler.scores(logits, self._ids)
+        if self._mask:
+            scores = self._mask(self.generated(), scores)
+        token_id = self._sampler.choose(scores)
+        if scores[token_id] == -inf:
+            raise ValueError("no token is allowed")
+        log_prob = float(scores.log_softmax(0)[token_id]) if self._request.log_probs else 0.0
+        self._append(token_id, log_prob)
+        self._write_and_respond()
+
+    def end(self) -> None:
+        self.ended = True
+        self._respond()
+
+    def fail(self, message: str) -> None:
+        self.ended = True
+        self.client.fail(message)
+
+    def _write_and_respond(self) -> None:
+        while self._forced and not self.ended and (forced := self._forced(self.generated())):
+            for token_id in forced:
+                if not self.ended:
+                    self._append(token_id, 0.0)  # The only legal token is certain.
+        size = self._request.tokens_per_response
+        if size and not self.ended and len(self._ids) - self._sent >= size:
+            self._respond()
+
+    def _append(self, token_id: int, log_prob: float) -> None:
+        request, ids = self._request, self._ids
+        if token_id == request.end_id:
+            # A stream shows the end of text by a response with no ids.
+            if request.tokens_per_response and self._sent < len(ids):
+                self._respond()
+            self.end()
+            return
+        ids.append(token_id)
+        self._log_probs.append(log_prob)
+        at_stop_word = any(ids[-len(word) :] == word for word in request.stop_words)
+        if at_stop_word or len(self._log_probs) == request.limit:
+            self.end()
+
+    def _respond(self) -> None:
+        ids, self._sent = self._ids[self._sent :], len(self._ids)
+        self.client.respond(ids, self._log_probs if self._request.log_probs else None, self.ended)

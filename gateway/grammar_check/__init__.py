@@ -1,0 +1,1 @@
+"""Checks of grammars and of guided output, run in subprocesses."""

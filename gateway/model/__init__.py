@@ -1,0 +1,1 @@
+"""What lives as long as the process: a served model, its token limits, and the registry."""

@@ -1,0 +1,1 @@
+"""Running the process: sockets, workers, the FastAPI app and graceful shutdown."""

@@ -1,0 +1,143 @@
+import asyncio
+import json
+import socket
+from collections import Counter
+from contextlib import closing, suppress
+
+import pytest
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from gateway.server.sockets import address_of
+from gateway.triton.channels import open_channel
+from gateway.triton.dialects.engine import OUTPUTS
+from gateway.triton.tensors import Signature
+from tests.support.gateway import running_gateway
+from tests.support.tokenizers import ids
+from tests.support.triton import eventually
+
+COUNT = " one two three"
+
+
+async def raw_client(gateway, data):
+    host, port = gateway.url.removeprefix("http://").split(":")
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    connection.setblocking(False)
+    loop = asyncio.get_running_loop()
+    await loop.sock_connect(connection, (host, int(port)))
+    await loop.sock_sendall(connection, data)
+    return connection
+
+
+def post(body, missing=0):
+    data = json.dumps(body).encode()
+    return b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (
+        len(data) + missing,
+        data,
+    )
+
+
+async def test_a_slot_is_freed_on_every_path(triton, script):
+    async with running_gateway(triton.address, max_streams=3, token_timeout=1) as gateway:
+        regex = {"grammar": {"type": "regex", "value": "[ a-z]+"}}
+        endings = {
+            "eos_token": (script(COUNT), {}),
+            "length": (script(COUNT, honours_limit=False), {"max_tokens": 1}),
+            "stop_sequence": (script(COUNT), {"stop": "wo"}),
+            "stop_overrun": (script(COUNT, honours_stops=False), {"stop": " two"}),
+            "guide_violation": (script("1"), regex),
+            "backend_error": (script(COUNT, then="fail"), {}),
+            "overloaded": (script([], then="fail", error="Exceeds maximum queue size"), {}),
+            "backend_timeout": (script([], then="hang"), {}),
+            "invalid_request": (script(COUNT), {"grammar": {"type": "regex", "value": "("}}),
+        }
+        full = {"requests": [{"inputs": script(COUNT).prompt}] * 3}
+        for stream in False, True:
+            for ending, (played, fields) in endings.items():
+                replies = await asyncio.gather(
+                    *(gateway.generate(played, stream=stream, **fields) for _ in range(3))
+                )
+                assert all(ending in reply.text for reply in replies)
+                assert (await gateway.post("/generate", json=full)).status_code == 200, ending
+
+            hanging = [script(" one", then="hang") for _ in range(3)]
+            leaving = [
+                asyncio.create_task(gateway.generate(each, stream=stream)) for each in hanging
+            ]
+            for each in hanging:
+                await each.received()
+            assert (await gateway.generate(script(COUNT))).status_code == 429
+            for task, each in zip(leaving, hanging, strict=True):
+                task.cancel()
+                await each.ended()
+            assert (await gateway.post("/generate", json=full)).status_code == 200
+
+
+@pytest.mark.parametrize("data", [b"", b"POST /generate HTTP/1.1\r\nho", post({}, missing=5)])
+async def test_a_client_that_never_finishes_its_request_is_dropped(triton, script, data):
+    async with running_gateway(triton.address, client_timeout=0.3) as gateway:
+        with await raw_client(gateway, data) as connection:
+            reply = await gateway.generate(script(COUNT, step_s=0.2))
+            assert reply.json()["generated_text"] == COUNT
+            assert connection.recv(1) == b""
+
+
+@pytest.mark.parametrize(
+    ("seconds", "backlog"), [(0.3, 10**9), (600, 10**6)], ids=["in time", "in memory"]
+)
+async def test_a_client_that_stops_reading_is_bounded(
+    triton, script, monkeypatch, seconds, backlog
+):
+    monkeypatch.setattr("gateway.api.http.reply.BACKLOG_BYTES_PER_STREAM", backlog)
+    played = script(ids(" word") * 200_000, burst=500, step_s=0.005, then="hang")
+    async with running_gateway(
+        triton.address, client_timeout=seconds, max_total_tokens=10**6, max_streams=1
+    ) as gateway:
+        with await raw_client(
+            gateway, post({"inputs": played.prompt, "max_tokens": 300_000, "stream": True})
+        ):
+            assert await played.ended() == "stopped"
+
+            async def has_room():
+                return (await gateway.generate(script(COUNT))).is_success
+
+            await eventually(has_room)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_client_that_pipelines_and_leaves_stops_its_generation(
+    gateway, script, caplog, stream
+):
+    played = script(COUNT, then="hang")
+    calls = post({"inputs": played.prompt, "stream": stream}) + b"GET /live HTTP/1.1\r\n\r\n"
+    with await raw_client(gateway, calls):
+        await played.received()
+    assert await played.ended() == "stopped"
+    assert "Traceback" not in caplog.text
+
+
+async def test_responses_that_the_gateway_has_not_read_wait_in_triton(triton, script):
+    passed = Counter()
+
+    async def pipe(reader, writer, way):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                passed[way] += len(data)
+                writer.write(data)
+
+    async def count_and_pass_on(reader, writer):
+        answers, requests = await asyncio.open_connection(*triton.address.split(":"))
+        await asyncio.gather(pipe(reader, requests, "up"), pipe(answers, writer, "down"))
+
+    played = script(ids(" word") * 200_000, burst=2000, step_s=0.02)
+    inputs = {"input_ids": played.prompt, "input_lengths": 2, "request_output_len": 300_000}
+    async with await asyncio.start_server(count_and_pass_on, "127.0.0.1") as proxy:
+        address = address_of(proxy.sockets[0])
+        async with open_channel(address, address, None) as channel:
+            stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+            model = await stub.ModelConfig(service_pb2.ModelConfigRequest(name="tensorrt_llm"))
+            request = Signature(model.config).request("a", inputs | {"streaming": True}, OUTPUTS)
+            responses = stub.ModelStreamInfer(iter([request]))
+            assert await played.ended() == "finished"
+            assert 200_000 < passed["down"] < 300_000
+            assert sum([message.ByteSize() async for message in responses]) > 800_000

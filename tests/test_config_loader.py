@@ -1,0 +1,106 @@
+from pathlib import Path
+
+import pytest
+
+from gateway.config_loader import load
+from gateway.errors import SetupError
+from gateway.settings import Settings
+from tests.support.gateway import Client, command
+from tests.support.tokenizers import folder
+
+V1 = (Path(__file__).parent / "configs" / "v1.toml").read_text()
+
+
+@pytest.fixture
+def config(tmp_path):
+    (tmp_path / "smollm2").symlink_to(folder("smollm2"))
+    (tmp_path / "gateway.toml").write_text(V1, encoding="utf-8-sig", newline="\r\n")
+    return tmp_path / "gateway.toml"
+
+
+def test_a_file_of_format_1_opens_whole_even_as_windows_saves_it(config):
+    small, other = load(Settings, {"config": config})
+    assert (small.served_name, small.tokenizer) == (
+        ["small", "tiny"],
+        str(config.parent / "smollm2"),
+    )
+    assert (small.triton, small.max_total_tokens, small.token_timeout) == (
+        ["localhost:8001", "localhost:8002"],
+        100,
+        120,
+    )
+    assert (other.served_name, other.tokenizer, other.model) == (
+        ["other"],
+        "openai-community/gpt2",
+        "vllm",
+    )
+    assert (other.token_timeout, other.on_overrun, other.max_streams, other.port) == (
+        60,
+        "truncate",
+        64,
+        0,
+    )
+    assert [key.get_secret_value() for key in other.api_key] == ["first-key", "second-key"]
+
+
+def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):
+    variables = {
+        "CONFIG": str(config),
+        "TOKEN_TIMEOUT": "5",
+        "MAX_STREAMS": "6",
+        "PORT": "tcp://10.0.0.1:80",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(f"GATEWAY_{name}", value)
+    assert [
+        (s.token_timeout, s.max_streams, s.port) for s in load(Settings, {"max_streams": "7"})
+    ] == [(5, 7, 0)] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "sentence"),
+    [
+        ("max_stream = 5", "max_stream in .* the nearest is max_streams"),
+        ("[[models]]\ntokeniser = 'a'", "tokeniser in model 1 of .* the nearest is tokenizer"),
+        ("[[models]]\nport = 5", "put it above"),
+        ("[models]\ntokenizer = 'a'", r"\[\[models\]\] table"),
+        (
+            "tokenizer = 'a'\n[[models]]\n[[models]]\ntoken_timeout = -1",
+            "token_timeout in model 2 of .* greater than 0",
+        ),
+        ("tokenizer = a", "as TOML: .* line 1"),
+        ("tokenizer = 'a'\napi_key = [12345]", "valid string.$"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_with_its_place(config, text, sentence):
+    config.write_text(text)
+    with pytest.raises(SetupError, match=sentence):
+        load(Settings, {"config": config})
+
+
+async def test_each_model_has_its_own_tokenizer_and_replicas(config, triton, script):
+    config.write_text(
+        V1.replace("localhost:8001", triton.address)
+        .replace("localhost:8002", "127.0.0.1:1")
+        .replace('"vllm"', '"absent"\ntriton = "127.0.0.1:1"')
+    )
+    with command("serve", "--config", config) as served:
+        async with Client(await served.url()) as client:
+            client.headers["authorization"] = "Bearer second-key"
+            assert (await client.generate(script(" hi"), model="tiny")).json()[
+                "generated_text"
+            ] == " hi"
+            tokens = [
+                (await client.post("/tokenize", json={"inputs": " hi", "model": m})).json()
+                for m in ("small", "other")
+            ]
+            assert tokens[0] != tokens[1]
+            healths = [
+                (await client.get(f"/health{query}")).status_code
+                for query in ("", "?model=small", "?model=other")
+            ]
+            assert healths == [200, 200, 503]
+            assert [m["replicas_ready"] for m in (await client.get("/info")).json()["models"]] == [
+                1,
+                0,
+            ]

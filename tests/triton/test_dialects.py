@@ -1,0 +1,228 @@
+"""One contract for every dialect. A new dialect is one more row."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gateway.stream import Rules, Stream
+from gateway.triton.dialects import DIALECTS
+from gateway.triton.dialects.base import ABILITIES
+from tests.support.gateway import events_of, running_gateway, texts
+from tests.support.tokenizers import NAMES, folder, ids, tokenizer
+
+# Triton's model, its dialect, and how a generation that nobody wants is ended.
+ROWS = [
+    ("tensorrt_llm", "engine", "stopped"),
+    ("llmapi", "llmapi", "stopped"),
+    ("bls", "ensemble", "cancelled"),
+    ("bls_accumulating", "ensemble", "cancelled"),
+    ("ensemble", "ensemble", None),  # An ensemble does not pass a cancel on to a running step.
+    ("vllm", "vllm", "cancelled"),
+    ("vllm_old", "vllm", "cancelled"),
+]
+ASKS = {
+    "token_id_prompts": {"inputs": ids("Go")},
+    "stop_token_ids": {"stop_token_ids": [5]},
+    "min_new_tokens": {"min_new_tokens": 1},
+    "ignore_eos": {"ignore_eos": True},
+    "special_tokens": {"skip_special_tokens": False},
+    "sampling": {"temperature": 0.5, "top_k": 3, "seed": 1},
+    "repetition_penalty": {"repetition_penalty": 1.5},
+    "presence_penalty": {"presence_penalty": 1},
+    "frequency_penalty": {"frequency_penalty": 1},
+    "bad_words": {"bad_words": ["a"]},
+    "logprobs": {"logprobs": True},
+    "grammar": {"grammar": {"type": "regex", "value": ".*"}},
+}
+COUNT = " one two three four"
+
+
+@pytest.fixture(scope="module", params=ROWS, ids=[row[0] for row in ROWS])
+async def served(request, triton):
+    async with running_gateway(triton.address, model=request.param[0]) as gateway:
+        gateway.row = request.param
+        yield gateway
+
+
+async def stream_of(gateway, **fields):
+    return events_of(await gateway.post("/generate_stream", json={"inputs": "Go"} | fields))
+
+
+def test_every_dialect_has_a_row_and_every_ability_a_request():
+    assert {row[1] for row in ROWS} == {dialect.name for dialect in DIALECTS}
+    assert ASKS.keys() == ABILITIES.keys()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "behaviour", "fields", "text", "reason", "count"),
+    [
+        (COUNT, {}, {}, COUNT, "eos_token", 4),
+        ("", {}, {}, "", "eos_token", 0),
+        (COUNT, {}, {"max_tokens": 2}, " one two", "length", 2),
+        (COUNT, {"honours_limit": False, "burst": 3}, {"max_tokens": 2}, " one two", "length", 2),
+        (COUNT, {}, {"stop": " two three"}, " one", "stop_sequence", 3),
+        (
+            COUNT,
+            {"burst": 2},
+            {"stop": "e tw", "include_stop": True},
+            " one tw",
+            "stop_sequence",
+            2,
+        ),
+        (COUNT, {}, {"stop": " four five"}, COUNT, "eos_token", 4),
+        (COUNT, {}, {"stop": " two", "max_tokens": 2}, " one", "stop_sequence", 2),
+        ("a🦜b", {}, {}, "a🦜b", "eos_token", 5),
+    ],
+)
+async def test_text_ending_and_usage_are_the_same_on_every_route(
+    served, script, tokens, behaviour, fields, text, reason, count
+):
+    script(tokens, prompt="Go", **behaviour)
+    events = await stream_of(served, **fields)
+    details = events[-1]["details"]
+    assert ("".join(texts(events)), details["finish_reason"], details["generated_tokens"]) == (
+        text,
+        reason,
+        count,
+    )
+
+    same = {
+        "include_stop_str_in_output" if k == "include_stop" else k: v for k, v in fields.items()
+    }
+    openai = (
+        await served.post("/v1/completions", json={"prompt": "Go", "temperature": 0} | same)
+    ).json()
+    assert (openai["choices"][0]["text"], openai["usage"]["completion_tokens"]) == (text, count)
+    triton = (
+        await served.post("/v2/models/ensemble/generate", json={"text_input": "Go"} | same)
+    ).json()
+    assert (triton["text_output"], triton["finish_reason"]) == (text, reason)
+
+
+async def test_only_a_partial_stop_is_held(served, script):
+    script(COUNT, prompt="Go")
+    assert texts(await stream_of(served, stop=" two four"))[:3] == [" one", "", " two three"]
+
+
+async def test_details_lists_the_tokens_with_or_without_log_probabilities(served, script):
+    script(COUNT, prompt="Go")
+    reply = await served.post("/generate", json={"inputs": "Go", "details": True})
+    assert "".join(token["text"] for token in reply.json()["details"]["tokens"]) == COUNT
+
+
+async def test_text_after_a_stop_is_an_overrun_only_where_there_are_ids(served, script):
+    script(COUNT, prompt="Go", honours_stops=False)
+    *_, last = events = await stream_of(served, stop=" two")
+    has_ids = served.row[1] == "engine"
+    assert "".join(texts(events)) == " one"
+    assert last.get("code") == ("stop_overrun" if has_ids else None)
+    assert (events[0]["token"]["id"] == -1) != has_ids
+
+
+async def test_a_failure_is_the_last_event_and_leaks_no_trace(served, script):
+    script(" one", prompt="Go", then="fail")
+    *_, last = await stream_of(served)
+    assert last["code"] == "backend_error"
+    assert "Traceback" not in last["error"]
+
+
+async def test_a_generation_that_nobody_wants_is_ended(served, script):
+    played = script(COUNT * 5, prompt="Go", honours_stops=False, step_s=0.05)
+    assert (await stream_of(served, stop="wo"))[-1]["generated_text"] == " one t"
+    ended = await played.ended()
+    assert ended == (served.row[2] or ended)
+
+
+async def test_it_does_what_info_lists_and_refuses_the_rest_by_name(served, script):
+    script(COUNT, prompt="Go")
+    [model] = (await served.get("/info")).json()["models"]
+    assert model["dialect"] == served.row[1]
+    for ability, fields in ASKS.items():
+        reply = await served.post("/generate", json={"inputs": "Go"} | fields)
+        assert reply.status_code == (200 if ability in model["abilities"] else 422), ability
+        if reply.status_code == 422:
+            assert ("token ids" if "inputs" in fields else next(iter(fields))) in reply.json()[
+                "error"
+            ]
+
+
+@pytest.mark.parametrize(
+    ("column", "model"), list(enumerate(["tensorrt_llm", "llmapi", "bls", "vllm"]))
+)
+async def test_the_docs_table_of_abilities_is_true(triton, column, model):
+    page = (Path(__file__).parents[2] / "docs" / "dialects.md").read_text()
+    rows = re.findall(r"^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){4})$", page, re.MULTILINE)
+    assert [name for name, _ in rows] == ["streaming", *ABILITIES]
+    async with running_gateway(triton.address, model=model) as gateway:
+        abilities = (await gateway.get("/info")).json()["models"][0]["abilities"]
+    assert [name for name, cells in rows if "yes" in cells.split("|")[column]] == abilities
+
+
+async def test_vllm_gets_its_own_options_and_its_counts_are_used(triton, script):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model="vllm") as gateway:
+        *_, last = await stream_of(
+            gateway, stop=" four", grammar={"type": "regex", "value": ".*"}, max_tokens=9
+        )
+    assert last["details"]["input_length"] == 77
+    assert json.loads((await played.received())["sampling_parameters"][0]) == {
+        "max_tokens": 9,
+        "temperature": 0,
+        "stop": [" four"],
+        "include_stop_str_in_output": True,
+        "structured_outputs": '{"regex": ".*"}',
+    }
+
+
+async def test_the_llm_api_as_it_ships_answers_in_one_burst_and_is_told_no_stops(triton, script):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model="llmapi_burst") as gateway:
+        [only] = await stream_of(gateway, stop=" three")
+    assert (only["generated_text"], only["details"]["generated_tokens"]) == (" one two", 3)
+    assert "sampling_param_stop" not in await played.received()
+
+
+async def test_a_text_backend_adds_the_only_bos_and_needs_no_provable_tokenizer(triton, script):
+    played = script(" one", prompt="Go")
+    async with running_gateway(
+        triton.address, model="vllm", tokenizer=str(folder("mistral"))
+    ) as gateway:
+        await stream_of(gateway, inputs="<s>Go")
+        assert (await played.received())["text_input"] == ["Go"]
+        reply = await gateway.post("/generate", json={"inputs": "Go", "add_special_tokens": False})
+        assert "add_special_tokens" in reply.json()["error"]
+    for model, status in ("vllm", 200), ("tensorrt_llm", 503):
+        async with running_gateway(
+            triton.address, model=model, tokenizer="google-bert/bert-base-uncased"
+        ) as gateway:
+            assert (
+                await gateway.post("/generate", json={"inputs": "Go", "max_tokens": 5})
+            ).status_code == status
+
+
+async def test_before_bls_the_engine_is_named_as_the_better_target(triton, caplog):
+    async with running_gateway(triton.address, model="bls"):
+        assert "is the better target (--model 1.x)" in caplog.text
+
+
+@given(
+    st.sampled_from(NAMES),
+    st.lists(
+        st.sampled_from([" the", "re", " 12", "漢", "🦜", ".\n", " un", "able"]), max_size=120
+    ),
+)
+def test_text_is_counted_as_the_tokenizer_counts_all_of_it(name, pieces):
+    vocab = tokenizer(name)
+    stream = Stream(vocab, [5], Rules(max_new_tokens=10_000))
+    for piece in pieces:
+        stream.feed_text(piece.encode())
+    assert stream.generated_tokens == len(vocab.encode("".join(pieces)))
+
+
+def test_the_first_tokens_of_one_response_complete_no_stop():
+    stream = Stream(tokenizer(), [5], Rules(max_new_tokens=20, min_new_tokens=2, stop=(".",)))
+    assert stream.feed_text(b" No. Not yet. More").ending.text == " No. Not yet"
