@@ -5,13 +5,17 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo bench test browser lint constraints
+.PHONY: demo bench test test-fast browser lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
 
 test: .venv/dev-installed browser
 	$(BIN)/pytest $(FLAGS)
+
+# For work in progress: everything but the tests that are marked slow.
+test-fast: .venv/dev-installed
+	$(BIN)/pytest -m "not slow" $(FLAGS)
 
 # For the playground's test: the machine's Chromium, or Debian's if we are root, or Playwright's.
 browser: .venv/dev-installed

@@ -10,8 +10,8 @@ from contextlib import closing
 from torch import Tensor
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import GuideCompiler
-from gateway.cpu.model_runner import Feed, ModelRunner
+from gateway.cpu.guide_compiler import GuideCompiler
+from gateway.cpu.model_runner import ModelRunner, Segment
 from gateway.cpu.request import EngineConfig, Inputs
 from gateway.settings import DEFAULT_HF_MODEL
 from gateway.stream import Tokenizer
@@ -35,12 +35,12 @@ SCHEMA = {
 class CountingRunner(ModelRunner):
     passes = 0
 
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
         self.passes += 1
-        return super().forward(feeds)
+        return super().forward(segments)
 
 
-class Client:
+class Sender:
     def __init__(self) -> None:
         self.tokens, self.error, self.over = 0, "", threading.Event()
 
@@ -64,16 +64,16 @@ def measure(runner: CountingRunner, name: str, inputs: Inputs, fast_forward: boo
     seconds = []
     with closing(Engine(runner, GuideCompiler(DEFAULT_HF_MODEL), config, print)) as engine:
         for _ in range(4):
-            runner.passes, client, start = 0, Client(), time.perf_counter()
-            engine.submit(name, inputs, client)
-            client.over.wait()
+            runner.passes, sender, start = 0, Sender(), time.perf_counter()
+            engine.submit(name, inputs, sender)
+            sender.over.wait()
             seconds.append(time.perf_counter() - start)
-            if client.error:
-                raise RuntimeError(client.error)
+            if sender.error:
+                raise RuntimeError(sender.error)
     median = statistics.median(seconds[1:])
-    rate = client.tokens / median
-    print(f"| {name} | {client.tokens} | {runner.passes} | {median:.2f} | {rate:.1f} |")
-    return client.tokens
+    rate = sender.tokens / median
+    print(f"| {name} | {sender.tokens} | {runner.passes} | {median:.2f} | {rate:.1f} |")
+    return sender.tokens
 
 
 def main() -> None:

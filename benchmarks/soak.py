@@ -17,6 +17,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
+import uvloop
 
 from gateway.cpu.server import running_triton
 from tests.support.gateway import running_gateway
@@ -141,7 +142,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         repository = Repository(Path(folder))
         repository.add("tensorrt_llm")
-        sys.exit(not asyncio.run(soak(repository, parser.parse_args().requests)))
+        sys.exit(not uvloop.run(soak(repository, parser.parse_args().requests)))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A gateway for language models on NVIDIA Triton.
+"""A streaming HTTP gateway for language models on NVIDIA Triton.
 
 The public Python API is what `gateway.stream` and `gateway.guides` list in their `__all__`.
 """

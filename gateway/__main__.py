@@ -1,3 +1,5 @@
+"""`python -m gateway`, which is the same as the `triton-gateway` command."""
+
 from gateway.cli import main
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Doing one step for many streams back to back.
+"""Deferring function calls, so that the same step runs for many streams back to back.
 
-An engine gives all its streams a token at once. Taking one token at a time from gRPC to its socket
-leaves the processor's caches cold at every step, and costs about a quarter more.
+An engine produces a token for all its streams at once. Taking each token alone from gRPC to its
+socket finds the CPU caches cold at every step, and costs about a quarter more.
 """
 
 import asyncio
@@ -11,12 +11,12 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-# Larger rounds save no more, and keep their first streams waiting.
-SIZE = 24
+# A larger batch saves no more CPU, and delays the streams at its start.
+BATCH_SIZE = 24
 
 
 class CallBatcher:
-    """Puts calls off until a round is full, or at most until the loop's next turn."""
+    """Queues calls until `BATCH_SIZE` are waiting, or until the event loop's next iteration."""
 
     def __init__(self) -> None:
         self._calls: list[tuple[Callable[..., object], tuple[Any, ...]]] = []
@@ -24,15 +24,15 @@ class CallBatcher:
     def add(self, function: Callable[..., object], *arguments: Any) -> None:
         self._calls.append((function, arguments))
         if (waiting := len(self._calls)) == 1:
-            asyncio.get_running_loop().call_soon(self.run)
-        elif waiting == SIZE:
-            self.run()
+            asyncio.get_running_loop().call_soon(self.flush)
+        elif waiting == BATCH_SIZE:
+            self.flush()
 
-    def run(self) -> None:
-        """Makes the calls that are waiting, in order."""
+    def flush(self) -> None:
+        """Make the queued calls now, in order."""
         calls, self._calls = self._calls, []
         for function, arguments in calls:
             try:
                 function(*arguments)
-            except Exception:  # The other calls are other streams'.
-                log.exception("Failed on a stream")
+            except Exception:  # One stream's exception must not drop the other streams' calls.
+                log.exception("Unexpected error in a stream")

@@ -1,4 +1,4 @@
-"""The `triton-gateway` command line. Its flags are made from the settings."""
+"""The `triton-gateway` command line. Its flags are generated from the classes in `settings`."""
 
 import argparse
 import signal
@@ -32,22 +32,24 @@ def main() -> None:
     settings_type, command = COMMANDS[name]
     _exit_on_signals(status=1 if name == "check" else 0)
     try:
-        # A stray value is never repeated, since it could be a key.
-        if unknown and not unknown[0].startswith("-"):
-            raise SetupError("A value has no flag before it. For several values, repeat the flag.")
         if unknown:
-            stray, known = (
-                unknown[0].partition("=")[0],
-                map(config_loader.flag, settings_type.model_fields),
-            )
-            raise SetupError(
-                f"{name} has no flag {stray}; the nearest is {config_loader.nearest(stray, [*known])}."
-            )
+            raise _unknown_argument(name, settings_type, unknown[0])
         settings = config_loader.load(settings_type, flags)
         logs.configure(getattr(settings[0], "log_format", "text"))
         command(*settings)
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
+
+
+def _unknown_argument(
+    command: str, settings_type: type[CommandSettings], argument: str
+) -> SetupError:
+    if not argument.startswith("-"):  # Do not print the value, because it could be an API key.
+        return SetupError("A value has no flag before it. For several values, repeat the flag.")
+    flag = argument.partition("=")[0]
+    known = [config_loader.flag(name) for name in settings_type.model_fields]
+    nearest = config_loader.nearest(flag, known)
+    return SetupError(f"{command} has no flag {flag}; the nearest is {nearest}.")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -57,21 +59,24 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (settings_type, command) in COMMANDS.items():
-        example = config_loader.variable(settings_type, "a_b")
+        example = config_loader.variable(settings_type, "some_flag")
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
             description=command.__doc__,
-            epilog=f"Flags are also variables: --a-b is {example}.",
+            epilog=f"Each flag can also be set as an environment variable: --some-flag is "
+            f"{example}.",
             argument_default=argparse.SUPPRESS,
-            allow_abbrev=False,  # An abbreviation would break when a later flag shares it.
+            # An abbreviation would break when a later release adds a flag with the same prefix.
+            allow_abbrev=False,
         )
         for field_name, field in settings_type.model_fields.items():
             kind = get_origin(field.annotation) or field.annotation
             default = "".join(field.default) if kind is list else field.default
-            note = (
-                " (required)" if field.is_required() else f" (default: {default})" * bool(default)
-            )
+            if field.is_required():
+                note = " (required)"
+            else:
+                note = f" (default: {default})" if default else ""
             subparser.add_argument(
                 config_loader.flag(field_name),
                 dest=field_name,
@@ -82,8 +87,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _exit_on_signals(status: int) -> None:
-    """By an exception, so that what was started is cleaned up on the way out."""
+    """Exit on a signal by raising SystemExit, so that child processes and files are cleaned up."""
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda *_: sys.exit(status))
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+    # Under nohup, SIGHUP is ignored and must stay so.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

@@ -1,4 +1,4 @@
-"""What each command does. Heavy imports wait until here, so that `--help` is quick."""
+"""The CLI's commands. Each imports its dependencies only when run, so that `--help` is quick."""
 
 import asyncio
 import logging
@@ -8,23 +8,24 @@ import sys
 from gateway.server.sockets import address_of, listen
 from gateway.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
 
-TRY_THIS = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
+EXAMPLE_BODY = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 
 
-def serve(*each_model: Settings) -> None:
-    """Serve the gateway, beside a running Triton."""
+def serve(*model_settings: Settings) -> None:
+    """Run the gateway in front of a running Triton server."""
     from gateway.server import serving
 
-    with listen(each_model[0].host, each_model[0].port) as listener:
-        serving.serve(each_model, listener)
+    with listen(model_settings[0].host, model_settings[0].port) as listener:
+        serving.serve(model_settings, listener)
 
 
 def check(settings: CheckSettings) -> None:
-    """Try a live deployment against what the gateway assumes."""
+    """Test that a live Triton deployment behaves as the gateway expects."""
     from gateway.check.report import report
 
-    for told_as_findings in ("gateway.triton.replica", "gateway.triton.fleet"):
-        logging.getLogger(told_as_findings).setLevel(logging.ERROR)
+    # These modules' warnings would only repeat the report's findings.
+    for logger in ("gateway.triton.replica", "gateway.triton.fleet"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
     sys.exit(0 if asyncio.run(report(settings)) else 1)
 
 
@@ -36,14 +37,14 @@ def cpu_triton(settings: CpuTritonSettings) -> None:
         flags = ["--triton", triton.address, "--model", MODEL, "--tokenizer", settings.hf_model]
         print(
             f"Triton serves {settings.hf_model} as {MODEL} at {triton.address} (gRPC). "
-            f"For a gateway before it:\n\n  triton-gateway serve {shlex.join(flags)}\n",
+            f"To put a gateway in front of it:\n\n  triton-gateway serve {shlex.join(flags)}\n",
             flush=True,
         )
         triton.wait()
 
 
 def demo(settings: DemoSettings) -> None:
-    """Run the gateway and a real Triton on the CPU together."""
+    """Run the gateway together with a real Triton and a small model on the CPU."""
     from gateway.cpu.launch import MODEL, running_cpu_triton
     from gateway.server import serving
 
@@ -55,8 +56,8 @@ def demo(settings: DemoSettings) -> None:
         url = f"http://{address_of(listener)}"
         print(
             f"\nTriton:   {triton.address} (gRPC), model {MODEL}\n"
-            f"Gateway:  {url} has a playground, and {url}/docs the API\n\n"
-            f"  curl -N {url}/generate -d '{TRY_THIS}'\n\nCtrl-C ends both.\n",
+            f"Gateway:  {url} (playground), {url}/docs (API reference)\n\n"
+            f"  curl -N {url}/generate -d '{EXAMPLE_BODY}'\n\nCtrl-C stops both.\n",
             flush=True,
         )
         serving.serve([settings.for_gateway(triton.address, MODEL)], listener)

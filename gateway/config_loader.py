@@ -1,4 +1,7 @@
-"""Settings from flags, then variables, then the config file, with one sentence for a mistake."""
+"""Loading settings: a flag overrides an environment variable, which overrides the config file.
+
+A bad value is reported in one sentence that says where the value came from.
+"""
 
 import tomllib
 from collections.abc import Collection
@@ -13,7 +16,7 @@ from gateway.errors import SetupError
 from gateway.settings import BackendSettings, CommandSettings, ModelSettings, ServerSettings
 
 S = TypeVar("S", bound=CommandSettings)
-Given = dict[str, tuple[str, Any]]  # Each setting's value, after the place that it came from.
+Given = dict[str, tuple[str, Any]]  # For each setting: where its value came from, and the value.
 
 PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
 
@@ -31,10 +34,11 @@ def nearest(name: str, known: Collection[str]) -> str:
 
 
 def load(settings_type: type[S], flags: dict[str, Any]) -> list[S]:
-    """One for each of the config file's models, or else just one."""
+    """One settings object for each `[[models]]` table, or just one if there are no such tables."""
     variables = EnvSettingsSource(settings_type)()
     if str(variables.get("port")).startswith("tcp://"):
-        del variables["port"]  # Kubernetes sets this for any Service named "gateway".
+        # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
+        del variables["port"]
     given: Given = {name: (variable(settings_type, name), v) for name, v in variables.items()}
     given |= {name: (flag(name), value) for name, value in flags.items()}
     models = _read_config(Path(given["config"][1])) if "config" in given else [{}]
@@ -67,16 +71,18 @@ def _keys(table: dict[str, Any], known: Collection[str], file: Path, where: str)
         name = key.replace("-", "_")
         if name not in known:
             if name in ServerSettings.model_fields:
-                raise SetupError(f"{key} in {where} is for all models: put it above [[models]].")
+                raise SetupError(
+                    f"{key} in {where} applies to all models: put it above [[models]]."
+                )
             raise SetupError(
-                f"{key} in {where} is no setting; the nearest is {nearest(name, known)}."
+                f"{key} in {where} is not a setting; the nearest is {nearest(name, known)}."
             )
-        given[name] = (f"{key} in {where}", _beside(file, name, value))
+        given[name] = (f"{key} in {where}", _resolve_path(file, name, value))
     return given
 
 
-def _beside(file: Path, name: str, value: Any) -> Any:
-    """A relative path in the file starts at the file's own folder."""
+def _resolve_path(file: Path, name: str, value: Any) -> Any:
+    """Resolve a relative path in the config file against that file's own folder."""
     if not isinstance(value, str) or name not in PER_MODEL:
         return value
     path = file.parent / Path(value).expanduser()

@@ -1,53 +1,88 @@
-"""Errors, by who is to blame. A `GatewayError`'s message is safe to show to a client."""
+"""The gateway's errors. A `GatewayError`'s message is always safe to show to a client."""
 
 from typing import ClassVar
 
 
 class SetupError(Exception):
-    """The operator's mistake: a flag, file or model that the gateway cannot work with."""
+    """A flag, file or model that the gateway cannot work with. It is shown to the operator."""
 
 
 class GatewayError(Exception):
-    """Ends one request. Raised as it is, it is the gateway's own fault."""
+    """The base class of errors that end one request. `code` is the name that clients see."""
 
     code: ClassVar[str] = "internal_error"
 
 
+class InternalError(GatewayError):
+    """A bug in the gateway. Its details go to the log and never to the client."""
+
+    def __init__(self) -> None:
+        super().__init__("The gateway had an internal error. Its log has the cause.")
+
+
 class InvalidRequest(GatewayError):
+    """The request is malformed, or asks for something that the model cannot do."""
+
     code = "invalid_request"
 
 
 class TooLarge(GatewayError):
+    """The request body is over the size limit."""
+
     code = "too_large"
 
 
 class Unauthorized(GatewayError):
+    """The request has no valid API key."""
+
     code = "unauthorized"
 
 
 class UnknownModel(GatewayError):
+    """The request names a model that this gateway does not serve."""
+
     code = "unknown_model"
 
 
 class Overloaded(GatewayError):
+    """The gateway or Triton is at capacity, or the client reads its stream too slowly."""
+
     code = "overloaded"
 
 
 class GuideViolation(GatewayError):
+    """The model's finished output does not fit the grammar that the request asked for."""
+
     code = "guide_violation"
 
 
 class BackendError(GatewayError):
+    """Triton reported an error, or sent a response that cannot be read."""
+
     code = "backend_error"
 
 
 class BackendUnavailable(GatewayError):
+    """No replica can serve the request now."""
+
     code = "backend_unavailable"
 
 
 class ReplicaLost(BackendUnavailable):
-    """A replica had the request when it went away."""
+    """The connection to a replica broke after the request had been sent to it."""
 
 
 class BackendTimeout(GatewayError):
+    """Triton sent nothing for `--token-timeout` seconds."""
+
     code = "backend_timeout"
+
+
+def quoted(value: object) -> str:
+    """A caller's value as it should appear in an error message, shortened if it is long text."""
+    return repr(f"{value[:40]}…" if isinstance(value, str) and len(value) > 40 else value)
+
+
+def first_line(error: BaseException) -> str:
+    """The first line of a library's error, for use inside a sentence of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__

@@ -1,4 +1,4 @@
-"""Log lines, each with the id of the request that it is about."""
+"""Log formatting, as text or JSON. Each line carries the id of the request that it is about."""
 
 import json
 import logging
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-# Tasks and timers inherit it from the request that made them.
+# The current request's id. Tasks and timers inherit it from the request that created them.
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 
@@ -18,14 +18,18 @@ def configure(log_format: str = "text") -> None:
 
 
 class _Text(logging.Formatter):
+    """Formats a record as one line of text, followed by its fields as name=value."""
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         tag = f"[{_request_id(record)}] " if _request_id(record) else ""
-        # As JSON, so that no value can break the line or pass for another field.
+        # Values are written as JSON, so that none can break the line or imitate another field.
         fields = "".join(f" {name}={json.dumps(value)}" for name, value in _fields(record).items())
         return f"{self.formatTime(record)} {record.levelname} {tag}{record.message}{fields}"
 
 
 class _Json(logging.Formatter):
+    """Formats a record and its fields as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -1,23 +1,30 @@
-"""A request as it is behind the context: checked, with its defaults filled in."""
+"""A validated generation request, with its defaults filled in and no trace of its wire format."""
 
 import json
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Self
 
 Ids = tuple[int, ...]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
-ThinkingMode = Literal["may_open", "open"]  # The prompt has opened the tag, or the model may.
+# "open": the prompt ends inside the reasoning tags. "may_open": the model may open them itself.
+ThinkingMode = Literal["may_open", "open"]
 
 
-def mark(number: int) -> str:
-    """One of the characters that Unicode keeps for a program's own use, and out of all text."""
-    return chr(0xFDD0 + number)
+class ReasoningTags(NamedTuple):
+    """The text that a model family writes before and after its reasoning."""
+
+    open: str
+    close: str
+
+
+THINK_TAGS = ReasoningTags("<think>", "</think>")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """When one stream ends, and what its text shows."""
+    """When one stream ends, and which of its tokens appear in the text."""
 
     max_new_tokens: int
     min_new_tokens: int = 0
@@ -26,21 +33,24 @@ class Rules:
     include_stop: bool = False
     skip_special_tokens: bool = True
     ignore_eos: bool = False
-    end_id: int | None = None  # It goes before the tokenizer's end ids.
-    # Text in <think> tags is then a token's `reasoning`, where no stop matches.
+    end_id: int | None = None  # The caller's own EOS id. The tokenizer's end ids still apply.
+    # If set, text between `reasoning_tags` goes to `Token.reasoning`, and no stop matches there.
     thinking: ThinkingMode | None = None
-    # Special tokens that must keep their place in the text, where the nth of them is `mark(n)`.
+    reasoning_tags: ReasoningTags = THINK_TAGS
+    # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise ValueError("max_new_tokens must be at least 1")
-        if isinstance(self.stop, str):  # It would pass for one stop a character.
+        if isinstance(self.stop, str):  # Iterating a string would make each character a stop.
             raise TypeError(f"stop must be a tuple of strings, such as ({self.stop!r},)")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
+    """The parameters of random sampling. A greedy request has none."""
+
     seed: int
     temperature: float = 1.0
     top_k: int | None = None
@@ -49,26 +59,44 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    """As backends take it. `json` is any JSON, and has no text; `ebnf` is GBNF."""
+    """A constraint for structured output, in the form that backends accept.
+
+    The kind `json` allows any JSON and has no text. The kind `ebnf` is a GBNF grammar.
+    """
 
     kind: GrammarKind
     text: str = ""
+    # The request field that asked for this grammar, so that an error can name it.
+    field_name: str = field(default="grammar", compare=False)
 
     @classmethod
-    def of_choices(cls, choices: list[str]) -> Self:
+    def of_schema(cls, schema: Any, field_name: str) -> Self:
+        """A grammar for a JSON schema. Key order is kept, since the model writes in that order."""
+        text = json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        return cls("json_schema", text, field_name)
+
+    @classmethod
+    def of_choices(cls, choices: list[str], field_name: str = "grammar") -> Self:
+        """A grammar that allows exactly one of the given strings."""
         literals = json.dumps(choices, ensure_ascii=False, separators=(" | ", ""))[1:-1]
-        return cls("ebnf", f"root ::= {literals}")
+        return cls("ebnf", f"root ::= {literals}", field_name)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """Everything needed to run one generation. Each API translates its own body into these."""
+
     prompt_ids: Ids
-    prompt_text: str | None  # What a backend's own tokenizer turns into those ids, if anything.
+    # The prompt for a backend that tokenizes for itself. None if no text would give `prompt_ids`.
+    prompt_text: str | None
     rules: Rules
-    sampling: Sampling | None = None  # None is greedy.
+    sampling: Sampling | None = None  # None means greedy decoding.
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
     logprobs: bool = False
     grammar: Grammar | None = None
+    # Maps a backend ability to the request field that needs it, where their names differ, so
+    # that a refusal names what the caller sent.
+    field_names: Mapping[str, str] = field(default_factory=dict)

@@ -1,25 +1,30 @@
-"""Every setting, declared once: each is a flag, a `GATEWAY_*` variable and a key of `--config`."""
+"""Every setting, declared once. Each is a flag, a `GATEWAY_*` variable and a `--config` key."""
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
+
 DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?/?")
-JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')  # But not an IPv6 address.
+# Matches a JSON list, but not an IPv6 address in brackets.
+JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')
 
 
 def _split(value: Any) -> Any:
-    """Flags repeat, and a variable has commas. Either may look like a JSON list."""
+    """Read a list setting from repeated flags, comma-separated text, or a JSON list."""
     texts = value if isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         return texts
     items = (item for text in texts for item in JSON_LIST.sub(r"\1", text).split(","))
     kept = [stripped for item in items if (stripped := item.strip().strip('"'))]
-    if texts and not kept:  # An unset $KEY in --api-key "$KEY" must not open the gateway.
+    # With $KEY unset, --api-key "$KEY" must be an error and not turn authentication off.
+    if texts and not kept:
         raise ValueError("it is empty")
     return kept
 
@@ -29,6 +34,15 @@ def _address(text: str) -> str:
     if not address or address["host"].isdigit() or not 0 < int(address["port"] or 8001) < 65536:
         raise ValueError(f"{text!r} is not HOST:PORT, such as localhost:8001")
     return f"{address['host']}:{address['port'] or 8001}"
+
+
+def _one_of(choices: Collection[str]) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in choices:
+            raise ValueError(f"{name!r} is not one of {', '.join(choices)}")
+        return name
+
+    return AfterValidator(check)
 
 
 Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
@@ -41,92 +55,133 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Grace = Annotated[
-    float, Field(ge=0, allow_inf_nan=False, description="seconds for open streams at shutdown")
+    float,
+    Field(
+        ge=0, allow_inf_nan=False, description="seconds that open streams get to finish at shutdown"
+    ),
 ]
-HfModel = Annotated[str, Field(min_length=1, description="the model's hub name or folder")]
+HfModel = Annotated[
+    str, Field(min_length=1, description="the model's name on Hugging Face, or its local folder")
+]
+ToolParser = Annotated[str, _one_of(TOOL_PARSERS)]
+ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
 
 
 class CommandSettings(BaseSettings):
+    """The base class of every command's settings."""
+
     model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        """`sources.py` reads the variables itself, so that an error can name its source."""
+        """Skip the environment, which `config_loader` reads so that errors can name a variable."""
         return (sources["init_settings"],)
 
 
 class BackendSettings(CommandSettings):
-    """Where one model is."""
+    """Where one model's tokenizer and Triton servers are."""
 
     tokenizer: HfModel
     triton: Addresses = Field(
-        ["localhost:8001"], min_length=1, description="HOST:PORT of Triton's gRPC; repeatable"
+        ["localhost:8001"],
+        min_length=1,
+        description="HOST:PORT of Triton's gRPC endpoint; repeat the flag for several replicas",
     )
-    model: str = Field("tensorrt_llm", min_length=1, description="Triton's name for the model")
-    triton_tls: bool = Field(False, description="use TLS to Triton, with the usual authorities")
-    triton_ca: Path | None = Field(None, description="use TLS, and trust this PEM file")
-    triton_cert: Path | None = Field(None, description="our certificate, for mutual TLS")
-    triton_key: Path | None = Field(None, description="its private key")
+    model: str = Field("tensorrt_llm", min_length=1, description="the model's name in Triton")
+    triton_tls: bool = Field(
+        False, description="connect to Triton over TLS, trusting the default CA certificates"
+    )
+    triton_ca: Path | None = Field(
+        None, description="connect to Triton over TLS, trusting the CA certificate in this PEM file"
+    )
+    triton_cert: Path | None = Field(
+        None, description="the gateway's client certificate (PEM), for mutual TLS with Triton"
+    )
+    triton_key: Path | None = Field(None, description="the private key (PEM) of --triton-cert")
 
 
 class ModelSettings(CommandSettings):
     """How one model is served."""
 
     served_name: Names = Field(
-        [], description="a name that clients use; repeatable (default: the tokenizer's)"
+        [],
+        description="a model name for clients to use; repeatable (default: the tokenizer's name)",
     )
     engine_config: Path | None = Field(
-        None, description="the engine's config.json, for the limits that it was built with"
+        None, description="the TensorRT-LLM engine's config.json, from which to read token limits"
     )
     max_total_tokens: Count | None = Field(
-        None, description="the most tokens of prompt and output together (default: the model's)"
+        None,
+        description="the maximum number of prompt and output tokens together "
+        "(default: from --engine-config, or else the model's context size)",
     )
-    max_input_tokens: Count | None = Field(None, description="the most tokens of a prompt")
+    max_input_tokens: Count | None = Field(None, description="the maximum number of prompt tokens")
     eos_token_ids: TokenIds = Field(
         [],
-        description="an end id beside the tokenizer's; repeatable "
-        "(default: those in generation_config.json)",
+        description="a token id that ends the output, in addition to the tokenizer's EOS; "
+        "repeatable (default: the ids in generation_config.json)",
     )
     chat_template: Path | None = Field(
-        None, description="a Jinja file for chat (default: the tokenizer's template)"
+        None, description="a Jinja chat template file (default: the tokenizer's own template)"
     )
-    tool_parser: Literal["hermes", "llama3_json", "mistral"] | None = Field(
-        None, description="how the model writes tool calls: hermes, llama3_json or mistral"
+    tool_parser: ToolParser | None = Field(
+        None,
+        description=f"the format in which the model writes tool calls: {', '.join(TOOL_PARSERS)}",
     )
-    reasoning_parser: Literal["think"] | None = Field(
-        None, description="think, for a model that reasons in <think> tags"
+    reasoning_parser: ReasoningParser | None = Field(
+        None,
+        description="the tags in which the model writes its reasoning: "
+        + ", ".join(f"{name} for {tags.open}" for name, tags in REASONING_PARSERS.items()),
     )
     on_overrun: Literal["error", "truncate"] = Field(
-        "error", description="when Triton generates past a stop: error, or truncate and finish"
+        "error",
+        description="what to do if Triton keeps generating after a stop: error, or truncate to "
+        "cut at the stop and finish normally",
     )
-    token_timeout: Seconds = Field(300, description="seconds that Triton may stay silent")
-    resume: bool = Field(True, description="move a stream to another replica if its own dies")
+    token_timeout: Seconds = Field(
+        300, description="seconds to wait for Triton's next response before a stream fails"
+    )
+    resume: bool = Field(
+        True, description="if a replica dies in mid-stream, continue the stream on another one"
+    )
 
 
 class ServerSettings(CommandSettings):
-    """What all the models of one gateway share."""
+    """The settings of the HTTP server, which all of a gateway's models share."""
 
     host: str = Field("127.0.0.1", description="the address to listen on")
-    port: Port = Field(8080, description="the port to listen on; 0 takes a free one")
-    workers: Count = Field(1, description="processes that serve HTTP")
-    max_streams: Count = Field(1024, description="generations at once, for each worker")
-    api_key: Secrets = Field([], description="a Bearer token that callers need; repeatable")
-    cors_origin: Names = Field([], description="an origin whose pages may call; repeatable")
+    port: Port = Field(8080, description="the port to listen on; 0 picks a free one")
+    workers: Count = Field(1, description="the number of worker processes")
+    max_streams: Count = Field(
+        1024, description="the maximum number of concurrent generations in each worker"
+    )
+    api_key: Secrets = Field(
+        [], description="an API key that clients must send as a Bearer token; repeatable"
+    )
+    cors_origin: Names = Field(
+        [], description="a web origin that may call the gateway from a browser (CORS); repeatable"
+    )
     client_timeout: Seconds = Field(
-        30, description="seconds that a client has to send its request, or to go on reading"
+        30,
+        description="seconds after which a client is disconnected, if it has not finished sending "
+        "its request or has stopped reading the reply",
     )
     shutdown_grace: Grace = 20
-    playground: bool = Field(True, description="serve the playground page at /")
-    log_format: Literal["text", "json"] = Field("text", description="text or json")
+    playground: bool = Field(True, description="serve the playground web page at /")
+    log_format: Literal["text", "json"] = Field("text", description="the log format: text or json")
 
 
 class Settings(ServerSettings, ModelSettings, BackendSettings):
-    """One model's, with the server's."""
+    """The settings of `serve` for one model, together with the server's."""
 
-    config: Path | None = Field(None, description="a TOML file of these names, and [[models]]")
+    config: Path | None = Field(
+        None, description="a TOML file of these settings, with a [[models]] table for each model"
+    )
 
 
 class DemoSettings(ServerSettings, ModelSettings):
+    """The settings of `demo`, which starts its own Triton and so needs no address for one."""
+
     hf_model: HfModel = DEFAULT_HF_MODEL
     shutdown_grace: Grace = 3
 
@@ -136,14 +191,18 @@ class DemoSettings(ServerSettings, ModelSettings):
 
 
 class CheckSettings(BackendSettings):
-    token_timeout: Seconds = Field(60, description="seconds to wait for each generation")
+    """The settings of `check`."""
+
+    token_timeout: Seconds = Field(60, description="seconds to wait for each test generation")
     as_json: bool = Field(False, description="print the findings as JSON")
 
 
 class CpuTritonSettings(CommandSettings):
-    # Its own prefix, because GATEWAY_PORT in the same shell is the gateway's.
+    """The settings of `cpu-triton`."""
+
+    # A separate prefix, because GATEWAY_PORT in the same shell is meant for the gateway.
     model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
 
     hf_model: HfModel = DEFAULT_HF_MODEL
     host: str = Field("127.0.0.1", description="the address to listen on")
-    port: Port = Field(8001, description="the gRPC port; 0 takes a free one")
+    port: Port = Field(8001, description="the gRPC port to listen on; 0 picks a free one")

@@ -1,4 +1,5 @@
 import pytest
+import uvloop
 from hypothesis import settings
 
 from gateway.cpu.server import running_triton
@@ -8,6 +9,28 @@ from tests.support.triton import ENGINE_RELEASES, Repository
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+# A test gets a marker from each of these fixtures that it uses. pyproject.toml describes them.
+MARKERS = {
+    "triton": ["triton"],
+    "own_repository": ["triton", "slow"],
+    "demo": ["triton", "slow"],
+    "tiny_model": ["slow"],
+    "browser": ["browser", "slow"],
+}
+
+
+def pytest_asyncio_loop_factories():
+    """Run on the event loop that production uses."""
+    return {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for fixture in item.fixturenames:
+            for marker in MARKERS.get(fixture, []):
+                item.add_marker(marker)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -7,10 +6,6 @@ from signal import SIGHUP, SIGINT, SIGTERM
 
 import pytest
 
-from gateway.config_loader import load
-from gateway.errors import SetupError
-from gateway.model.limits import Limits
-from gateway.settings import Settings
 from tests.support.gateway import Client, command, events_of
 from tests.support.tokenizers import folder
 
@@ -88,52 +83,6 @@ async def test_a_port_in_use_gets_one_sentence(triton):
     with serve("--port", triton.address.rpartition(":")[2]) as gateway:
         assert await gateway.status() == 1
         assert "Address already in use" in gateway.output()
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "value"),
-    [
-        ("port", "tcp://10.0.0.1:80", 8080),
-        ("triton", "triton", ["triton:8001"]),
-        ("triton", "http://triton:9001/", ["triton:9001"]),
-        ("triton", "[::1]:8001", ["[::1]:8001"]),
-        ("eos_token_ids", "1, 2", [1, 2]),
-        ("eos_token_ids", "[1, 2]", [1, 2]),
-        ("served_name", '["a:1", "b"]', ["a:1", "b"]),
-    ],
-)
-def test_variables_are_read_as_people_write_them(monkeypatch, name, text, value):
-    monkeypatch.setenv(f"GATEWAY_{name.upper()}", text)
-    assert getattr(load(Settings, {"tokenizer": "any"})[0], name) == value
-
-
-PACKED = {"plugin_config": {"context_fmha": True, "remove_input_padding": True}}
-
-
-@pytest.mark.parametrize(
-    ("name", "built", "flags", "limits"),
-    [
-        ("smollm2", None, {}, (8192, 8191)),
-        ("gpt2", None, {}, (1024, 1023)),
-        ("mistral", None, {}, (None, None)),
-        ("smollm2", {"max_input_len": 100, "max_seq_len": 300}, {}, (300, 100)),
-        ("smollm2", {"max_input_len": 100, "max_output_len": 50} | PACKED, {}, (150, 100)),
-        ("smollm2", {"max_input_len": 100, "max_seq_len": 300} | PACKED, {}, (300, 299)),
-        ("smollm2", {"max_input_len": 100, "max_seq_len": 300}, {"max_total_tokens": 50}, (50, 49)),
-        ("mistral", None, {"max_input_tokens": 9}, (None, 9)),
-    ],
-)
-def test_limits_come_from_flags_then_the_engine_then_the_model(
-    tmp_path, name, built, flags, limits
-):
-    (tmp_path / "config.json").write_text(json.dumps({"build_config": built}), encoding="utf-8-sig")
-    settings = Settings(tokenizer="any", engine_config=built and tmp_path, **flags)
-    assert Limits.load(settings, folder(name)) == Limits(*limits)
-
-
-def test_a_models_config_is_not_taken_for_an_engines():
-    with pytest.raises(SetupError, match="trtllm-build"):
-        Limits.load(Settings(tokenizer="any", engine_config=folder("gpt2")), folder("gpt2"))
 
 
 def test_a_plain_start_imports_neither_torch_nor_transformers():

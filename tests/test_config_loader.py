@@ -104,3 +104,20 @@ async def test_each_model_has_its_own_tokenizer_and_replicas(config, triton, scr
                 1,
                 0,
             ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("port", "tcp://10.0.0.1:80", 8080),
+        ("triton", "triton", ["triton:8001"]),
+        ("triton", "http://triton:9001/", ["triton:9001"]),
+        ("triton", "[::1]:8001", ["[::1]:8001"]),
+        ("eos_token_ids", "1, 2", [1, 2]),
+        ("eos_token_ids", "[1, 2]", [1, 2]),
+        ("served_name", '["a:1", "b"]', ["a:1", "b"]),
+    ],
+)
+def test_variables_are_read_as_people_write_them(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"GATEWAY_{name.upper()}", text)
+    assert getattr(load(Settings, {"tokenizer": "any"})[0], name) == value

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from gateway.api.http.errors import KINDS
-from gateway.api.tgi.params import ALIASES, Parameters
+from gateway.api.http.errors import ERROR_KINDS
+from gateway.api.tgi.params import NORMALIZER, GenerateParams
 from gateway.settings import Settings
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -24,6 +24,17 @@ def test_the_settings_page_has_just_the_flags_of_serve():
 
 def test_the_api_page_has_every_field_and_error():
     page = (DOCS / "api.md").read_text()
-    expected = [f"`{name}`" for name in (*Parameters.model_fields, *ALIASES)]
-    expected += [f"`{code}` | {kind.status} | `{kind.error_type}`" for code, kind in KINDS.items()]
+    expected = [f"`{name}`" for name in (*GenerateParams.model_fields, *NORMALIZER.aliases)]
+    expected += [
+        f"`{code}` | {kind.status} | `{kind.error_type}`" for code, kind in ERROR_KINDS.items()
+    ]
     assert [text for text in expected if text not in page] == []
+
+
+def test_the_path_of_a_token_names_calls_that_exist():
+    section = (DOCS / "architecture.md").read_text().split("## The path of one token")[1]
+    calls = re.findall(r"`([A-Z]\w+)\.(\w+)`", section.split("\n## ")[0])
+    sources = "".join(file.read_text() for file in (DOCS.parent / "gateway").rglob("*.py"))
+    classes = {body.split(":")[0].split("(")[0]: body for body in sources.split("\nclass ")}
+    assert len(calls) > 9
+    assert [(owner, name) for owner, name in calls if f"def {name}(" not in classes[owner]] == []

@@ -1,1 +1,5 @@
-"""HTTP: the guards that all routes share, and one translator for each wire format."""
+"""The HTTP APIs, with one folder for each wire format.
+
+A folder is served if it has a `routes.py` with a function `routers(context)`. `http/` and
+`params/` hold what all the formats share.
+"""

@@ -1,1 +1,1 @@
-"""`triton-gateway check`: does a live deployment behave as the gateway assumes?"""
+"""`triton-gateway check`, which tests that a live deployment behaves as the gateway expects."""

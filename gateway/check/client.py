@@ -1,4 +1,7 @@
-"""Short generations that show what the backend itself does, with none of the gateway's help."""
+"""Running short generations directly on a replica, to see how the backend itself behaves.
+
+The gateway's own enforcement of stops and limits is bypassed, since it would hide a fault.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -12,20 +15,20 @@ from gateway.triton.dialects.base import Chunk, Dialect, IdChunk
 from gateway.triton.replica import Replica
 from gateway.triton.rpc import Rpc
 
-# So many responses past its limit show that a backend is not going to end.
-PATIENCE = 8
+# A backend that sends this many responses past its token limit is assumed never to end.
+MAX_EXTRA_RESPONSES = 8
 
 
 @dataclass
 class Output:
-    """It listens to one RPC."""
+    """Collects the raw output of one RPC."""
 
     dialect: Dialect
-    most_responses: int
+    responses_left: int
     ids: list[int] = field(default_factory=list)
     pieces: list[bytes] = field(default_factory=list)
-    counted: int | None = None  # Tokens, if the backend says or shows how many.
-    responses: int = 0  # Those with ids or text.
+    counted: int | None = None  # The number of tokens, if the backend reveals it.
+    responses: int = 0  # The number of responses that had ids or text.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)
     error: GatewayError | None = None
@@ -46,9 +49,9 @@ class Output:
                 self.counted if chunk.tokens is None else (self.counted or 0) + chunk.tokens
             )
         self.responses += bool(chunk.ids if isinstance(chunk, IdChunk) else chunk.text)
-        self.most_responses -= 1
+        self.responses_left -= 1
         self.begun.set()
-        if chunk.final or self.most_responses <= 0:
+        if chunk.final or self.responses_left <= 0:
             self.over.set()
 
     def on_failure(self, error: GatewayError) -> None:
@@ -58,6 +61,8 @@ class Output:
 
 
 class ReplicaClient:
+    """Sends test generations to one replica."""
+
     def __init__(self, replica: Replica, dialect: Dialect, timeout_s: float) -> None:
         self.replica, self.dialect, self._timeout_s = replica, dialect, timeout_s
 
@@ -65,11 +70,9 @@ class ReplicaClient:
         tokenizer = self.dialect.tokenizer
         ids = tuple(tokenizer.encode_prompt(prompt))
         request = Request(prompt_ids=ids, prompt_text=prompt, rules=rules, **fields)
-        exchange = self.dialect.exchange(
-            backend_request_for(request, Stream(tokenizer, ids, rules))
-        )
-        output = Output(self.dialect, rules.max_new_tokens + PATIENCE)
-        return output, self.replica.start(exchange, output)
+        encoded = self.dialect.encode(backend_request_for(request, Stream(tokenizer, ids, rules)))
+        output = Output(self.dialect, rules.max_new_tokens + MAX_EXTRA_RESPONSES)
+        return output, self.replica.start(encoded, output)
 
     async def run(self, prompt: str, rules: Rules, **fields: Any) -> Output:
         output, rpc = self.start(prompt, rules, **fields)
@@ -77,7 +80,7 @@ class ReplicaClient:
         return output
 
     async def wait(self, output: Output, event: asyncio.Event, rpc: Rpc) -> None:
-        """Until `event`, and then it ends the generation."""
+        """Wait for `event`, stop the generation, and raise the backend's error if there was one."""
         try:
             await asyncio.wait_for(event.wait(), self._timeout_s)
         except TimeoutError:

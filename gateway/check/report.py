@@ -1,11 +1,11 @@
-"""Running the findings on each replica, and printing them."""
+"""Running every check on every replica, and printing the findings."""
 
 import json
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from gateway.check.client import ReplicaClient
-from gateway.check.findings import FINDINGS, Outcome
+from gateway.check.findings import CHECKS, Outcome
 from gateway.errors import GatewayError
 from gateway.settings import CheckSettings
 from gateway.tokenizer import Tokenizer
@@ -14,13 +14,15 @@ from gateway.triton.replica import Replica
 
 
 class Finding(NamedTuple):
+    """The outcome of one check on one replica."""
+
     replica: str
     name: str
-    verdict: Outcome
+    outcome: Outcome
 
 
 async def report(settings: CheckSettings) -> bool:
-    """Whether nothing failed."""
+    """Run the checks and print their findings. Returns whether none failed."""
     fleet, findings = Fleet(settings, Tokenizer.load(settings.tokenizer)), []
     async with fleet.connected():
         several = len(fleet.replicas) + len(fleet.unresolved) > 1
@@ -28,10 +30,10 @@ async def report(settings: CheckSettings) -> bool:
             findings.append(finding)
             if not settings.as_json:
                 print(_line(finding, several), flush=True)
-    ok = all(finding.verdict.status != "fail" for finding in findings)
+    ok = all(finding.outcome.status != "fail" for finding in findings)
     if settings.as_json:
         listed = [
-            {"replica": r, "name": name, **verdict._asdict()} for r, name, verdict in findings
+            {"replica": r, "name": name, **outcome._asdict()} for r, name, outcome in findings
         ]
         print(json.dumps({"ok": ok, "findings": listed}, indent=2))
     return ok
@@ -41,11 +43,11 @@ async def _findings(fleet: Fleet, timeout_s: float) -> AsyncIterator[Finding]:
     for name in sorted(fleet.unresolved):
         yield Finding(name, "ready", Outcome("fail", f"{name} has no address", "Correct --triton."))
     for replica in fleet.replicas:
-        async for name, verdict in _verdicts(replica, timeout_s):
-            yield Finding(replica.address, name, verdict)
+        async for name, outcome in _outcomes(replica, timeout_s):
+            yield Finding(replica.address, name, outcome)
 
 
-async def _verdicts(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[str, Outcome]]:
+async def _outcomes(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[str, Outcome]]:
     await replica.probed.wait()
     if (dialect := replica.dialect) is None:
         yield "ready", Outcome("fail", "the model cannot be served", replica.operator_hint)
@@ -55,16 +57,16 @@ async def _verdicts(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[s
         Outcome("pass", f"Triton at {replica.address} serves {dialect.signature.model!r}"),
     )
     yield "dialect", Outcome("pass", f"{dialect.name}, with the tensors of {dialect.release}")
-    for finding in FINDINGS:
+    for check in CHECKS:
         try:
-            verdict = await finding(ReplicaClient(replica, dialect, timeout_s))
+            outcome = await check(ReplicaClient(replica, dialect, timeout_s))
         except GatewayError as error:
             reason = str(error).partition(". ")[0].rstrip(".")
-            verdict = Outcome("fail", f"{error.code}: {reason}", "See Triton's log.")
-        yield finding.__name__, verdict
+            outcome = Outcome("fail", f"{error.code}: {reason}", "See Triton's log.")
+        yield check.__name__, outcome
 
 
 def _line(finding: Finding, with_replica: bool) -> str:
-    status, detail, fix = finding.verdict
-    where = f"{finding.replica}  " * with_replica
+    status, detail, fix = finding.outcome
+    where = f"{finding.replica}  " if with_replica else ""
     return f"{status.upper():<5} {where}{finding.name:<10} {detail}" + (f". {fix}" if fix else "")

@@ -1,1 +1,1 @@
-"""A stand-in for TensorRT-LLM's engine that runs on the CPU, and the real Triton that hosts it."""
+"""The demo's backend: a CPU imitation of TensorRT-LLM's engine, hosted in a real Triton."""

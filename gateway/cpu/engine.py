@@ -1,4 +1,4 @@
-"""The running batch. Requests join and leave it between forward passes."""
+"""Continuous batching: requests join and leave one running batch between forward passes."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,18 +6,21 @@ from contextlib import contextmanager
 
 import torch
 
-from gateway.cpu.guides import GuideCompiler
-from gateway.cpu.model_runner import Feed, ModelRunner
+from gateway.cpu.guide_compiler import GuideCompiler
+from gateway.cpu.model_runner import ModelRunner, Segment
 from gateway.cpu.request import EngineConfig, Inputs, InvalidInputs, Request
-from gateway.cpu.sequence import Client, Sequence
+from gateway.cpu.sequence import ResponseSender, Sequence
 
 MAX_RUNNING = 64
-# A long prompt is read over many passes, so that the other streams keep moving.
+# Chunked prefill: a long prompt is spread over many passes, so other streams keep moving.
 TOKENS_PER_PASS = 128
-LONGEST_WRITE = 512  # Up to here, a guide's Write enters the cache in one pass, whatever the room.
+# Up to this many tokens that a guide forces enter the KV cache in one pass, even a full one.
+MAX_FORCED_TOKENS = 512
 
 
 class Engine:
+    """Schedules requests and runs the model, on a thread of its own."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -32,15 +35,15 @@ class Engine:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def submit(self, request_id: str, inputs: Inputs, client: Client) -> None:
+    def submit(self, request_id: str, inputs: Inputs, sender: ResponseSender) -> None:
         try:
             request = Request.read(inputs, self._config)
         except InvalidInputs as refusal:
-            client.fail(str(refusal))
+            sender.fail(str(refusal))
             return
         guide = self._guides.new(request.grammar) if request.grammar else None
         with self._changed:
-            self._sequences.append(Sequence(request_id, request, client, guide))
+            self._sequences.append(Sequence(request_id, request, sender, guide))
         if guide:
             guide.add_done_callback(lambda _: self._wake())
         self._wake()
@@ -65,12 +68,12 @@ class Engine:
         while sequences := self._wait_for_sequences():
             for sequence in sequences:
                 with _failing_alone(sequence):
-                    self._attend_to(sequence)
+                    self._start_or_stop(sequence)
             if running := [sequence for sequence in sequences if not sequence.ended][:MAX_RUNNING]:
                 self._step(running)
 
     def _wait_for_sequences(self) -> list[Sequence]:
-        """Nothing, once the engine is closed."""
+        """Block until some sequences are ready to run. Returns none once the engine is closed."""
         with self._changed:
             self._sequences = [sequence for sequence in self._sequences if not sequence.ended]
             self._changed.wait_for(
@@ -80,46 +83,45 @@ class Engine:
                 [] if self._closed else [sequence for sequence in self._sequences if sequence.ready]
             )
 
-    def _attend_to(self, sequence: Sequence) -> None:
-        if sequence.stop_requested or sequence.client.is_cancelled():
+    def _start_or_stop(self, sequence: Sequence) -> None:
+        if sequence.stop_requested or sequence.sender.is_cancelled():
             cause = "stopped" if sequence.stop_requested else "cancelled"
-            self._log(
-                f"Request {sequence.request_id!r} was {cause} after {len(sequence.generated())} ids."
-            )
+            count = len(sequence.generated())
+            self._log(f"Request {sequence.request_id!r} was {cause} after {count} ids.")
             sequence.end()
         elif not sequence.begun:
             sequence.begin(self._config.fast_forward)
 
     def _step(self, sequences: list[Sequence]) -> None:
-        feeds = _share_a_pass(sequences)
+        segments = _schedule(sequences)
         try:
-            logits = self._runner.forward(list(feeds.values()))
-        except Exception as error:  # The engine must outlive a pass that runs out of memory.
-            for sequence in feeds:
+            logits = self._runner.forward(list(segments.values()))
+        except Exception as error:  # The engine must survive a pass that runs out of memory.
+            for sequence in segments:
                 sequence.fail(f"The forward pass failed: {error!r}")
             return
-        for sequence, its_logits in zip(feeds, logits, strict=True):
-            if not sequence.unread():
+        for sequence, its_logits in zip(segments, logits, strict=True):
+            if not sequence.uncached():
                 with _failing_alone(sequence):
                     sequence.advance(its_logits)
 
 
 @contextmanager
 def _failing_alone(sequence: Sequence) -> Iterator[None]:
-    """For a bad grammar, say, or bans that leave no token."""
+    """Fail only this sequence on an exception, such as a bad grammar or no allowed token."""
     try:
         yield
     except Exception as error:
-        sequence.fail(f"The request cannot go on: {error!r}")
+        sequence.fail(f"The request cannot continue: {error!r}")
 
 
-def _share_a_pass(sequences: list[Sequence]) -> dict[Sequence, Feed]:
-    """Rows with the least to read come first, so that no stream waits for a long prompt."""
-    feeds: dict[Sequence, Feed] = {}
+def _schedule(sequences: list[Sequence]) -> dict[Sequence, Segment]:
+    """The next pass's tokens. The shortest inputs go first, so no stream waits for a prompt."""
+    segments: dict[Sequence, Segment] = {}
     room = TOKENS_PER_PASS
-    for sequence in sorted(sequences, key=lambda sequence: len(sequence.unread())):
-        ids = sequence.unread()
-        if ids := ids[: room if sequence.unread_prompt() > room else LONGEST_WRITE]:
-            feeds[sequence] = (sequence.cache, ids)
+    for sequence in sorted(sequences, key=lambda sequence: len(sequence.uncached())):
+        ids = sequence.uncached()
+        if ids := ids[: room if sequence.uncached_prompt_tokens() > room else MAX_FORCED_TOKENS]:
+            segments[sequence] = (sequence.cache, ids)
             room = max(room - len(ids), 0)
-    return feeds
+    return segments

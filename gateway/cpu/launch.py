@@ -1,4 +1,4 @@
-"""From a model's name to a Triton that serves it."""
+"""Starting a Triton that serves a Hugging Face model on the CPU engine."""
 
 import logging
 import platform
@@ -28,7 +28,8 @@ MODEL = "cpu_llm"
 @contextmanager
 def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"]:
     _check_machine()
-    from gateway.cpu.server import running_triton  # It needs the demo extra.
+    # Imported only here, since it needs the demo extra.
+    from gateway.cpu.server import running_triton
 
     log.info("Loading %s. A model from Hugging Face is downloaded only once.", hf_model)
     weights = model_folder(hf_model, [*TOKENIZER_FILES, "model*.safetensors*"], progress=True)
@@ -40,7 +41,7 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
 
 def write_model(repository: Path, **parameters: str) -> None:
     """Put a copy of `cpu_llm` in `repository`, with these parameters in its config."""
-    # A wheel has the model repository inside the package, and a checkout beside it.
+    # model_repository is inside the package in a wheel, and beside the package in a checkout.
     package = Path(__file__).parents[1]
     shipped = (root / "model_repository" / MODEL for root in (package, package.parent))
     model = repository / MODEL

@@ -1,7 +1,7 @@
-"""A transformers model that runs many sequences in one pass, each with a KV cache of its own.
+"""A transformers model that runs many sequences in one forward pass, each with its own KV cache.
 
-The sequences' new tokens are laid end to end, with no padding. Only attention needs to know where
-one ends, so any sequence can join, leave, or take several tokens in any pass.
+The sequences' new tokens are concatenated with no padding. Only attention needs to know the
+boundaries, so any sequence can join, leave, or add several tokens in any pass.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,14 @@ ATTENTION = "triton_gateway_packed"
 
 
 class KvCache:
-    """One sequence's keys and values."""
+    """One sequence's attention keys and values, for every layer."""
 
     def __init__(self) -> None:
         self.length = 0
         self._layers: dict[int, Tensor] = {}
 
     def extend(self, layer: int, new: Tensor) -> Tensor:
-        """Both are [keys and values, heads, tokens, head size]: the new tokens, and all so far."""
+        """Append keys and values, and return all so far, as [2, heads, tokens, head size]."""
         end = self.length + new.shape[2]
         store = self._layers.get(layer)
         if store is None or store.shape[2] < end:
@@ -35,10 +35,13 @@ class KvCache:
         return store[:, :, :end]
 
 
-Feed = tuple[KvCache, Sequence[int]]
+# One sequence's share of a forward pass: its cache and its new token ids.
+Segment = tuple[KvCache, Sequence[int]]
 
 
 class ModelRunner:
+    """Loads a causal language model, and runs forward passes over packed sequences."""
+
     def __init__(self, folder: str) -> None:
         AttentionInterface.register(ATTENTION, _attend)
         self._model: Any = AutoModelForCausalLM.from_pretrained(
@@ -50,22 +53,26 @@ class ModelRunner:
         self._switch_attention()
 
     @torch.inference_mode()
-    def forward(self, feeds: Sequence[Feed]) -> Tensor:
-        """Adds each feed's ids to its cache, and gives the logits after its last: a row a feed."""
-        positions = [cache.length + n for cache, ids in feeds for n in range(len(ids))]
+    def forward(self, segments: Sequence[Segment]) -> Tensor:
+        """Add each segment's ids to its cache. Returns one row of next-token logits per segment."""
+        positions = [cache.length + n for cache, ids in segments for n in range(len(ids))]
         logits: Tensor = self._model(
-            input_ids=torch.tensor([[token_id for _, ids in feeds for token_id in ids]]),
+            input_ids=torch.tensor([[token_id for _, ids in segments for token_id in ids]]),
             position_ids=torch.tensor([positions]),
-            logits_to_keep=torch.tensor([len(ids) for _, ids in feeds]).cumsum(0) - 1,
+            logits_to_keep=torch.tensor([len(ids) for _, ids in segments]).cumsum(0) - 1,
             use_cache=False,
-            feeds=feeds,
+            segments=segments,
         ).logits[0]
-        for cache, ids in feeds:
+        for cache, ids in segments:
             cache.length += len(ids)
         return logits
 
     def _switch_attention(self) -> None:
-        """A model that mixes tokens in any other way would leak one request into the next."""
+        """Switch the model to packed attention, and verify that its logits do not change.
+
+        A model that mixes tokens outside the attention interface would leak one request into
+        another.
+        """
         ids, cache = [token_id % self.vocab_size for token_id in range(100, 106)], KvCache()
         with torch.inference_mode():
             expected = self._model(torch.tensor([ids])).logits[0, -1]
@@ -83,14 +90,16 @@ def _attend(
     value: Tensor,
     attention_mask: None,
     *,
-    feeds: Sequence[Feed],
+    segments: Sequence[Segment],
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    sizes = [len(ids) for _, ids in feeds]
+    sizes = [len(ids) for _, ids in segments]
     new_states = torch.cat([key, value])
-    parts = zip(feeds, torch.split(query, sizes, 2), torch.split(new_states, sizes, 2), strict=True)
+    parts = zip(
+        segments, torch.split(query, sizes, 2), torch.split(new_states, sizes, 2), strict=True
+    )
     outputs = []
     for (cache, ids), queries, new in parts:
         seen = cache.extend(module.layer_idx, new)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from gateway.request import Grammar, GrammarKind
 
-Inputs = dict[str, list[Any]]  # Each tensor's values, flat.
+Inputs = dict[str, list[Any]]  # Each input tensor's values, flattened.
 
 GUIDE_TYPES: dict[bytes | None, GrammarKind] = {
     b"json": "json",
@@ -19,12 +19,12 @@ GUIDE_TYPES: dict[bytes | None, GrammarKind] = {
 
 
 class InvalidInputs(Exception):
-    """The request is answered with this error, and nothing else."""
+    """A request's tensors are invalid. The message is sent as its only response."""
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """What a real engine fixes when it is built or loaded."""
+    """The settings that a real engine fixes when it is built or loaded."""
 
     vocab_size: int
     max_sequence_length: int
@@ -37,6 +37,8 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class Request:
+    """One generation request to the CPU engine, with TensorRT-LLM's defaults filled in."""
+
     prompt: list[int]
     limit: int
     minimum: int
@@ -44,14 +46,14 @@ class Request:
     stop_words: list[list[int]]
     bad_words: list[list[int]]
     temperature: float
-    top_k: int  # 1 is greedy, and 0 is no limit.
+    top_k: int  # 1 means greedy decoding, and 0 means no limit.
     top_p: float
     seed: int
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
     log_probs: bool
-    tokens_per_response: int | None  # None answers once.
+    tokens_per_response: int | None  # None means one response for the whole output.
     echo: bool
     grammar: Grammar | None
 
@@ -65,7 +67,9 @@ class Request:
         _check(inputs, prompt, bad_words, config)
         temperature, top_k = one("temperature", 1.0), one("runtime_top_k")
         top_p = max(one("runtime_top_p", 0.0), 0.0)
-        if temperature == 0:  # As on the engine, this samples freely if top-p came alone.
+        # As in TensorRT-LLM, temperature 0 is greedy only if top-k is set. With only top-p, it
+        # samples from the whole distribution.
+        if temperature == 0:
             temperature, top_k, top_p = 1.0, None if top_k is None else 1, top_p and 1.0
         return cls(
             prompt=prompt,
@@ -105,7 +109,7 @@ RANGES: dict[str, Callable[[Any], bool]] = {
 def _check(
     inputs: Inputs, prompt: list[int], bad_words: list[list[int]], config: EngineConfig
 ) -> None:
-    """The wording is the engine's, since clients tell its errors apart by their text."""
+    """Validate a request. Errors use TensorRT-LLM's wording, by which clients recognise them."""
     for name, holds in RANGES.items():
         if name in inputs and not holds(inputs[name][0]):
             raise InvalidInputs(f"Assertion failed: {name} is out of range: {inputs[name][0]}")
@@ -135,7 +139,7 @@ def _grammar(guide_type: bytes | None, guide: bytes | None) -> Grammar | None:
 
 
 def _words(inputs: Inputs, name: str) -> list[list[int]]:
-    """Row 0 is the words joined; row 1 is where each ends, then -1s."""
+    """Decode a word list tensor: row 0 has all the ids, and row 1 each word's end offset or -1."""
     tensor = inputs.get(name, [])
     ids, offsets = tensor[: len(tensor) // 2], tensor[len(tensor) // 2 :]
     ends = offsets[: len(offsets) - offsets.count(-1)]

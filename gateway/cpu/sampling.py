@@ -7,18 +7,20 @@ from torch import Tensor
 
 from gateway.cpu.request import Request
 
-LEAST_TEMPERATURE = 1e-6  # Dividing by less would overflow the logits.
+MIN_TEMPERATURE = 1e-6  # Dividing the logits by a lower temperature would overflow.
 
 
 class Sampler:
+    """Applies one request's temperature, penalties and bans, and samples with its own seed."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         self._random = torch.Generator().manual_seed(request.seed)
 
     def scores(self, logits: Tensor, sequence: list[int]) -> Tensor:
-        """`sequence` is the prompt and all that has been generated."""
+        """The adjusted logits. `sequence` is the prompt followed by the tokens generated so far."""
         request = self._request
-        scores = logits / max(request.temperature, LEAST_TEMPERATURE)
+        scores = logits / max(request.temperature, MIN_TEMPERATURE)
         if request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty:
             seen, counts = torch.tensor(sequence).unique(return_counts=True)  # type: ignore[no-untyped-call]
             theirs, penalty = scores[seen], request.repetition_penalty

@@ -1,4 +1,4 @@
-"""One request in the running batch, with all of its state."""
+"""One request in the CPU engine's running batch."""
 
 from concurrent.futures import Future
 from math import inf
@@ -12,8 +12,8 @@ from gateway.cpu.sampling import Sampler
 from gateway.guides import FastForward, Guide, GuideLogitsProcessor
 
 
-class Client(Protocol):
-    """The way back to whoever sent a request."""
+class ResponseSender(Protocol):
+    """Sends responses to the caller of one request."""
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None: ...
     def fail(self, message: str) -> None: ...
@@ -21,10 +21,12 @@ class Client(Protocol):
 
 
 class Sequence:
+    """One request's tokens, KV cache, sampler and guide."""
+
     def __init__(
-        self, request_id: str, request: Request, client: Client, guide: Future[Guide] | None
+        self, request_id: str, request: Request, sender: ResponseSender, guide: Future[Guide] | None
     ) -> None:
-        self.request_id, self.client, self.cache = request_id, client, KvCache()
+        self.request_id, self.sender, self.cache = request_id, sender, KvCache()
         self.stop_requested = self.begun = self.ended = False
         self._request, self._sampler, self._guide = request, Sampler(request), guide
         self._mask: GuideLogitsProcessor | None = None
@@ -40,11 +42,11 @@ class Sequence:
     def generated(self) -> list[int]:
         return self._ids[len(self._request.prompt) :]
 
-    def unread(self) -> list[int]:
-        """The ids that are not yet in the KV cache. The next pass reads them all at once."""
+    def uncached(self) -> list[int]:
+        """The ids that are not yet in the KV cache, and so are input for the next forward pass."""
         return self._ids[self.cache.length :]
 
-    def unread_prompt(self) -> int:
+    def uncached_prompt_tokens(self) -> int:
         return len(self._request.prompt) - self.cache.length
 
     def begin(self, fast_forward: bool) -> None:
@@ -55,6 +57,7 @@ class Sequence:
             self._write_and_respond()
 
     def advance(self, logits: Tensor) -> None:
+        """Sample the next token, append any tokens that the guide forces, and respond."""
         scores = self._sampler.scores(logits, self._ids)
         if self._mask:
             scores = self._mask(self.generated(), scores)
@@ -71,13 +74,13 @@ class Sequence:
 
     def fail(self, message: str) -> None:
         self.ended = True
-        self.client.fail(message)
+        self.sender.fail(message)
 
     def _write_and_respond(self) -> None:
         while self._forced and not self.ended and (forced := self._forced(self.generated())):
             for token_id in forced:
                 if not self.ended:
-                    self._append(token_id, 0.0)  # The only legal token is certain.
+                    self._append(token_id, 0.0)  # A forced token has probability 1.
         size = self._request.tokens_per_response
         if size and not self.ended and len(self._ids) - self._sent >= size:
             self._respond()
@@ -85,7 +88,8 @@ class Sequence:
     def _append(self, token_id: int, log_prob: float) -> None:
         request, ids = self._request, self._ids
         if token_id == request.end_id:
-            # A stream shows the end of text by a response with no ids.
+            # TensorRT-LLM signals EOS by a last response with no ids, so send the waiting ids
+            # first.
             if request.tokens_per_response and self._sent < len(ids):
                 self._respond()
             self.end()
@@ -98,4 +102,4 @@ class Sequence:
 
     def _respond(self) -> None:
         ids, self._sent = self._ids[self._sent :], len(self._ids)
-        self.client.respond(ids, self._log_probs if self._request.log_probs else None, self.ended)
+        self.sender.respond(ids, self._log_probs if self._request.log_probs else None, self.ended)

@@ -1,4 +1,4 @@
-"""The real Triton server in NVIDIA's `nvidia-pytriton` wheel, as a child process."""
+"""Running the real Triton server from NVIDIA's `nvidia-pytriton` wheel, as a child process."""
 
 import os
 import re
@@ -23,8 +23,9 @@ from gateway.server.sockets import address_of, listen
 
 READY = "Started GRPCInferenceService"
 POLL_S = 0.05
-# If we are killed outright, Triton then gets a SIGTERM (PR_SET_PDEATHSIG), and frees its own shared
-# memory. Not by `preexec_fn`, whose fork can crash a process that uses gRPC.
+# A command prefix that sets PR_SET_PDEATHSIG. If this process is killed, Triton gets a SIGTERM and
+# frees its shared memory. `preexec_fn` is not used because its fork can crash a process that uses
+# gRPC.
 WITH_PARENT = [
     sys.executable,
     "-Ic",
@@ -33,6 +34,8 @@ WITH_PARENT = [
 
 
 class Triton:
+    """A running Triton process, with its gRPC address and its log."""
+
     def __init__(self, process: subprocess.Popen[bytes], address: str, log_file: Path) -> None:
         self.process, self.address, self._log_file = process, address, log_file
         self._stubs: list[psutil.Process] = []
@@ -47,19 +50,19 @@ class Triton:
         self._stubs = psutil.Process(self.process.pid).children()
 
     def wait(self) -> NoReturn:
-        """Raises when Triton dies."""
+        """Block until Triton dies, and then raise with the reason."""
         while True:
             self._check()
             time.sleep(POLL_S)
 
     @contextmanager
     def interrupting_on_death(self) -> Iterator[None]:
-        """If Triton dies, end the block by a SIGTERM to this process, and raise the reason."""
+        """If Triton dies during the block, interrupt it with SIGTERM and raise with the reason."""
         leaving = threading.Event()
 
         def watch() -> None:
             while not leaving.wait(POLL_S):
-                if self._death():
+                if self._failure():
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
 
@@ -71,16 +74,17 @@ class Triton:
             self._check()
 
     def _check(self) -> None:
-        if death := self._death():
-            raise SetupError(death)
+        if failure := self._failure():
+            raise SetupError(failure)
 
-    def _death(self) -> str | None:
+    def _failure(self) -> str | None:
         if (status := self.process.poll()) is not None:
             how = f"exited with status {status}"
             if status < 0:
                 how = f"was killed by {signal.Signals(-status).name}"
             return f"Triton {how}. {_cause(self.log())}".strip()
-        # Triton lives on without its model's process, and would leave every request hanging.
+        # Triton keeps running if its Python model's process dies, and every request would then
+        # hang.
         if not all(map(_is_alive, self._stubs)):
             return "The process that runs Triton's model died. It may have run out of memory."
         return None
@@ -90,8 +94,9 @@ class Triton:
 def running_triton(
     repository: Path, host: str = "127.0.0.1", port: int = 0, flags: Sequence[str] = ()
 ) -> Iterator[Triton]:
-    """Triton, ready, with gRPC alone unless `flags` say more. It leaves nothing behind."""
-    with listen(host, port) as probe:  # Triton would share a port in use, without a word.
+    """Start Triton with only its gRPC port, wait until it is ready, and clean up afterwards."""
+    # Check that the port is free, because Triton would silently share one that is in use.
+    with listen(host, port) as probe:
         address = address_of(probe)
     with tempfile.TemporaryDirectory(prefix="triton-gateway-") as name:
         folder = Path(name)
@@ -114,7 +119,8 @@ def running_triton(
 
 def _command(repository: Path, address: str, folder: Path) -> list[str]:
     server = _site_packages() / "pytriton" / "tritonserver"
-    # The backend wants the stub for this Python beside it, and the wheel may be read-only.
+    # The Python backend needs the stub for this Python version in its own folder. The installed
+    # wheel may be read-only, so the folder is copied.
     backend = shutil.copytree(server / "backends" / "python", folder / "backends" / "python")
     stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
     Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)
@@ -139,7 +145,7 @@ def _environment() -> dict[str, str]:
     libraries = Path(sys.base_prefix) / "lib", _site_packages() / "nvidia_pytriton.libs"
     return os.environ | {
         "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", *libraries),
-        # The stub takes the packages of the first python3 on PATH.
+        # Triton's Python stub uses the packages of the first python3 on PATH.
         "PATH": before("PATH", Path(sys.executable).parent),
     }
 
@@ -149,7 +155,7 @@ def _site_packages() -> Path:
 
 
 def _kill(process: subprocess.Popen[bytes], shared_memory_prefix: str) -> None:
-    """At once: Triton has nothing to save, and would wait half a minute for open streams."""
+    """Kill Triton at once. It has nothing to save, and would wait 30 seconds for open streams."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
@@ -165,9 +171,10 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def _cause(log: str) -> str:
+    """The most useful error in Triton's log, as a sentence, or nothing."""
     if library := re.search(r"shared libraries: (libpython[\w.]+)", log):
         return f"It needs {library[1]}: install your Python's shared library (libpython)."
-    # Without a GPU, Triton always complains of CUDA.
+    # Skip the CUDA errors, which Triton always logs on a machine without a GPU.
     errors = re.findall(r'^[EF]\d{4} .*?\] "?(.*?)(?:\\n\\nAt:.*|")?$', log, re.MULTILINE)
     errors = [error for error in errors if "CUDA" not in error and "CudaDriver" not in error]
     return f"Its last error: {errors[-1]}" if errors else ""

@@ -1,1 +1,1 @@
-"""The one path that every request takes, from a checked `Request` to its events."""
+"""What lives for one request: its generations, their failover, and admission control."""

@@ -1,7 +1,6 @@
-"""Which replica one generation runs on, and when it may move to another."""
+"""Choosing a replica for one generation, and retrying or resuming on another if it fails."""
 
 import secrets
-from contextlib import suppress
 from dataclasses import replace
 
 from gateway import logs
@@ -16,70 +15,85 @@ from gateway.triton.replica import Replica
 from gateway.triton.rpc import Listener, Rpc
 
 MAX_REPLICAS_TRIED = 3
-# One may be chance. After two it may be this request that kills them, so it goes no further.
+# If this many replicas die while serving one request, the request itself may be what kills them,
+# so it is not sent to another.
 MAX_REPLICAS_LOST = 2
 
 
 def backend_request_for(request: Request, stream: Stream) -> BackendRequest:
-    # A `stop` request goes by this id, so no caller may choose it. v0.9 needs a letter first.
-    job_id = f"g{secrets.token_hex(8)}-{logs.request_id.get()}"
-    return BackendRequest(job_id, request, stream.end_id, stream.stop_words, stream.stop_strings)
+    # The id has a random part because Triton cancels by request id, and no caller may be able to
+    # cancel another's generation. TensorRT-LLM v0.9 needs an id that starts with a letter.
+    request_id = f"g{secrets.token_hex(8)}-{logs.request_id.get()}"
+    return BackendRequest(
+        request_id, request, stream.end_id, stream.stop_words, stream.stop_strings
+    )
 
 
 class Failover:
-    """Making one may refuse the request, but sends nothing."""
+    """Sends one generation to a replica, and to further ones when that is safe.
+
+    The constructor encodes the request, and raises if the model cannot serve it. It sends nothing.
+    """
 
     def __init__(self, model: Model, request: Request, stream: Stream) -> None:
         self._model, self._request, self._stream = model, request, stream
-        self._job = backend_request_for(request, stream)
+        self._backend_request = backend_request_for(request, stream)
         dialect = model.fleet.ready_dialect()
-        self._exchanges: dict[Dialect, EncodedRequest] = {dialect: dialect.exchange(self._job)}
-        self._tried: list[Replica] = []  # Since the last token.
-        self._lost = 0
+        self._encoded: dict[Dialect, EncodedRequest] = {
+            dialect: dialect.encode(self._backend_request)
+        }
+        self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
+        self._replicas_lost = 0
         self._rpc: Rpc | None = None
-        self._resumable = self.resumed = False
+        self._can_resume = self.has_resumed = False
 
-    def send(self, listener: Listener, record: RequestTelemetry) -> bool:
-        """To the least busy replica that it has not tried, if there is one that can take it."""
+    def send(self, listener: Listener, telemetry: RequestTelemetry) -> bool:
+        """Send the request to the least busy untried replica. False if none can take it."""
         while len(self._tried) < MAX_REPLICAS_TRIED:
-            replica = self._model.fleet.least_busy(but_not=self._tried)
+            replica = self._model.fleet.least_busy(exclude=self._tried)
             if not (replica and (dialect := replica.dialect)):
                 break
             self._tried.append(replica)
-            with suppress(InvalidRequest):  # It runs another release or dialect, which cannot.
-                exchange = self._exchanges.pop(dialect, None) or dialect.exchange(self._job)
-                self._rpc = replica.start(exchange, listener, tracing.headers_for(record.span))
-                self._resumable = dialect.resumes and not self._request.grammar
-                record.replicas.append(replica.address)
-                return True
+            try:
+                encoded = self._encoded.pop(dialect, None) or dialect.encode(self._backend_request)
+            except InvalidRequest:
+                continue  # Skip a replica whose model lacks a feature that this request needs.
+            self._rpc = replica.start(encoded, listener, tracing.headers_for(telemetry.span))
+            self._can_resume = dialect.can_resume and not self._request.grammar
+            telemetry.replicas.append(replica.address)
+            return True
         return False
 
-    def move(
-        self, error: GatewayError, listener: Listener, record: RequestTelemetry, *, begun: bool
+    def retry(
+        self, error: GatewayError, listener: Listener, telemetry: RequestTelemetry, *, started: bool
     ) -> bool:
-        """After an error, tries another replica. `begun` says that tokens have come."""
-        self._lost += isinstance(error, ReplicaLost)
-        if (
-            not isinstance(error, BackendUnavailable | Overloaded)
-            or self._lost >= MAX_REPLICAS_LOST
-        ):
+        """After an error, continue on another replica if possible. Returns whether it did.
+
+        If the output has `started`, the new replica gets the prompt and the tokens so far.
+        """
+        if isinstance(error, ReplicaLost):
+            self._replicas_lost += 1
+        is_retriable = isinstance(error, BackendUnavailable | Overloaded)
+        if not is_retriable or self._replicas_lost >= MAX_REPLICAS_LOST:
             return False
-        if begun:
-            if not (self._model.settings.resume and self._resumable):
+        if started:
+            if not (self._model.settings.resume and self._can_resume):
                 return False
-            prompt_ids, rules = self._stream.resume()
-            if prompt_ids != self._job.request.prompt_ids:
-                del self._tried[:-1]  # Those that were full then may have room now.
-            rest = replace(self._request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
-            self._job, self._exchanges, self.resumed = (
-                backend_request_for(rest, self._stream),
-                {},
-                True,
-            )
-        if moved := self.send(listener, record):
-            (self._model.metrics.resumes if begun else self._model.metrics.retries).inc()
-        return moved
+            self._prepare_resume()
+        if sent := self.send(listener, telemetry):
+            (self._model.metrics.resumes if started else self._model.metrics.retries).inc()
+        return sent
 
     def stop(self) -> None:
+        """Stop the backend's generation, if it is still running."""
         if self._rpc:
             self._rpc.stop()
+
+    def _prepare_resume(self) -> None:
+        prompt_ids, rules = self._stream.resume()
+        if prompt_ids != self._backend_request.request.prompt_ids:
+            # Tokens have come since the last try, so replicas that were full may have room now.
+            del self._tried[:-1]
+        rest = replace(self._request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
+        self._backend_request = backend_request_for(rest, self._stream)
+        self._encoded, self.has_resumed = {}, True

@@ -1,14 +1,16 @@
-"""One generation: its stream, its clocks and its one ending."""
+"""One running generation: it joins a `Stream` to a backend, and delivers exactly one ending."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from gateway.errors import (
     BackendTimeout,
     BackendUnavailable,
     GatewayError,
     GuideViolation,
+    InternalError,
     InvalidRequest,
 )
 from gateway.generation.failover import Failover
@@ -21,6 +23,7 @@ from gateway.triton.dialects.base import Chunk, IdChunk
 
 log = logging.getLogger(__name__)
 
+# After a stop word, how long the backend has to show whether it ended or kept generating.
 WAIT_FOR_END_S = 2.0
 
 Ending = Finish | GatewayError
@@ -28,37 +31,49 @@ Deliver = Callable[[list[Token], Ending | None], None]
 
 
 class Generation:
-    """Making one tokenizes and may refuse, but sends nothing, so it can be done on a thread."""
+    """Runs one `Request`, with its timeouts, failover and the check of its structured output.
+
+    The constructor tokenizes the stops and may refuse the request. It does no I/O, so it can run on
+    a thread. Every other method must be called on the event loop.
+    """
 
     def __init__(self, model: Model, request: Request) -> None:
         self.request, self._model = request, model
         self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
-        self._dispatch = Failover(model, request, self._stream)
-        self._begun = self._waiting_for_end = False
-        self._checking: asyncio.Task[None] | None = None
+        self._failover = Failover(model, request, self._stream)
+        self._has_started = self._is_waiting_for_end = self._has_ended = False
+        self._output_check: asyncio.Task[None] | None = None
+        self._last_tokens: list[Token] = []  # Held here while the output is being checked.
 
     async def check_grammar(self) -> None:
-        """Before `start`, because on TensorRT-LLM a bad grammar fails every running request."""
+        """Refuse a grammar that does not compile. Call this before `start`.
+
+        On TensorRT-LLM, one bad grammar fails every request that is running.
+        """
         if grammar := self.request.grammar:
-            verdict = asyncio.wrap_future(self._model.grammar_checker.grammar_error(grammar))
-            if fault := await asyncio.shield(verdict):
-                raise InvalidRequest(f"The grammar cannot be used: {fault}.")
+            checking = asyncio.wrap_future(self._model.grammar_checker.grammar_error(grammar))
+            if error := await asyncio.shield(checking):
+                raise InvalidRequest(f"{grammar.field_name} cannot be enforced: {error}.")
 
     def start(self, deliver: Deliver) -> None:
-        """`deliver` gets the tokens as they come, and with the last of them one ending."""
+        """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
         model, self._deliver = self._model, deliver
-        self._record = RequestTelemetry(model.names[0], model.metrics, len(self.request.prompt_ids))
-        self._watchdog = Watchdog(model.settings.token_timeout, self._on_silence)
-        if not self._dispatch.send(self, self._record):
-            self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
+        prompt_tokens = len(self.request.prompt_ids)
+        self._telemetry = RequestTelemetry(model.names[0], model.metrics, prompt_tokens)
+        self._watchdog = Watchdog(model.settings.token_timeout, self._on_timeout)
+        with self._ending_on_exception():
+            if not self._failover.send(self, self._telemetry):
+                self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
 
     def cancel(self) -> None:
-        """Nobody will read it, so it gets no ending."""
-        self._halt()
-        self._record.end(None)
+        """Stop without delivering an ending, because the client is no longer reading."""
+        self._stop_work()
+        self._telemetry.end(None)
 
     def fail(self, error: GatewayError) -> None:
-        self._end(self._stream.abort(), error)
+        """End with an error, after delivering any text that was held back."""
+        with self._ending_on_exception():
+            self._end(self._last_tokens + self._stream.abort(), error)
 
     def on_chunk(self, chunk: Chunk) -> None:
         stream = self._stream
@@ -71,65 +86,89 @@ class Generation:
             step = stream.feed_text(
                 chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason
             )
-        self._begun = True
-        self._record.on_tokens(step.tokens, stream.generated_tokens)
+        self._has_started = True
+        self._telemetry.on_tokens(step.tokens, stream.generated_tokens)
         if step.ending is not None:
             self._end(step.tokens, step.ending)
             return
         if step.next is Next.GO_ON:
             self._watchdog.reset()
-        elif not self._waiting_for_end:
-            self._waiting_for_end = True
+        elif not self._is_waiting_for_end:
+            self._is_waiting_for_end = True
             self._watchdog.cancel()
-            self._watchdog = Watchdog(
-                WAIT_FOR_END_S, lambda: self.on_chunk(IdChunk((), final=True))
-            )
+            self._watchdog = Watchdog(WAIT_FOR_END_S, self._assume_backend_ended)
         if step.tokens:
             self._deliver(step.tokens, None)
 
     def on_failure(self, error: GatewayError) -> None:
-        dispatch = self._dispatch
-        if not self._waiting_for_end and dispatch.move(
-            error, self, self._record, begun=self._begun
-        ):
-            self._watchdog.reset()
-        elif dispatch.resumed and isinstance(error, InvalidRequest):  # Not the caller's prompt.
-            self.fail(BackendUnavailable("Triton went away, and no other could go on. Try again."))
-        else:
-            self.fail(error)
+        with self._ending_on_exception():
+            if not self._is_waiting_for_end and self._failover.retry(
+                error, self, self._telemetry, started=self._has_started
+            ):
+                self._watchdog.reset()
+            elif self._failover.has_resumed and isinstance(error, InvalidRequest):
+                # A resume's longer prompt was refused, which is not the caller's mistake.
+                self.fail(
+                    BackendUnavailable(
+                        "The connection to Triton was lost, and no other replica could continue "
+                        "the generation. Try again."
+                    )
+                )
+            else:
+                self.fail(error)
 
-    def _on_silence(self) -> None:
+    def _on_timeout(self) -> None:
         seconds = self._model.settings.token_timeout
         self.fail(BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again."))
 
-    def _halt(self) -> None:
+    def _assume_backend_ended(self) -> None:
+        with self._ending_on_exception():
+            self.on_chunk(IdChunk((), final=True))
+
+    @contextmanager
+    def _ending_on_exception(self) -> Iterator[None]:
+        """Turn a bug into an error ending. In a callback it would leave the client waiting."""
+        try:
+            yield
+        except Exception:
+            log.exception("Unexpected error in a generation")
+            self._stop_work()
+            self._deliver_ending([], InternalError())
+
+    def _stop_work(self) -> None:
         self._watchdog.cancel()
-        self._dispatch.stop()
-        if self._checking:
-            self._checking.cancel()
+        self._failover.stop()
+        if self._output_check:
+            self._output_check.cancel()
 
     def _end(self, tokens: list[Token], ending: Ending) -> None:
-        self._halt()
+        self._stop_work()
         if isinstance(ending, StopOverrun):
-            log.warning("Triton generated past a stop that it was told.")
+            log.warning("Triton kept generating after a stop word that it had been sent.")
             self._model.metrics.stop_overruns.inc()
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
         grammar = self.request.grammar
         if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
-            self._checking = asyncio.create_task(self._end_if_it_fits(grammar, tokens, ending))
+            self._last_tokens = tokens
+            self._output_check = asyncio.create_task(self._check_output(grammar, ending))
         else:
-            self._conclude(tokens, ending)
+            self._deliver_ending(tokens, ending)
 
-    async def _end_if_it_fits(self, grammar: Grammar, tokens: list[Token], finish: Finish) -> None:
-        ending: Ending = finish
-        if fault := await asyncio.wrap_future(
-            self._model.grammar_checker.output_error(grammar, finish.text)
-        ):
-            self._model.metrics.guide_violations.inc()
-            ending = GuideViolation(f"The output does not fit the grammar: {fault}.")
-        self._conclude(tokens, ending)
+    async def _check_output(self, grammar: Grammar, finish: Finish) -> None:
+        with self._ending_on_exception():
+            ending: Ending = finish
+            checking = self._model.grammar_checker.output_error(grammar, finish.text)
+            if error := await asyncio.wrap_future(checking):
+                self._model.metrics.guide_violations.inc()
+                ending = GuideViolation(f"The output does not fit {grammar.field_name}: {error}.")
+            self._deliver_ending(self._last_tokens, ending)
 
-    def _conclude(self, tokens: list[Token], ending: Ending) -> None:
-        self._record.end(ending)
-        self._deliver(tokens, ending)
+    def _deliver_ending(self, tokens: list[Token], ending: Ending) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
+        try:
+            self._telemetry.end(ending)
+        finally:
+            self._deliver(tokens, ending)

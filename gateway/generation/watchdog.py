@@ -1,15 +1,21 @@
+"""A timer that detects silence on a stream."""
+
 import asyncio
 from collections.abc import Callable
 from time import monotonic
 
 
 class Watchdog:
-    """Calls back after each stretch of silence. A `reset` touches no timer, so tokens are cheap."""
+    """Calls `on_silence` each time that `seconds` pass without a `reset`.
+
+    `reset` only records the time and does not touch the asyncio timer, so it is cheap enough to
+    call for every token.
+    """
 
     def __init__(self, seconds: float, on_silence: Callable[[], object]) -> None:
         self._seconds = seconds
         self._last = monotonic()
-        # Only the timer holds the callback, so no reference cycle outlives `cancel`.
+        # The callback is stored only in the timer, so `cancel` leaves no reference cycle.
         self._timer = asyncio.get_running_loop().call_later(seconds, self._check, on_silence)
 
     def reset(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether a grammar can be used, and whether a text fits one. `grammar_checker` runs this as a process."""
+"""The subprocess of `GrammarChecker`, which compiles grammars and validates outputs."""
 
 import json
 import signal
@@ -6,19 +6,22 @@ import sys
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any
 
 import jsonschema_rs
 from llguidance import LLMatcher, LLTokenizer
 
+from gateway import strict_json
 from gateway.guides import schemas
 from gateway.guides.compiling import GuideError, ascii_classes, check, compile_matcher
 from gateway.request import Grammar
 
-BYTES = LLTokenizer("byte")  # A token for each byte: a verdict needs no model's tokenizer.
+# A vocabulary of single bytes, so that checks need no model's tokenizer.
+BYTES = LLTokenizer("byte")
 
 
 def grammar_error(grammar: Grammar) -> str | None:
+    """Why a grammar does not compile, or None if it does."""
     try:
         compile_matcher(grammar, BYTES)
     except GuideError as error:
@@ -27,11 +30,15 @@ def grammar_error(grammar: Grammar) -> str | None:
 
 
 def output_error(grammar: Grammar, text: str) -> str | None:
-    """Raises if it cannot tell. The backend's guide is not ours, so any doubt favours the text."""
+    """Why `text` does not fit a grammar, or None if it does. Raises if that cannot be decided.
+
+    The backend's grammar engine differs from llguidance in details, so the text passes if it fits
+    either reading of the grammar.
+    """
     if grammar.kind in ("json", "json_schema"):
-        return _json_fault(grammar, text)
+        return _json_error(grammar, text)
     readings = [grammar]
-    if grammar.kind == "regex":  # To xgrammar, a dot takes a newline, and \W takes é.
+    if grammar.kind == "regex":  # In xgrammar, `.` also matches a newline, and \W also matches é.
         readings.append(Grammar("regex", "(?s)" + ascii_classes(grammar.text)))
     data = list(text.encode())
     for reading in readings:
@@ -43,20 +50,17 @@ def output_error(grammar: Grammar, text: str) -> str | None:
     return "it is incomplete" if taken == len(data) else f"it leaves the grammar at byte {taken}"
 
 
-def _json_fault(grammar: Grammar, text: str) -> str | None:
-    # Not by the guide, which would reject reordered keys, other spacing and some escapes.
+def _json_error(grammar: Grammar, text: str) -> str | None:
+    # JSON is checked by a schema validator. llguidance would reject valid JSON that has reordered
+    # keys, other spacing or some escapes.
     try:
-        value = json.loads(text, parse_float=Decimal, parse_constant=_refuse_constant)
+        value = strict_json.decoder(parse_float=Decimal).decode(text)
     except json.JSONDecodeError as error:
         return f"it is not JSON ({error})"
     if grammar.kind == "json_schema":
-        for fault in _validator(grammar.text).iter_errors(value):
-            return f"at /{'/'.join(map(str, fault.instance_path))}, {fault.message}"[:300]
+        for violation in _validator(grammar.text).iter_errors(value):
+            return f"at /{'/'.join(map(str, violation.instance_path))}, {violation.message}"[:300]
     return None
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise json.JSONDecodeError(f"{name} is no number", name, 0)
 
 
 @lru_cache(32)
@@ -66,7 +70,7 @@ def _matcher(grammar: Grammar) -> LLMatcher:
 
 @lru_cache(32)
 def _validator(schema: str) -> Any:
-    # Many schemas are written to an older draft, and do not say so.
+    # Try older drafts too, since many schemas use one without declaring it in $schema.
     for make in (
         jsonschema_rs.validator_for,
         jsonschema_rs.Draft7Validator,
@@ -77,20 +81,23 @@ def _validator(schema: str) -> Any:
                 schemas.for_validator(json.loads(schema, parse_float=Decimal)),
                 validate_formats=False,
                 offline=True,
-                pattern_options=jsonschema_rs.RegexOptions(),  # Linear time.
+                pattern_options=jsonschema_rs.RegexOptions(),  # The linear-time regex engine.
             )
     raise ValueError("the schema fits no draft")
 
 
 def main() -> None:
-    """A line in is a question, and a line out its answer. Out of time, the process just dies."""
+    """Answer each JSON line on standard input with one on standard output.
+
+    A check that exceeds its CPU time kills this process with SIGPROF, which the parent detects.
+    """
     for line in sys.stdin:
         cpu_seconds, kind, source, text = json.loads(line)
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         grammar = Grammar(kind, source)
         try:
             answer = {
-                "fault": grammar_error(grammar) if text is None else output_error(grammar, text)
+                "error": grammar_error(grammar) if text is None else output_error(grammar, text)
             }
         except (ValueError, RecursionError, jsonschema_rs.ReferencingError):
             answer = {}

@@ -1,4 +1,7 @@
-"""Output that fits a regex, a JSON schema, a list of choices or a grammar. It needs no torch."""
+"""Structured output for your own decoding loop: a regex, JSON schema, choices or GBNF grammar.
+
+It is built on llguidance, and does not need torch.
+"""
 
 from gateway.guides.compiling import GuideError
 from gateway.guides.guide import Guide, IllegalToken

@@ -1,4 +1,4 @@
-"""From a grammar, as the backend takes it, to llguidance's matcher."""
+"""Compiling a `Grammar` into an llguidance matcher."""
 
 import json
 import re
@@ -11,11 +11,12 @@ from gateway.guides import gbnf, schemas
 from gateway.request import Grammar
 
 JSON_OPTIONS: Any = {
-    # Free whitespace is a choice between any two tokens, so it leaves little to write.
+    # Fixed separators. Optional whitespace would be a choice between any two tokens, which would
+    # leave few forced tokens to fast-forward.
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    # Ordinary schemas have keywords that no grammar can enforce, such as uniqueItems.
+    # Skip keywords that no grammar can enforce, such as uniqueItems. Ordinary schemas have them.
     "lenient": True,
     "coerce_one_of": True,
 }
@@ -26,26 +27,31 @@ class GuideError(ValueError):
 
 
 def compile_matcher(grammar: Grammar, vocabulary: LLTokenizer, *, exact: bool = False) -> LLMatcher:
-    """`exact` is for judging a text: it takes the grammar at its widest, however slowly."""
+    """Compile a grammar, or raise `GuideError`.
+
+    An `exact` matcher accepts every text that the grammar allows, but is too slow for computing
+    token masks. It is for validating a finished output.
+    """
     try:
         source = _source(grammar, exact)
     except (ValueError, IndexError, GbnfToLarkError, RecursionError) as error:
         raise GuideError(_brief(str(error))) from error
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # A grammar that allows nothing fails only here.
+    matcher.compute_bitmask()  # A grammar that matches no text at all fails only at this step.
     check(matcher)
     return matcher
 
 
 def check(matcher: LLMatcher) -> None:
+    """Raise `GuideError` if the matcher has failed. llguidance records errors and raises none."""
     if matcher.is_error():
         error = matcher.get_error()
         raise GuideError("no text can fit it" if error.startswith("NoExtension") else _brief(error))
 
 
 def ascii_classes(pattern: str) -> str:
-    r"""As the backend reads `\d`, `\w` and `\s`."""
+    r"""A regex with `\d`, `\w` and `\s` limited to ASCII, which is how xgrammar reads them."""
     return regex_to_lark(pattern, "dws")
 
 
@@ -69,7 +75,7 @@ def _source(grammar: Grammar, exact: bool) -> str:
 
 
 def _brief(error: str) -> str:
-    """llguidance quotes the grammar, often in a form that the caller never wrote."""
+    """The gist of an llguidance error, without its quote of a grammar the caller never wrote."""
     reason = re.search(r"^error: (.*)", error, re.MULTILINE)
     line = f"bad regex: {reason[1]}" if reason else error.partition("\n")[0]
     return re.sub(r"^at \d+\(\d+\): ", "", line)[:300]

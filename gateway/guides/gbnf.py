@@ -1,4 +1,4 @@
-"""GBNF, the backend's grammar format, as llguidance's Lark."""
+"""Translating GBNF, the grammar format that backends take, into llguidance's Lark format."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from collections import Counter
 from llguidance import gbnf_to_lark as syntax
 
 ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[abfnrtv0]|[^\w\n])")
-# A literal, a character class, a comment, or a line break that is not before a new rule.
+# Matches a string literal, a character class, a comment, or a line break within a rule.
 LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*\]|#.*|\r|\n(?![ \t]*[\w-]+\s*::=)')
 RULE = re.compile(r"^[ \t]*([\w-]+)\s*::=", re.MULTILINE)
 CONTROLS = dict(zip("abfnrtv0", "\a\b\f\n\r\t\v\0", strict=True))
@@ -14,10 +14,11 @@ CHARACTER = re.compile(r"\\x..|.", re.DOTALL)
 
 
 def to_lark(gbnf: str, *, exact: bool = False) -> str:
-    """Each rule that reaches no recursion becomes one lexeme, which makes masks quick.
+    """Translate a GBNF grammar. Each non-recursive rule becomes one lexeme, so masks are quick.
 
-    Lexemes are greedy, so a recursive grammar can lose some of its texts that way. The `exact` form
-    loses none, because there each character is a lexeme; it is too slow for masks.
+    Lexemes are greedy, so a recursive grammar may then reject some texts that it should allow. With
+    `exact`, each character is its own lexeme. That rejects no valid text, but is too slow for
+    masks.
     """
     rules = syntax.GrammarParser().parse(_plain(gbnf))
     regular = _regular_rules(rules)
@@ -46,6 +47,7 @@ def to_lark(gbnf: str, *, exact: bool = False) -> str:
 
 
 def _regular_rules(rules: dict[str, syntax.RuleNode]) -> set[str]:
+    """The names of the rules that lead to no recursion, and so describe a regular language."""
     uses = {name: _references(rule) for name, rule in rules.items()}
     if missing := {"root"}.union(*uses.values()) - rules.keys():
         raise ValueError(f"there is no rule named {min(missing)}")
@@ -62,7 +64,7 @@ def _references(node: syntax.ASTNode) -> set[str]:
 
 
 def _plain(gbnf: str) -> str:
-    """As llguidance's parser takes it: a rule a line, and no character that it reads specially."""
+    """GBNF as llguidance's parser needs it: one rule per line, and special characters escaped."""
 
     def plain(lexeme: re.Match[str]) -> str:
         if lexeme[0][0] not in '"[':
@@ -77,7 +79,7 @@ def _plain(gbnf: str) -> str:
 
 
 def _plain_escape(escape: re.Match[str]) -> str:
-    """llguidance's parser lacks some escapes that the backend takes, and garbles `\\u00e9`."""
+    """Rewrite an escape sequence, since llguidance lacks some and misreads `\\u00e9`."""
     body = escape[1]
     code = int(body[1:], 16) if len(body) > 1 else ord(CONTROLS.get(body, body))
     return f"\\x{code:02x}" if code < 0x80 else chr(code)

@@ -1,7 +1,9 @@
+"""The `Guide` class, which tracks which tokens a grammar allows next."""
+
 import json
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
 
@@ -10,56 +12,57 @@ from gateway.guides.instructions import Generate, Write
 from gateway.guides.vocabulary import vocabulary_of
 from gateway.request import Grammar
 
+G = TypeVar("G", bound="Guide")
+
 
 class IllegalToken(GuideError):
-    """The guide stays as it was."""
+    """A token that the grammar does not allow at this position. The guide is left unchanged."""
 
 
 class Guide:
-    """One sequence's progress through a grammar. Compile it once, and `copy` it for each."""
+    """One sequence's position in a grammar. Compile a guide once, and `copy` it per sequence."""
 
     @classmethod
     def from_regex(cls, pattern: str, tokenizer: Any) -> Self:
-        return cls._from_grammar(Grammar("regex", pattern), tokenizer)
+        """A guide for output that matches `pattern` as a whole."""
+        return compile_guide(cls, Grammar("regex", pattern), tokenizer)
 
     @classmethod
     def from_json_schema(cls, schema: dict[str, Any] | str, tokenizer: Any) -> Self:
+        """A guide for JSON that fits a schema, given as a dict or as JSON text."""
         if not isinstance(schema, dict | str):
             raise TypeError("Give the schema as a dict or as JSON, as from model_json_schema().")
         text = schema if isinstance(schema, str) else json.dumps(schema)
-        return cls._from_grammar(Grammar("json_schema", text), tokenizer)
+        return compile_guide(cls, Grammar("json_schema", text), tokenizer)
 
     @classmethod
     def from_choices(cls, choices: Iterable[str], tokenizer: Any) -> Self:
+        """A guide for output that is exactly one of `choices`."""
         listed = [] if isinstance(choices, str) else list(choices)
         if not listed or not all(isinstance(choice, str) for choice in listed):
             raise GuideError("choices must be a list of one or more strings")
-        return cls._from_grammar(Grammar.of_choices(listed), tokenizer)
+        return compile_guide(cls, Grammar.of_choices(listed), tokenizer)
 
     @classmethod
     def from_ebnf(cls, grammar: str, tokenizer: Any) -> Self:
-        """`grammar` is GBNF, and starts at its rule `root`."""
-        return cls._from_grammar(Grammar("ebnf", grammar), tokenizer)
-
-    @classmethod
-    def _from_grammar(cls, grammar: Grammar, tokenizer: Any) -> Self:
-        vocabulary = vocabulary_of(tokenizer)
-        return cls(compile_matcher(grammar, vocabulary), vocabulary, [])
+        """A guide for a GBNF grammar, which starts at its rule `root`."""
+        return compile_guide(cls, Grammar("ebnf", grammar), tokenizer)
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, token_ids: list[int]) -> None:
         self._vocabulary, self.eos_token_id = vocabulary, vocabulary.eos_token
-        self._matcher = matcher  # It has read `_token_ids`, but for a last EOS.
+        self._matcher = matcher  # It has consumed `_token_ids`, except for a final EOS.
         self._token_ids = token_ids
 
     def copy(self) -> Self:
+        """A guide at the same position that shares no state with this one."""
         return type(self)(self._matcher.deep_copy(), self._vocabulary, list(self._token_ids))
 
     def advance(self, token_ids: Iterable[int]) -> None:
-        """Take any number of tokens. Those after EOS are padding, and are passed over."""
+        """Consume tokens, or raise `IllegalToken`. Tokens after EOS are ignored as padding."""
         ids = [] if self._has_ended() else self._through_eos(token_ids)
         if not ids:
             return
-        # An id outside the vocabulary would fail the matcher for good.
+        # Stop before an id outside the vocabulary, which would break the matcher permanently.
         known = takewhile(lambda i: 0 <= i < self._vocabulary.vocab_size, self._text_ids(ids))
         taken = self._matcher.try_consume_tokens(list(known))
         check(self._matcher)
@@ -71,7 +74,7 @@ class Guide:
         self._token_ids += ids
 
     def move_to(self, generated_ids: Iterable[int]) -> None:
-        """Stand after just these tokens, stepping back first where they differ from those taken."""
+        """Move to the position after exactly these tokens, rolling back first if necessary."""
         ids, taken = self._through_eos(generated_ids), self._token_ids
         shared = min(len(ids), len(taken))
         if ids[:shared] != taken[:shared]:
@@ -82,7 +85,10 @@ class Guide:
         self.advance(ids[shared:])
 
     def next_instruction(self) -> Write | Generate:
-        """A complete text gives `Write([EOS])`. After that nothing is left to write."""
+        """The forced next tokens as a `Write`, or else the allowed ones as a `Generate`.
+
+        A complete text gives `Write([EOS])`. After EOS, only EOS is allowed, and nothing is forced.
+        """
         if self._has_ended():
             return Generate((1 << self.eos_token_id).to_bytes(self.eos_token_id // 8 + 1, "little"))
         if forced := self._matcher.compute_ff_tokens():
@@ -101,3 +107,9 @@ class Guide:
 
     def _text_ids(self, ids: list[int]) -> list[int]:
         return ids[:-1] if ids[-1:] == [self.eos_token_id] else ids
+
+
+def compile_guide(guide_type: type[G], grammar: Grammar, tokenizer: Any) -> G:
+    """A guide at the start of a grammar of any kind, for a transformers tokenizer."""
+    vocabulary = vocabulary_of(tokenizer)
+    return guide_type(compile_matcher(grammar, vocabulary), vocabulary, [])

@@ -1,4 +1,4 @@
-"""What a guide says about the next token. A Write is a sequence, and a Generate is a set."""
+"""A guide's two instructions: `Write` a forced token sequence, or `Generate` one from a set."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +14,7 @@ class Write:
     tokens: list[int]
 
     def mask(self, size: int) -> NDArray[np.bool_]:
-        """Which of `size` ids may come next: the first token alone."""
+        """A boolean mask over `size` token ids, in which only the first forced token is allowed."""
         return np.equal(np.arange(size), self.tokens[0])
 
 
@@ -25,12 +25,12 @@ class Generate:
     _bitmask: bytes = field(repr=False)
 
     def mask(self, size: int) -> NDArray[np.bool_]:
-        """Which of `size` ids may come next. Those of a padded vocabulary never may."""
+        """A boolean mask of the allowed ids among `size`. Vocabulary padding is never allowed."""
         bits = np.unpackbits(np.frombuffer(self._bitmask, np.uint8), count=size, bitorder="little")
         return bits.view(np.bool_)
 
     @cached_property
     def legal_next_tokens(self) -> list[int]:
-        """It can be most of the vocabulary, so it is built only when asked for."""
+        """The allowed token ids. Built only on demand, since it can be most of the vocabulary."""
         tokens: list[int] = np.flatnonzero(self.mask(8 * len(self._bitmask))).tolist()
         return tokens

@@ -1,4 +1,7 @@
-"""A guide in a decoding loop. Each call gets all the generated ids, and assumes nothing of them."""
+"""Logits processors that apply a guide in a decoding loop.
+
+Each call is given all the ids generated so far, so the loop may backtrack or skip ahead.
+"""
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -12,7 +15,7 @@ Scores = TypeVar("Scores")  # A numpy array or a torch tensor.
 
 
 class GuideLogitsProcessor:
-    """Masks one sequence's scores."""
+    """Sets the logits of the tokens that a guide forbids to minus infinity, for one sequence."""
 
     def __init__(self, guide: Guide) -> None:
         self._guide = guide
@@ -24,7 +27,7 @@ class GuideLogitsProcessor:
 
 
 class FastForward:
-    """Gives the tokens that can be appended without asking the model."""
+    """Returns the tokens that a guide forces next, which can be appended without a forward pass."""
 
     def __init__(self, guide: Guide) -> None:
         self._guide = guide
@@ -36,7 +39,7 @@ class FastForward:
 
 
 class BatchLogitsProcessor:
-    """For one call of transformers' `generate`. Each row gets its own copy of `guide`."""
+    """A logits processor for one call of transformers' `generate`, with a guide for each row."""
 
     def __init__(self, guide: Guide) -> None:
         self._guide = guide.copy()
@@ -57,7 +60,7 @@ class BatchLogitsProcessor:
 def _instruction(guide: Guide, generated_ids: list[int]) -> Write | Generate:
     try:
         guide.move_to(generated_ids)
-    except IllegalToken:  # A row that `generate` has ended and now pads, or a dead beam.
+    except IllegalToken:  # This row has ended and is being padded, or is a beam that was dropped.
         return Write([guide.eos_token_id])
     return guide.next_instruction()
 

@@ -1,4 +1,4 @@
-"""Ordinary schemas have parts that llguidance, or a linear-time regex engine, cannot compile."""
+"""Removing the parts of a JSON schema that llguidance or the validator cannot compile."""
 
 import re
 from collections.abc import Callable
@@ -7,24 +7,27 @@ from typing import Any
 BACKTRACKING = re.compile(r"\(\?<?[=!]|\\[1-9]")
 BOUNDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}
 LARGEST_BOUND = 2**53
+# Keywords whose values are data and not schemas.
 DATA = {"const", "enum", "default", "examples"}
 
 
 def for_validator(schema: Any) -> Any:
-    """Without patterns that look around or refer back, as pydantic's for `Decimal` did."""
+    """A schema without patterns that need backtracking: look-around and back-references."""
     return _without(schema, _backtracks)
 
 
 def for_guide(schema: Any) -> Any:
-    """Nor bounds as wide as a whole machine type."""
-    return _without(schema, lambda key, value: _backtracks(key, value) or _is_vast(key, value))
+    """A schema without backtracking patterns, and without numeric bounds beyond 2**53."""
+    return _without(
+        schema, lambda key, value: _backtracks(key, value) or _is_huge_bound(key, value)
+    )
 
 
 def _backtracks(key: str, value: Any) -> bool:
     return key == "pattern" and isinstance(value, str) and bool(BACKTRACKING.search(value))
 
 
-def _is_vast(key: str, value: Any) -> bool:
+def _is_huge_bound(key: str, value: Any) -> bool:
     return key in BOUNDS and isinstance(value, int | float) and abs(value) > LARGEST_BOUND
 
 

@@ -1,4 +1,4 @@
-"""A transformers tokenizer, as llguidance needs it."""
+"""Converting a transformers tokenizer into llguidance's vocabulary."""
 
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ _built: WeakKeyDictionary[Any, LLTokenizer] = WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: Any) -> LLTokenizer:
-    """It takes about a second, once for each tokenizer."""
+    """llguidance's vocabulary for a tokenizer. It takes about a second to build, so is cached."""
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
         raise TypeError(
             "A guide needs a transformers tokenizer with an EOS, as from AutoTokenizer."
@@ -23,7 +23,10 @@ def vocabulary_of(tokenizer: Any) -> LLTokenizer:
 
 
 class _Pieces:
-    """Ours and not llguidance's own reading, which writes forced text as special tokens."""
+    """The tokenizer interface that llguidance wraps, backed by the gateway's token table.
+
+    llguidance's own adapter would encode forced text such as "</s>" as a special token.
+    """
 
     bos_token_id = None
 

@@ -1,4 +1,8 @@
-"""How many tokens fit. The engine shortens an output without a word, so the gateway must know."""
+"""A model's token limits.
+
+TensorRT-LLM silently shortens an output that does not fit, so the gateway has to know the limits
+and refuse such a request itself.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +17,14 @@ INT32_MAX = 2**31 - 1
 
 @dataclass(frozen=True)
 class Limits:
+    """The context size and the longest prompt, in tokens. None means that no limit is known."""
+
     max_total_tokens: int | None
     max_input_tokens: int | None
 
     @classmethod
     def load(cls, settings: Settings, model_folder: Path) -> Self:
+        """Take each limit from its flag, else the engine's config, else the model's own files."""
         built_total, built_input = None, None
         if settings.engine_config:
             built_total, built_input = _engine_limits(settings.engine_config)
@@ -37,18 +44,25 @@ class Limits:
         if self.max_input_tokens is not None and tokens > self.max_input_tokens:
             raise self.prompt_too_long(tokens)
 
-    def new_tokens(self, prompt_tokens: int, asked: int | None, default: int) -> int:
-        """The one asked for if it fits, or what fits of the default."""
+    def room_for_prompt(self, output_tokens: int) -> int | None:
+        """The longest prompt that leaves room for this many output tokens, if there is a limit."""
+        if self.max_total_tokens is None or self.max_input_tokens is None:
+            return self.max_input_tokens
+        return max(min(self.max_input_tokens, self.max_total_tokens - output_tokens), 1)
+
+    def output_limit(self, prompt_tokens: int, asked: int | None, default: int) -> int:
+        """The token limit that was `asked` for, which must fit; or else what fits of `default`."""
         room = (self.max_total_tokens or INT32_MAX) - prompt_tokens
         if self.max_total_tokens and asked is not None and asked > room:
             raise InvalidRequest(
                 f"The prompt's {prompt_tokens} tokens and {asked} new ones do not fit in "
-                f"this model's {self.max_total_tokens}. Ask for {room} at most."
+                f"this model's {self.max_total_tokens}-token context. Ask for at most {room}."
             )
         return asked or min(default, room)
 
 
 def _engine_limits(path: Path) -> tuple[int, int | None]:
+    """The total and input limits that a TensorRT-LLM engine was built with."""
     file = path / "config.json" if path.is_dir() else path
     config = read_json(file)
     build = _section(config, "build_config") or _section(config, "builder_config")
@@ -62,8 +76,9 @@ def _engine_limits(path: Path) -> tuple[int, int | None]:
     plugins = _section(build, "plugin_config")
     packed = plugins.get("context_fmha") and plugins.get("remove_input_padding")
     if packed and "max_seq_len" in build:
-        # The runtime then ignores max_input_len, which is usually left at 1024. Its own bound
-        # depends on chunked context, a setting of Triton's, and it reports a prompt over that.
+        # With these plugins the runtime ignores max_input_len, which is usually left at 1024. Its
+        # real input limit depends on Triton's chunked-context setting, and it reports a prompt that
+        # is over that limit itself.
         return total, None
     return total, max_input
 

@@ -1,12 +1,14 @@
-"""A model as the gateway serves it: names, tokenizer, limits and Triton."""
+"""A served model: its names, tokenizer, chat format, token limits and Triton replicas."""
 
 import logging
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from os.path import normpath
 from pathlib import Path
 from typing import Any
 
+from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.prompt import ChatFormat
 from gateway.chat.template import ChatTemplate
 from gateway.errors import InvalidRequest, SetupError
 from gateway.grammar_check.checker import GrammarChecker
@@ -15,24 +17,24 @@ from gateway.observability.metrics import ModelMetrics
 from gateway.request import Ids
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
-from gateway.tokenizer.files import read_json_if_present
+from gateway.tokenizer.files import chat_templates, read_json_if_present, tokenizer_config
 from gateway.triton.fleet import Fleet
 
 log = logging.getLogger(__name__)
 
-SAMPLING = ["temperature", "top_k", "top_p", "repetition_penalty"]
+SAMPLING_KEYS = ["temperature", "top_k", "top_p", "repetition_penalty"]
 
 
 class Model:
+    """Everything that the gateway knows about one model. It is loaded once, at start."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
         self.limits = Limits.load(settings, self.tokenizer.folder)
-        self.chat_template = ChatTemplate.load(self.tokenizer.folder, settings.chat_template)
-        if settings.chat_template and self.chat_template.fault:
-            raise SetupError(self.chat_template.fault)
-        advised = read_json_if_present(self.tokenizer.folder / "generation_config.json")
-        self._advised = {k: advised[k] for k in SAMPLING if advised.get(k) is not None}
+        self.chat = _load_chat_format(settings, self.tokenizer)
+        config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
+        self._sampling_defaults = {k: config[k] for k in SAMPLING_KEYS if config.get(k) is not None}
         self.fleet = Fleet(settings, self.tokenizer)
         self.grammar_checker = GrammarChecker()
         folder = Path(settings.tokenizer).expanduser()
@@ -43,37 +45,42 @@ class Model:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Keep the connections to Triton and the grammar checker open for the duration."""
         with closing(self.grammar_checker):
             async with self.fleet.connected():
                 yield
 
     @property
     def abilities(self) -> list[str]:
-        """None are known while no replica is ready."""
+        """The features that the backend supports. Empty while no replica is ready."""
         return dialect.abilities if (dialect := self.fleet.dialect) else []
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """Its makers' operator_hint, less what its dialect would refuse: the caller did not ask for it."""
-        has_penalty = "repetition_penalty" in self.abilities
-        return self._advised | ({} if has_penalty else {"repetition_penalty": 1})
+        """Sampling defaults from generation_config.json, without those the backend would refuse."""
+        if "repetition_penalty" in self.abilities:
+            return self._sampling_defaults
+        return self._sampling_defaults | {"repetition_penalty": 1}
 
-    def check_ids(self, ids: Iterable[int], where: str) -> None:
-        """The engine does not check them, and a stray one can fail every request on it."""
+    def check_ids(self, ids: Sequence[Any], field_name: str) -> None:
+        """Refuse anything that is not an id of the vocabulary.
+
+        TensorRT-LLM does not check ids, and a bad one can fail every request on the engine.
+        """
+        if not set(map(type, ids)) <= {int}:
+            raise InvalidRequest(f"{field_name} must hold only whole numbers, as token ids.")
         size = self.tokenizer.vocab_size
-        for token_id in ids:
-            if type(token_id) is not int:
-                raise InvalidRequest(f"{where} must hold whole numbers alone, as token ids.")
+        for token_id in (min(ids), max(ids)) if ids else ():
             if not 0 <= token_id < size:
                 raise InvalidRequest(
-                    f"{where} has the id {token_id}, outside the vocabulary (0 to {size - 1})."
+                    f"{field_name} has the id {token_id}, outside the vocabulary (0 to {size - 1})."
                 )
 
-    def prompt(
+    def encode_prompt(
         self, prompt: str | list[int], *, add_special_tokens: bool, truncate: int | None
     ) -> tuple[Ids, str | None]:
-        """A `Request`'s `prompt_ids` and `prompt_text`."""
+        """Validate and truncate a prompt. Returns a `Request`'s `prompt_ids` and `prompt_text`."""
         if isinstance(prompt, str):
-            whole = self._encode(prompt, add_special_tokens, truncate) if prompt else []
+            whole = self._tokenize(prompt, add_special_tokens, truncate) if prompt else []
         else:
             whole = prompt
         if not whole:
@@ -81,13 +88,14 @@ class Model:
         ids = self.tokenizer.last_tokens(whole, whole[0], truncate) if truncate else whole
         self.limits.check_prompt(len(ids))
         if not isinstance(prompt, str):
-            self.check_ids(ids, "The prompt")
+            self.check_ids(whole, "The prompt")  # The truncated part too, as it may be echoed.
             return tuple(ids), None
         if len(ids) < len(whole):
             prompt = b"".join(map(self.tokenizer.piece, ids)).decode(errors="replace")
         return tuple(ids), self.tokenizer.text_for_backend(prompt, ids)
 
     def text_of(self, prompt: str | list[int]) -> str:
+        """A validated prompt as text, for a reply that echoes it."""
         if isinstance(prompt, str):
             return prompt
         ordinary = (i for i in prompt if i not in self.tokenizer.special_ids)
@@ -97,7 +105,7 @@ class Model:
         listed = (self.tokenizer.folder / "generation_config.json").exists()
         if not self.tokenizer.end_ids:
             log.warning(
-                "No EOS is known, so every generation will run to its limit: put the model's "
+                "No EOS token is known, so every generation will run to its limit: put the model's "
                 "tokenizer_config.json and generation_config.json beside the tokenizer, "
                 "or give --eos-token-ids."
             )
@@ -108,10 +116,25 @@ class Model:
                 list(self.tokenizer.end_ids),
             )
 
-    def _encode(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+    def _tokenize(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+        """Tokenize a prompt, without paying for text that must be refused or truncated."""
         most = self.limits.max_input_tokens
         if truncate and (most is None or truncate <= most):
             text = self.tokenizer.tail_over(text, truncate) or text
         elif most is not None and self.tokenizer.tail_over(text, most):
             raise self.limits.prompt_too_long()
         return self.tokenizer.encode_prompt(text, add_special_tokens=add_special_tokens)
+
+
+def _load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
+    config = tokenizer_config(tokenizer.folder)
+    named_tokens = {name: text for name, text in config.items() if name.endswith("_token")}
+    template = ChatTemplate(chat_templates(tokenizer.folder, settings.chat_template), named_tokens)
+    if settings.chat_template and template.error:
+        raise SetupError(template.error)
+    return ChatFormat(
+        template,
+        tokenizer.special_by_piece,
+        TOOL_PARSERS.get(settings.tool_parser or ""),
+        REASONING_PARSERS.get(settings.reasoning_parser or ""),
+    )

@@ -8,6 +8,8 @@ from gateway.model.model import Model
 
 
 class ModelRegistry:
+    """Looks up served models by name."""
+
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
         names = Counter(name for model in models for name in set(model.names))
@@ -18,7 +20,7 @@ class ModelRegistry:
         return iter(self._models)
 
     def named(self, name: str | None) -> Model:
-        """By a served name, or else by Triton's; with no name, the first."""
+        """The model with this served name, or else this Triton name. None means the first model."""
         served = (model for model in self if name is None or name in model.names)
         on_triton = (model for model in self if name == model.settings.model)
         if model := next(served, None) or next(on_triton, None):

@@ -1,4 +1,4 @@
-"""Prometheus metrics. No label takes a client's text."""
+"""Prometheus metrics. No label value comes from a client, so the number of series is bounded."""
 
 import collections
 import os
@@ -12,7 +12,8 @@ from prometheus_client import Counter, Gauge, Histogram, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"  # Where several workers keep their values.
+# Names the folder in which several worker processes share their values.
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 REGISTRY = prometheus.CollectorRegistry()
 SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -20,8 +21,14 @@ prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 
 class BulkHistogram(Histogram):
+    """A histogram that records many values in one call.
+
+    `observe` takes two locks for each value, and with several workers also writes to a shared file.
+    docs/performance.md gives the saving. This class uses prometheus-client's protected fields.
+    """
+
     def observe_all(self, amounts: Sequence[float]) -> None:
-        """As `observe` for each, which takes two locks and with several workers writes a file."""
+        """The same result as calling `observe` for each amount."""
         self._sum.inc(sum(amounts))
         buckets = map(partial(bisect_left, self._upper_bounds), amounts)
         for bucket, count in collections.Counter(buckets).items():
@@ -36,21 +43,23 @@ def _histogram(name: str, about: str) -> BulkHistogram:
     return BulkHistogram(f"gateway_{name}", about, ["model"], buckets=SECONDS, registry=REGISTRY)
 
 
-REQUESTS = _counter("requests", "Generations, and refused calls.", "route", "ending")
-INPUT_TOKENS = _counter("input_tokens", "Tokens of prompts.")
+REQUESTS = _counter("requests", "Finished generations and refused requests.", "route", "ending")
+INPUT_TOKENS = _counter("input_tokens", "Prompt tokens received.")
 OUTPUT_TOKENS = _counter("output_tokens", "Tokens generated.")
-HELD_TOKENS = _counter("held_tokens", "Tokens that released no text when they came.")
-STOP_OVERRUNS = _counter("stop_overruns", "Generations that Triton took past a stop.")
+HELD_TOKENS = _counter("held_tokens", "Tokens whose text was held back when they arrived.")
+STOP_OVERRUNS = _counter("stop_overruns", "Generations that Triton continued after a stop.")
 GUIDE_VIOLATIONS = _counter("guide_violations", "Outputs that did not fit their grammar.")
-RETRIES = _counter("retries", "Generations sent to another replica before their first token.")
-RESUMES = _counter("resumes", "Generations that went on at another replica in mid-stream.")
+RETRIES = _counter("retries", "Failovers to another replica before the first token.")
+RESUMES = _counter("resumes", "Failovers to another replica in mid-stream.")
 FIRST_TOKEN = _histogram(
-    "time_to_first_token_seconds", "From sending a request to its first token."
+    "time_to_first_token_seconds", "Time from sending a request to Triton until its first token."
 )
-BETWEEN_TOKENS = _histogram("time_between_tokens_seconds", "Between Triton's responses.")
+BETWEEN_TOKENS = _histogram(
+    "time_between_tokens_seconds", "Time between two of Triton's responses in one stream."
+)
 IN_FLIGHT = Gauge(
     "gateway_streams_in_flight",
-    "Generations running.",
+    "Generations that are running now.",
     ["model"],
     multiprocess_mode="livesum",
     registry=REGISTRY,
@@ -58,7 +67,7 @@ IN_FLIGHT = Gauge(
 
 
 class ModelMetrics:
-    """One model's series, looked up once. They start at 0, so that an alert sees a first rise."""
+    """One model's time series. Creating them at start exports a 0, so alerts see the first rise."""
 
     def __init__(self, model: str) -> None:
         self.input_tokens, self.output_tokens = (
@@ -77,10 +86,16 @@ class ModelMetrics:
 
 
 def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
-    """`replicas_ready` is by model and replica. Every worker probes them all, so any one knows."""
+    """The body of `/metrics`, with the values of all workers added up.
+
+    `replicas_ready` is keyed by model and replica. Every worker probes every replica, so the worker
+    that answers can report those alone.
+    """
     own = prometheus.CollectorRegistry()
     ready = GaugeMetricFamily(
-        "gateway_replica_ready", "1 if it can serve the model.", labels=["model", "replica"]
+        "gateway_replica_ready",
+        "1 if the replica can serve the model, else 0.",
+        labels=["model", "replica"],
     )
     for labels, is_ready in replicas_ready.items():
         ready.add_metric(labels, is_ready)
@@ -93,6 +108,8 @@ def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
 
 
 class _Fixed(Collector):
+    """A collector of one metric family whose values are already known."""
+
     def __init__(self, family: GaugeMetricFamily) -> None:
         self._family = family
 
@@ -101,6 +118,7 @@ class _Fixed(Collector):
 
 
 def _forget_dead_workers(folder: Path) -> None:
+    """Delete the gauges of workers that have died, so that their streams no longer count."""
     for file in folder.glob("gauge_live*.db"):
         try:
             os.kill(int(file.stem.rpartition("_")[2]), 0)

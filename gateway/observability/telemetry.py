@@ -1,4 +1,4 @@
-"""What is kept of one request: metrics, a log line and a span. Never its prompt or output."""
+"""The metrics, log line and trace span of one request. None of them has its prompt or output."""
 
 import logging
 from collections.abc import Sequence
@@ -15,18 +15,20 @@ from gateway.stream import Finish, Token
 
 log = logging.getLogger("gateway.requests")
 
-route: ContextVar[str] = ContextVar("route", default="")  # Its pattern, so none of a client's text.
+# The current route's path pattern. The real path could hold a client's text.
+route: ContextVar[str] = ContextVar("route", default="")
 CANCELLED = "cancelled"
-COUNT_EVERY = 32  # Responses. A metric takes a lock, and with several workers writes to a file.
+RESPONSES_PER_UPDATE = 32  # Token metrics are updated in bulk, because each update takes a lock.
 
 
 def record_refusal(route_pattern: str, error: GatewayError) -> None:
+    """Count and log a request that was refused before any generation started."""
     metrics.REQUESTS.labels(route_pattern, error.code).inc()
     log.info("refused", extra={"fields": {"route": route_pattern, "ending": error.code}})
 
 
 class RequestTelemetry:
-    """One generation, from its start to its ending."""
+    """Measures one generation, and reports it when it ends."""
 
     def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
         self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
@@ -34,14 +36,14 @@ class RequestTelemetry:
         self._start = self._last = monotonic()
         self._first_token_s: float | None = None
         self._tokens = self._tokens_counted = 0
-        self._gaps_s: list[float] = []  # Between the responses that are not yet counted.
+        self._gaps_s: list[float] = []  # The gaps between responses, since the last update.
         self.replicas: list[str] = []
         self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT)
         series.in_flight.inc()
         series.input_tokens.inc(prompt_tokens)
 
     def on_tokens(self, tokens: Sequence[Token], generated: int) -> None:
-        """`generated` is the count so far."""
+        """Record one backend response. `generated` is the generation's token count so far."""
         series, now = self._series, monotonic()
         if self._first_token_s is None:
             self._first_token_s = now - self._start
@@ -50,14 +52,14 @@ class RequestTelemetry:
             self._gaps_s.append(now - self._last)
         self._last = now
         self._tokens = generated
-        if len(self._gaps_s) == COUNT_EVERY:
-            self._count_tokens()
+        if len(self._gaps_s) == RESPONSES_PER_UPDATE:
+            self._update_token_metrics()
         for token in tokens:
             if not (token.text or token.special or token.reasoning):
                 series.held_tokens.inc()
 
     def end(self, ending: Finish | GatewayError | None) -> None:
-        """With `None` if the client left."""
+        """Report the generation. `ending` is None if it was cancelled."""
         fields: dict[str, Any] = {
             "route": self._route,
             "model": self._model,
@@ -75,7 +77,7 @@ class RequestTelemetry:
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)
-        self._count_tokens()
+        self._update_token_metrics()
         self._series.in_flight.dec()
         metrics.REQUESTS.labels(self._route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields, "request_id": self._request_id})
@@ -90,7 +92,7 @@ class RequestTelemetry:
         )
         self.span.end()
 
-    def _count_tokens(self) -> None:
+    def _update_token_metrics(self) -> None:
         self._series.output_tokens.inc(max(self._tokens - self._tokens_counted, 0))
         self._series.between_tokens.observe_all(self._gaps_s)
         self._tokens_counted, self._gaps_s = self._tokens, []

@@ -1,4 +1,4 @@
-"""OpenTelemetry, set up by its standard variables. Without them a span costs next to nothing."""
+"""OpenTelemetry tracing, configured by the standard `OTEL_*` variables and off without them."""
 
 import logging
 import os
@@ -18,7 +18,7 @@ PROTOCOLS = ["OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"
 
 
 def headers_for(span: trace.Span) -> list[tuple[str, str]]:
-    """`traceparent` and its kin, for Triton."""
+    """The W3C trace headers, such as `traceparent`, that let Triton join this span's trace."""
     headers: dict[str, str] = {}
     if span.get_span_context().is_valid:
         propagate.inject(headers, trace.set_span_in_context(span))
@@ -27,7 +27,7 @@ def headers_for(span: trace.Span) -> list[tuple[str, str]]:
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """Sends spans for as long as it lasts, and the last of them as it ends."""
+    """Export spans while the context is open, and flush the remaining ones when it closes."""
     if not (names := _exporter_names()):
         yield
         return
@@ -53,9 +53,12 @@ def _exporter_names() -> list[str]:
         return []
     otlp = "otlp_proto_grpc" if _first_set(PROTOCOLS) == "grpc" else "otlp_proto_http"
     names = [otlp if name.strip() == "otlp" else name.strip() for name in asked.split(",")]
-    # A platform may set these variables for every pod, so they must not stop the gateway.
+    # Only warn: a platform may set these variables for every pod, and the gateway must still start.
     if missing := set(names) - _installed().names:
-        log.warning("No traces are sent: the exporter %s needs the otel extra.", min(missing))
+        log.warning(
+            "No traces are sent: the exporter %s is not installed (see the otel extra).",
+            min(missing),
+        )
         return []
     return names
 

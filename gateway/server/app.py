@@ -1,33 +1,32 @@
-from collections.abc import AsyncIterator
+"""The FastAPI application of one worker process."""
+
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from pkgutil import iter_modules
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from gateway import __version__
-from gateway.api import playground, status, tokenize
+from gateway import __version__, api
 from gateway.api.http.auth import key_check
 from gateway.api.http.context import AppContext
-from gateway.api.http.errors import error_response
 from gateway.api.http.middleware import RequestIdMiddleware
-from gateway.api.openai import routes as openai
-from gateway.api.tgi import routes as tgi
-from gateway.api.v2 import routes as v2
+from gateway.api.http.router import Router, envelope_for
+from gateway.api.status.routes import PROBE_PATHS
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.generation.admission import Admission
 from gateway.model.registry import ModelRegistry
 from gateway.observability import tracing
 from gateway.observability.telemetry import record_refusal
 from gateway.server.shutdown import drain_on_signal
 from gateway.settings import Settings
 
-PROBES = {"/health", "/live", "/metrics", "/v2/health/ready", "/v2/health/live"}
-
 
 def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
-    context = AppContext(models, Admission(settings.max_streams))
+    context = AppContext(settings, models)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -38,13 +37,17 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
                 await stack.enter_async_context(model.running())
             yield
 
-    app = FastAPIOffline(  # Its /docs needs no CDN.
+    app = FastAPIOffline(  # This subclass serves the assets of /docs itself, and not from a CDN.
         title="triton-gateway",
         version=__version__,
         redoc_url=None,
+        openapi_tags=[{"name": "Generate"}],  # Listed so that /docs shows these routes first.
         lifespan=lifespan,
-        exception_handlers={GatewayError: _refuse, HTTPException: _no_such_route},
-        telemetry={"operation_spans": False, "exclude": lambda scope: scope.get("path") in PROBES},
+        exception_handlers={GatewayError: _on_refusal, HTTPException: _on_unknown_route},
+        telemetry={
+            "operation_spans": False,
+            "exclude": lambda scope: scope.get("path") in PROBE_PATHS,
+        },
     )
     if settings.cors_origin:
         app.add_middleware(
@@ -55,25 +58,32 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
     app.add_middleware(RequestIdMiddleware)
-    for part in (tgi, openai, v2, tokenize, status, *[playground] * settings.playground):
-        app.include_router(part.routes(context), dependencies=key_check(settings.api_key))
-    app.include_router(status.probes(context))
-    if settings.playground:
-        app.include_router(playground.page())
+    app.state.routers = list(_routers(context))
+    for router in app.state.routers:
+        keys = settings.api_key if router.needs_key else []
+        app.include_router(router, dependencies=key_check(keys))
     return app
 
 
-async def _refuse(request: Request, error: GatewayError) -> Response:
-    if request.scope["path"] not in PROBES:
+def _routers(context: AppContext) -> Iterator[Router]:
+    """The routers of every folder in `api/` that has a `routes.py`."""
+    for folder in iter_modules(api.__path__):
+        name = f"{api.__name__}.{folder.name}.routes"
+        if folder.ispkg and find_spec(name):
+            yield from import_module(name).routers(context)
+
+
+async def _on_refusal(request: Request, error: GatewayError) -> Response:
+    if request.scope["path"] not in PROBE_PATHS:
         record_refusal(request.scope["route"].path_format, error)
-    return error_response(request.scope["path"], error)
+    return envelope_for(request.scope).response(error)
 
 
-async def _no_such_route(request: Request, error: HTTPException) -> Response:
+async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
     refusal = InvalidRequest(
-        f"{error.detail}. OpenAI's routes start with /v1, and /docs lists all."
+        f"{error.detail}. GET /docs lists every route and its method. OpenAI's start with /v1."
     )
-    response = error_response(request.scope["path"], refusal)
+    response = envelope_for(request.scope).response(refusal)
     response.status_code = error.status_code
     response.headers.update(error.headers or {})
     return response

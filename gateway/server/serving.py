@@ -1,4 +1,4 @@
-"""Running the HTTP server."""
+"""Running the HTTP server under uvicorn, in one worker process or several."""
 
 import gc
 import logging
@@ -15,7 +15,7 @@ from fastapi import FastAPI
 from uvicorn.supervisors import Multiprocess
 
 from gateway import logs
-from gateway.api.http.protocol import Connection
+from gateway.api.http.protocol import HttpProtocol
 from gateway.call_batcher import CallBatcher
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
@@ -26,42 +26,46 @@ from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# After the grace period, for the last events to reach clients that are still reading.
+# Extra time after the shutdown grace period, for clients to read their streams' last events.
 LAST_EVENTS_S = 2
-# uvloop accepts one connection a turn on each socket, so tokens can keep new clients waiting.
-# That is welcome only among several workers, where it sends them to the least busy.
-ACCEPTS_A_TURN = 4
+# uvloop accepts one connection per socket in each loop iteration, so a busy worker keeps new
+# clients waiting. A single worker therefore listens on this many copies of the socket. With several
+# workers the delay is useful, because it steers new clients to the least busy one.
+ACCEPTS_PER_ITERATION = 4
 
 
-def serve(each_model: Sequence[Settings], listener: socket.socket) -> None:
-    settings = each_model[0]
-    # Here first, so that a mistake is told once and not by every worker.
-    models = ModelRegistry([Model(model_settings) for model_settings in each_model])
+def serve(all_settings: Sequence[Settings], listener: socket.socket) -> None:
+    """Serve until a signal ends it. `all_settings` has one entry for each model."""
+    settings = all_settings[0]
+    # Load the models before starting workers, so that a bad setting is reported only once.
+    models = ModelRegistry([Model(model_settings) for model_settings in all_settings])
     _announce(settings, models, listener)
     if settings.workers == 1:
-        listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_A_TURN - 1))]
+        listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1))]
         uvicorn.Server(server_config(settings, partial(_app, settings, models))).run(listeners)
         return
     del models
     with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
         os.environ[SHARED_FOLDER] = folder
-        _Workers(server_config(settings, partial(_worker_app, each_model)), [listener]).run()
+        _Workers(server_config(settings, partial(_worker_app, all_settings)), [listener]).run()
 
 
 class _Workers(Multiprocess):
+    """uvicorn's worker supervisor, changed to stop listening as soon as shutdown begins."""
+
     def terminate_all(self) -> None:
-        # Left open, it would keep new connections waiting for the whole grace period.
+        # Close the sockets now, or new connections would hang for the whole grace period.
         for listener in self.sockets:
             listener.close()
         super().terminate_all()
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
-    connection = partial(Connection, timeout_s=settings.client_timeout, writes=CallBatcher())
+    protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=CallBatcher())
     return uvicorn.Config(
         make_app,
         factory=True,
-        http=connection,  # type: ignore[arg-type]
+        http=protocol,  # type: ignore[arg-type]
         workers=settings.workers,
         log_config=None,
         access_log=False,
@@ -72,14 +76,15 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
     )
 
 
-def _worker_app(each_model: Sequence[Settings]) -> FastAPI:
-    logs.configure(each_model[0].log_format)
-    return _app(each_model[0], ModelRegistry([Model(settings) for settings in each_model]))
+def _worker_app(all_settings: Sequence[Settings]) -> FastAPI:
+    logs.configure(all_settings[0].log_format)
+    return _app(all_settings[0], ModelRegistry([Model(settings) for settings in all_settings]))
 
 
 def _app(settings: Settings, models: ModelRegistry) -> FastAPI:
     app = create_app(settings, models)
-    # A request's objects die by their reference counts, and searching them for cycles is waste.
+    # Run the cycle collector rarely. Requests are freed by reference counting, and a collection
+    # pauses every stream.
     gc.freeze()
     gc.set_threshold(20_000, 5, 5)
     return app

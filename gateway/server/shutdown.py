@@ -1,4 +1,4 @@
-"""What a signal does to a worker's streams."""
+"""Graceful shutdown: on a signal, a worker refuses new requests and lets open streams finish."""
 
 import asyncio
 import logging
@@ -11,10 +11,14 @@ log = logging.getLogger(__name__)
 
 
 def drain_on_signal(admission: Admission, grace_s: float) -> None:
-    """Goes before uvicorn's handlers, which on a second Ctrl-C would cancel every RPC."""
+    """Install SIGINT and SIGTERM handlers that give open streams `grace_s` seconds to finish.
+
+    They wrap uvicorn's handler, which on a second Ctrl-C would cancel every RPC and so risk
+    crashing Triton.
+    """
     loop = asyncio.get_running_loop()
-    uvicorns = signal.getsignal(signal.SIGTERM)
-    assert callable(uvicorns)
+    uvicorn_handler = signal.getsignal(signal.SIGTERM)
+    assert callable(uvicorn_handler)
     signals: list[int] = []
 
     def drain() -> None:
@@ -30,10 +34,10 @@ def drain_on_signal(admission: Admission, grace_s: float) -> None:
     def handle(signum: int, frame: FrameType | None) -> None:
         if not signals:
             loop.call_soon_threadsafe(drain)
-            uvicorns(signum, frame)
+            uvicorn_handler(signum, frame)
         elif signum == signal.SIGINT:
             loop.call_soon_threadsafe(admission.end_all)
         signals.append(signum)
 
     for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, handle)  # uvicorn puts the earlier ones back when it ends.
+        signal.signal(signum, handle)  # uvicorn restores the original handlers when it exits.

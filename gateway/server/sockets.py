@@ -12,12 +12,17 @@ def listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host.strip("[]"), port), family=family)
     except (OSError, TypeError) as error:
         errno = getattr(error, "errno", None) or 0
-        reason = os.strerror(errno) if errno > 0 else "No such host; a port goes in --port"
+        reason = (
+            os.strerror(errno)
+            if errno > 0
+            else "no such host; if it includes a port, give that in --port"
+        )
         raise SetupError(
             f"Cannot listen on {host}:{port} ({reason}): choose another --host or --port."
         ) from error
 
 
 def address_of(listener: socket.socket) -> str:
+    """A socket's address as HOST:PORT, with an IPv6 host in brackets."""
     host, port = listener.getsockname()[:2]
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

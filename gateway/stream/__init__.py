@@ -1,4 +1,4 @@
-"""One generation's state: token ids go in, text and a true ending come out. No I/O."""
+"""The rules of a stream, with no I/O: token ids go in, and text and a true ending come out."""
 
 from gateway.request import Rules
 from gateway.stream.events import Finish, Next, Step, StopOverrun, Token

@@ -1,25 +1,28 @@
-"""Token counts for a backend that gives text alone."""
+"""Counting generated tokens for a backend that returns text and no token ids."""
 
 from gateway.tokenizer import Tokenizer
 
-# Text can merge into tokens with what follows, so the last of it is counted again each time.
+# This many trailing bytes are tokenized again with each response, because the end of a text can
+# merge with what follows into different tokens.
 UNSETTLED_BYTES = 48
 
 
-class TokenCount:
+class TokenCounter:
+    """A running token count that re-tokenizes only the end of the text, so its cost is linear."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.total = self._settled = 0
         self._tail = b""
 
-    def after(self, text: bytes, tokens: int | None) -> int:
-        """The total once `text` is added. `tokens` is the backend's own count of it, if any."""
+    def total_after(self, text: bytes, tokens: int | None) -> int:
+        """The count if `text` were added. `tokens` is the backend's own count of `text`, if any."""
         if tokens is not None:
             return self.total + tokens
         return self._settled + len(self._ids(self._tail + text)) if text else self.total
 
-    def head(self, text: bytes, total: int) -> bytes:
-        """As much of `text` as brings the total to `total`."""
+    def prefix_up_to(self, text: bytes, total: int) -> bytes:
+        """The start of `text` that would bring the count to `total`."""
         ids = self._ids(self._tail + text)[: max(total - self._settled, 0)]
         return text[: max(self._size(ids) - len(self._tail), 0)]
 
@@ -32,7 +35,7 @@ class TokenCount:
             self._settle()
 
     def _settle(self) -> None:
-        """Cuts between two of the tail's last tokens, at the start of a character."""
+        """Stop recounting the older part of the tail, cutting at a token and character boundary."""
         ids = self._ids(self._tail)
         kept = 0
         while ids and (kept < UNSETTLED_BYTES or self._tail[-kept:][0] & 0xC0 == 0x80):

@@ -1,76 +1,102 @@
-"""What a stream's bytes become: thinking, text to send, text to hold, and matches of its stops."""
+"""Turning one stream's tokens into text, reasoning and markers, and finding its stops."""
 
-from gateway.request import Rules, mark
-from gateway.stream.events import NO_ID, Token
-from gateway.stream.reasoning import CLOSE, OPEN, Thinking
-from gateway.stream.stops import Match, Stops
-from gateway.stream.text_buffer import Text
+from gateway.request import Rules
+from gateway.stream.events import NO_ID, Marker, PlacedMarkers, Token
+from gateway.stream.markers import MarkerTable, symbols_of
+from gateway.stream.reasoning import Piece, ReasoningSplitter
+from gateway.stream.stops import Match, StopMatcher
+from gateway.stream.text_buffer import TextBuffer
 from gateway.tokenizer import Tokenizer
 
 
 class Detokenizer:
+    """Decides what text each token releases. `Stream` decides when the generation ends.
+
+    Bytes pass through the reasoning splitter, if there is one, and then go to both the stop
+    matcher and the text buffer. The matcher says how much of the buffer must be held back.
+    """
+
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self._thinking = Thinking(is_open=rules.thinking == "open") if rules.thinking else None
-        self._marks = {tokenizer.piece(i): mark(n).encode() for n, i in enumerate(rules.marked_ids)}
-        self.stops, self._text = Stops(tokenizer, rules, self._marked), Text()
+        self._splitter: ReasoningSplitter | None = None
+        if rules.thinking:
+            is_open = rules.thinking == "open"
+            self._splitter = ReasoningSplitter(rules.reasoning_tags, is_open=is_open)
+        self._markers = MarkerTable(tokenizer, rules.marked_ids) if rules.marked_ids else None
+        self.stops = StopMatcher(tokenizer, rules, self._markers)
+        self._buffer = TextBuffer()
 
     @property
-    def in_thought(self) -> bool:
-        return self._thinking is not None and self._thinking.in_thought
+    def last_was_reasoning(self) -> bool:
+        return self._splitter is not None and self._splitter.last_was_reasoning
 
-    def piece(self, token_id: int) -> bytes:
-        """The bytes that a token adds."""
-        piece = self._tokenizer.piece(token_id)
+    def bytes_of(self, token_id: int) -> bytes:
+        """The bytes that a token contributes. A skipped special token contributes none."""
+        data = self._tokenizer.piece(token_id)
         if token_id in self._tokenizer.special_ids and self._rules.skip_special_tokens:
-            is_tag = self._thinking and not self._thinking.is_over and piece in (OPEN, CLOSE)
-            return piece if is_tag or piece in self._marks else b""
-        return piece
+            is_tag = self._splitter and self._splitter.awaits_tag(data)
+            return data if is_tag or token_id in self._rules.marked_ids else b""
+        return data
 
-    def without_silent_tokens(self, text: bytes) -> bytes:
-        """A text backend that is asked for the marked special tokens gives the others too."""
-        if self._marks and self._rules.skip_special_tokens:
-            for piece, token_id in self._tokenizer.special_by_piece.items():
-                if piece in text:
-                    text = text.replace(piece, self.piece(token_id))
+    def without_skipped_tokens(self, text: bytes) -> bytes:
+        """A text backend's output, without the special tokens that the caller wants skipped.
+
+        To get markers from such a backend, the gateway has to ask it for all special tokens.
+        """
+        if self._markers and self._rules.skip_special_tokens:
+            for spelling, token_id in self._tokenizer.special_by_piece.items():
+                if spelling in text:
+                    text = text.replace(spelling, self.bytes_of(token_id))
         return text
 
-    def add(self, token_id: int, piece: bytes) -> Match | None:
-        if self._thinking:
-            piece = self._thinking.answer_in(piece)
-            token_id = token_id if self._thinking.is_over else NO_ID
-        if self._marks and (token_id == NO_ID or token_id in self._rules.marked_ids):
-            piece = self._marked(piece)
-        self._text.add(piece)
-        return self.stops.advance(token_id, piece)
+    def add(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:
+        """Add one token's bytes, and return the stop match that they complete, if any."""
+        if self._splitter is None:
+            return self._add_to_answer(token_id, data, may_stop)
+        return self._add_pieces(self._splitter.split(Piece(token_id, data, may_stop)))
+
+    def end_input(self) -> Match | None:
+        """Say that no more bytes will come. What the splitter still held may contain a stop."""
+        return self._add_pieces(self._splitter.flush()) if self._splitter else None
 
     def release(self, token_id: int, logprob: float | None = None) -> Token:
-        # A stop that stays in the text is sent either way, so nothing need wait for it.
+        """A token with all the text that cannot be part of a stop."""
+        # With include_stop the stop is sent anyway, so nothing needs to be held back.
         hold = 0 if self._rules.include_stop else self.stops.undecided_bytes
-        return self._token(token_id, self._text.release(hold=hold), logprob)
+        return self._token(token_id, logprob, *self._buffer.release(hold=hold))
 
-    def close(
-        self, token_id: int, logprob: float | None = None, match: Match | None = None
-    ) -> Token:
-        """The last token, with all that was held, up to any stop."""
-        if self._thinking and (unopened := self._thinking.flush()):
-            self._text.add(unopened)
-            match = self.stops.advance(NO_ID, unopened)
+    def release_all(self, token_id: int, logprob: float | None, match: Match | None) -> Token:
+        """The stream's last token, with all the held text up to the stop, if one matched."""
         cut = self.stops.size
         if match:
             cut = match.end if self._rules.include_stop else match.start
-        return self._token(token_id, self._text.flush(drop=self.stops.size - cut), logprob)
+        return self._token(token_id, logprob, *self._buffer.flush(drop=self.stops.size - cut))
 
     def whole_text(self) -> str:
-        return self._text.released()
+        return self._buffer.released_text()
 
-    def _marked(self, text: bytes) -> bytes:
-        for marker, its_mark in self._marks.items():
-            text = text.replace(marker, its_mark)
-        return text
+    def _add_pieces(self, pieces: list[Piece]) -> Match | None:
+        matches = [self._add_to_answer(*piece) for piece in pieces]
+        return next(filter(None, matches), None)
 
-    def _token(self, token_id: int, text: str, logprob: float | None) -> Token:
+    def _add_to_answer(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:
+        # Where there are token ids, ordinary tokens that spell a marker are only text.
+        if self._markers and (token_id == NO_ID or token_id in self._rules.marked_ids):
+            segments = self._markers.split(data)
+            for segment in segments:
+                if isinstance(segment, Marker):
+                    self._buffer.add_marker(segment)
+                else:
+                    self._buffer.add(segment)
+            match = self.stops.advance(token_id, symbols_of(segments))
+        else:
+            self._buffer.add(data)
+            match = self.stops.advance(token_id, data)
+        return match if may_stop else None
+
+    def _token(
+        self, token_id: int, logprob: float | None, text: str, markers: PlacedMarkers
+    ) -> Token:
         special = not text and token_id in self._tokenizer.special_ids
-        return Token(
-            token_id, text, logprob, special, self._thinking.take() if self._thinking else ""
-        )
+        reasoning = self._splitter.take_reasoning() if self._splitter else ""
+        return Token(token_id, text, logprob, special, reasoning, markers)

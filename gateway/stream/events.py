@@ -1,6 +1,6 @@
-"""What a stream gives back."""
+"""The values that a `Stream` returns: tokens, endings, and what to do about the backend."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -8,22 +8,54 @@ from gateway.errors import GatewayError
 from gateway.request import FinishReason, Ids
 
 Stop = str | Ids
-NO_ID = -1
+NO_ID = -1  # The id of text that belongs to no known token, such as a text backend's output.
+
+
+@dataclass(frozen=True, slots=True)
+class Marker:
+    """A special token that delimits tool calls, such as `[TOOL_CALLS]`.
+
+    A marker travels beside the text and not inside it, so no ordinary text can imitate one.
+    """
+
+    token_id: int
+    spelling: str
+
+
+# Each marker with its position, as an index into the text that it accompanies.
+PlacedMarkers = tuple[tuple[int, Marker], ...]
 
 
 @dataclass(slots=True)
 class Token:
-    """A token, with the text that it releases: perhaps none, perhaps that of earlier tokens."""
+    """A generated token, with the text that became safe to send when it arrived.
+
+    `text` is empty while text is held back, and includes earlier tokens' text on its release.
+    """
 
     id: int
     text: str
     logprob: float | None = None
     special: bool = False
     reasoning: str = ""
+    markers: PlacedMarkers = ()
+
+    def segments(self) -> Iterator[str | Marker]:
+        """The text and the markers in the order generated, with no empty strings."""
+        start = 0
+        for position, marker in self.markers:
+            if start < position:
+                yield self.text[start:position]
+            yield marker
+            start = position
+        if start < len(self.text):
+            yield self.text[start:]
 
 
 @dataclass(frozen=True, slots=True)
 class Finish:
+    """The normal ending of a stream: why it ended, its whole text, and its token counts."""
+
     reason: FinishReason
     text: str
     generated_tokens: int
@@ -33,7 +65,10 @@ class Finish:
 
 
 class StopOverrun(GatewayError):
-    """The backend generated past a stop that it was told. `finish` is how it should have ended."""
+    """The backend kept generating after a stop word that it had been sent.
+
+    `finish` is the ending that the stream would have had if the backend had obeyed.
+    """
 
     code = "stop_overrun"
 
@@ -42,22 +77,26 @@ class StopOverrun(GatewayError):
         named = repr(stop) if isinstance(stop, str) else list(stop)
         super().__init__(
             f"The backend generated ids {self.stray_ids[:16]} after the stop {named}, which it was "
-            "told to end on. The text before the stop is whole. "
+            "told to end on. The text before the stop is complete. "
             "Check that the backend obeys stop_words_list."
         )
 
 
 class Next(Enum):
-    """What the caller should do about the backend."""
+    """What the caller of `Stream.feed` should do about the backend."""
 
-    GO_ON = auto()
-    WAIT = auto()  # It should end now. If it stays silent, give up with `feed([], final=True)`.
-    CANCEL = auto()  # The stream has ended, but the backend has not.
-    DONE = auto()
+    GO_ON = auto()  # Feed the backend's next response.
+    # A stop word matched, so the backend should end now. If no further response comes, finish the
+    # stream with `feed([], final=True)`.
+    WAIT = auto()
+    CANCEL = auto()  # The stream has ended but the backend has not, so cancel its request.
+    DONE = auto()  # The stream and the backend have both ended.
 
 
 @dataclass(slots=True)
 class Step:
+    """The result of feeding one backend response. Only a stream's last step has an `ending`."""
+
     tokens: list[Token]
     next: Next = Next.GO_ON
     ending: Finish | StopOverrun | None = None

@@ -1,67 +1,92 @@
-"""Parts a reasoning model's thinking from its answer. Only the answer can hold a stop."""
+"""Separating a model's reasoning from its answer, because stops must match only in the answer."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from gateway.request import ReasoningTags
 from gateway.stream.scanner import Scanner
-from gateway.stream.text_buffer import Text
+from gateway.stream.text_buffer import TextBuffer
 
-OPEN, CLOSE = b"<think>", b"</think>"
+State = Literal["undecided", "reasoning", "after_reasoning", "answer"]
 
 
-class Thinking:
-    def __init__(self, *, is_open: bool) -> None:
-        self._state: Literal["start", "thought", "gap", "answer"] = (
-            "thought" if is_open else "start"
-        )
-        self._start = b""
-        self._closing, self._thought = Scanner([CLOSE]), Text()
+class Piece(NamedTuple):
+    """The bytes of one token, on their way to the stop matcher."""
+
+    token_id: int
+    data: bytes
+    may_stop: bool  # False for the first `min_new_tokens` tokens.
+
+
+class ReasoningSplitter:
+    """Keeps the text between a pair of reasoning tags, and passes the rest on as the answer.
+
+    The opening tag counts only at the start of the output, after optional whitespace.
+    """
+
+    def __init__(self, tags: ReasoningTags, *, is_open: bool) -> None:
+        self._open, self._close = tags.open.encode(), tags.close.encode()
+        self.state: State = "reasoning" if is_open else "undecided"
+        self.last_was_reasoning = False  # Whether any of the last piece was inside the tags.
+        # The first pieces, held while they could still turn out to be the opening tag.
+        self._leading: list[Piece] = []
+        self._leading_text = b""
+        self._close_scanner, self._buffer = Scanner([self._close]), TextBuffer()
         self._released = ""
-        self.in_thought = False  # Whether the last piece was, if only in part.
 
-    @property
-    def is_over(self) -> bool:
-        return self._state == "answer"
+    def awaits_tag(self, data: bytes) -> bool:
+        """Whether `data` is a reasoning tag that could still open or close the reasoning."""
+        return self.state != "answer" and data in (self._open, self._close)
 
-    def answer_in(self, piece: bytes) -> bytes:
-        """Takes the next bytes, and gives those that are now known to be the answer's."""
-        self.in_thought = False
-        if self._state == "start":
-            piece = self._look_for_opening(piece)
-        if self._state == "thought":
-            piece = self._think(piece)
-        if self._state == "gap" and (piece := piece.lstrip()):
-            # The blank line after the tag is dropped, or a stop of "\n\n" would match at once.
-            self._state = "answer"
-        return piece
+    def split(self, piece: Piece) -> list[Piece]:
+        """Take the next piece, and return the pieces that are now known to be the answer."""
+        self.last_was_reasoning = self.state == "reasoning"
+        match self.state:
+            case "undecided":
+                return self._look_for_opening_tag(piece)
+            case "reasoning":
+                return self._add_reasoning(piece)
+            case "after_reasoning" if piece.data:
+                return self._skip_whitespace(piece)
+        return [piece]
 
-    def flush(self) -> bytes:
-        """At the stream's end. It gives what looked like the start of a tag, and was the answer."""
-        self._released += self._thought.flush()
-        start, self._start = self._start, b""
-        return start
+    def flush(self) -> list[Piece]:
+        """End the output. Pieces that only looked like an opening tag are returned as answer."""
+        self._released += self._buffer.flush()[0]
+        leading, self._leading = self._leading, []
+        return leading
 
-    def take(self) -> str:
-        """The thinking that has been released since the last call."""
+    def take_reasoning(self) -> str:
+        """The reasoning text that has been released since the last call."""
         released, self._released = self._released, ""
         return released
 
-    def _look_for_opening(self, piece: bytes) -> bytes:
-        self._start += piece
-        visible = self._start.lstrip()
-        if len(visible) < len(OPEN) and OPEN.startswith(visible):
-            return b""
-        start, self._start = self._start, b""
-        self._state = "thought" if visible.startswith(OPEN) else "answer"
-        return visible[len(OPEN) :] if self._state == "thought" else start
+    def _look_for_opening_tag(self, piece: Piece) -> list[Piece]:
+        if not (piece.data or self._leading):  # A token with no text can still be a stop id.
+            return [piece]
+        self._leading.append(piece)
+        text = self._leading_text = (self._leading_text + piece.data).lstrip()
+        if text.startswith(self._open):
+            self.state, self._leading = "reasoning", []
+            return self.split(piece._replace(data=text.removeprefix(self._open)))
+        if self._open.startswith(text):
+            return []
+        self.state = "answer"
+        return self.flush()
 
-    def _think(self, piece: bytes) -> bytes:
-        self.in_thought = True
-        closings = self._closing.feed(piece)
-        end = closings[0][0] if closings else len(piece)
-        self._thought.add(piece[:end])
-        if closings:
-            self._state = "gap"
-            self._released += self._thought.flush(drop=len(CLOSE))
-        else:
-            self._released += self._thought.release(hold=self._closing.undecided)
-        return piece[end:]
+    def _add_reasoning(self, piece: Piece) -> list[Piece]:
+        if not (closing_tags := self._close_scanner.feed(piece.data)):
+            self._buffer.add(piece.data)
+            self._released += self._buffer.release(hold=self._close_scanner.undecided)[0]
+            return []
+        end = closing_tags[0][0]
+        self._buffer.add(piece.data[:end])
+        self._released += self._buffer.flush(drop=len(self._close))[0]
+        self.state = "after_reasoning"
+        return self._skip_whitespace(piece._replace(data=piece.data[end:]))
+
+    def _skip_whitespace(self, piece: Piece) -> list[Piece]:
+        """Drop the blank line after the closing tag, where a stop of "\\n\\n" would match."""
+        if not (data := piece.data.lstrip()):
+            return []
+        self.state = "answer"
+        return [piece._replace(data=data)]

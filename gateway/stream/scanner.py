@@ -1,18 +1,18 @@
-"""Finds patterns in a sequence that comes in pieces, and knows how much of it is undecided.
+"""Incremental search for several patterns at once, in bytes or token ids.
 
-It is an Aho-Corasick automaton, so a symbol costs the same however many patterns there are. Its
-states are made when first reached: most requests never leave the first few.
+This is an Aho-Corasick automaton, so each symbol costs the same however many patterns there are.
+States are built when first reached, because most requests never leave the first few.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
-Pattern = TypeVar("Pattern", bytes, tuple[int, ...])
+Pattern = TypeVar("Pattern", bound=Sequence[int])
 
 
 class _State(Generic[Pattern]):
-    """The last `depth` symbols are the first of each of `patterns`."""
+    """A partial match: the last `depth` symbols seen are the first ones of each of `patterns`."""
 
     __slots__ = ("children", "depth", "fallback", "match", "onward", "undecided")
 
@@ -20,7 +20,8 @@ class _State(Generic[Pattern]):
         self, patterns: Iterable[Pattern], depth: int, fallback: "_State[Pattern] | None"
     ) -> None:
         self.depth = depth
-        self.fallback: _State[Pattern] | None = fallback  # The next shorter partial match.
+        # The Aho-Corasick failure link: the state of the next shorter partial match.
+        self.fallback: _State[Pattern] | None = fallback
         self.children: dict[int, _State[Pattern]] = {}
         self.onward: dict[int, list[Pattern]] = defaultdict(list)
         self.match: Pattern | None = fallback.match if fallback else None
@@ -33,7 +34,7 @@ class _State(Generic[Pattern]):
 
 
 class Scanner(Generic[Pattern]):
-    """Scans bytes or token ids. It ends nothing: what a match means is up to the caller."""
+    """Reports pattern matches in input that arrives in pieces, including matches across pieces."""
 
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self._root: _State[Pattern] = _State(patterns, 0, None)
@@ -41,9 +42,10 @@ class Scanner(Generic[Pattern]):
         self.undecided = 0  # How many of the last symbols could still become a match.
 
     def feed(self, symbols: Sequence[int]) -> list[tuple[int, Pattern]]:
-        """Each place in `symbols` where a match ends, in order, with the longest one there."""
+        """Scan more input. Returns each offset where a match ends, with the longest match there."""
         root, state, matches = self._root, self._state, []
-        if state is root and root.onward.keys().isdisjoint(symbols):  # As for most tokens.
+        # The fast path: most tokens start no pattern.
+        if state is root and root.onward.keys().isdisjoint(symbols):
             return []
         for end, symbol in enumerate(symbols, 1):
             if state is not root or symbol in root.onward:

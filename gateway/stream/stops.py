@@ -1,83 +1,91 @@
-"""One stream's stops: where they match, on text and on ids, and which the backend may be told."""
+"""Matching one stream's stop strings on its text, and its stop sequences on its token ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from gateway.request import Ids, Rules
 from gateway.stream.events import Stop
+from gateway.stream.markers import MarkerTable, symbols_of
 from gateway.stream.scanner import Scanner
 from gateway.tokenizer import Tokenizer
 
 
 class Match(NamedTuple):
-    """Offsets count the bytes generated."""
+    """A stop that matched, with its span as byte offsets into the generated answer."""
 
     start: int
     end: int
     stop: Stop
 
 
-class Stops:
-    def __init__(
-        self, tokenizer: Tokenizer, rules: Rules, marked: Callable[[bytes], bytes]
-    ) -> None:
-        """`marked` spells a string as it stands in a text whose special tokens are marked."""
-        strings = {text.encode(): text for text in rules.stop if text}
-        self._named: dict[bytes | Ids, Stop] = {}
-        self._named.update(strings.items())
-        id_stops = [tuple(ids) for ids in rules.stop_token_sequences if ids]
-        self._named.update((ids, ids) for ids in id_stops)
-        spellings = []
+class StopMatcher:
+    """Finds a request's stops in its output, and tracks how much text could still become one."""
+
+    def __init__(self, tokenizer: Tokenizer, rules: Rules, markers: MarkerTable | None) -> None:
+        # Both map a pattern to the stop as the caller gave it.
+        self._text_stops: dict[bytes | tuple[int, ...], Stop] = {}
+        self._id_stops: dict[Ids, Stop] = {
+            tuple(ids): tuple(ids) for ids in rules.stop_token_sequences if ids
+        }
         self.encodings: dict[str, Ids] = {}
-        for text in strings.values():
-            ids, spells_it = _encoded(tokenizer, text)
+        exact_encodings = []
+        for text in filter(None, rules.stop):
+            self._text_stops[text.encode()] = text
+            if markers:
+                self._text_stops[symbols_of(markers.split(text.encode()))] = text
+            ids, is_exact = _encode_stop(tokenizer, text)
             self.encodings[text] = ids
             if not tokenizer.special_ids.isdisjoint(ids):
-                id_stops.append(ids)  # Special tokens may add no text to match on.
-                self._named[ids] = text
-            elif spells_it:
-                spellings.append(ids)
-        # Wherever one of these sequences occurs in the generated ids, a stop matches.
-        self.sequences = id_stops + spellings
-        spelled = {marked(data): text for data, text in strings.items()}
-        self._named.update(spelled.items())
-        self._in_text = Scanner(strings | spelled)
-        self._in_ids = Scanner(id_stops) if id_stops else None
+                self._id_stops[ids] = text  # A skipped special token leaves no text to match.
+            elif is_exact:
+                exact_encodings.append(ids)
+        # Id sequences that always mean a match, so the backend may use them as stop words.
+        self.sequences = [*self._id_stops, *exact_encodings]
+        self._text_scanner = Scanner(self._text_stops)
+        self._id_scanner = Scanner(self._id_stops) if self._id_stops else None
         self._token_starts: list[int] = []
-        self.size = 0
+        self.size = 0  # The number of bytes scanned so far.
         self.undecided_bytes = 0  # How many of the last bytes could still become a match.
 
-    def advance(self, token_id: int, piece: bytes) -> Match | None:
-        """Of the matches that this token completes, the first to end; of those, the longest."""
-        before = self.size
-        self.size += len(piece)
-        in_text, in_ids = self._in_text.feed(piece), []
-        self.undecided_bytes = self._in_text.undecided
-        if self._in_ids:
-            self._token_starts.append(before)
-            in_ids = self._in_ids.feed((token_id,))
-            if tokens := self._in_ids.undecided:
+    def advance(self, token_id: int, symbols: Sequence[int]) -> Match | None:
+        """Scan one token. Of the matches it completes, the first to end wins, then the longest."""
+        start = self.size
+        self.size += len(symbols)
+        text_matches, id_matches = self._text_scanner.feed(symbols), []
+        self.undecided_bytes = self._text_scanner.undecided
+        if self._id_scanner:
+            self._token_starts.append(start)
+            id_matches = self._id_scanner.feed((token_id,))
+            if tokens := self._id_scanner.undecided:
                 spanned = self.size - self._token_starts[-tokens]
                 self.undecided_bytes = max(self.undecided_bytes, spanned)
-        if not (in_text or in_ids):
+        if not (text_matches or id_matches):
             return None
-        matches = [Match(before + n - len(s), before + n, self._named[s]) for n, s in in_text]
+        matches = [
+            Match(start + end - len(pattern), start + end, self._text_stops[pattern])
+            for end, pattern in text_matches
+        ]
         matches += [
-            Match(self._token_starts[-len(s)], self.size, self._named[s]) for _, s in in_ids
+            Match(self._token_starts[-len(ids)], self.size, self._id_stops[ids])
+            for _, ids in id_matches
         ]
         return min(matches, key=lambda match: (match.end, match.start))
 
 
-@lru_cache(maxsize=512)  # A client sends the same stops with every request.
-def _encoded(tokenizer: Tokenizer, text: str) -> tuple[Ids, bool]:
-    """A string's ids, and whether their bytes end in it."""
+@lru_cache(maxsize=512)  # Cached because a client sends the same stops with every request.
+def _encode_stop(tokenizer: Tokenizer, text: str) -> tuple[Ids, bool]:
+    """A stop string's token ids, and whether those ids decode to text that ends in the string."""
     ids = tuple(tokenizer.encode(text))
     return ids, b"".join(map(tokenizer.piece, ids)).endswith(text.encode())
 
 
 def could_start_in(prompt_ids: Sequence[int], sequence: Ids) -> bool:
-    """Whether a backend, which matches over prompt and output alike, could find it astride them."""
+    """Whether the prompt ends with the first ids of a stop sequence.
+
+    The backend matches stop words over prompt and output together, so it could end on such a
+    sequence although the output alone holds no stop.
+    """
     if not prompt_ids or prompt_ids[-1] not in sequence:
         return False
     tail = tuple(prompt_ids[-len(sequence) :])

@@ -1,83 +1,96 @@
-"""The rules of a stream, which docs/stops.md spells out."""
+"""The state machine of one generation. docs/stops.md lists the rules that it implements."""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gateway.request import FinishReason, Ids, Rules
-from gateway.stream.counting import TokenCount
+from gateway.stream.counting import TokenCounter
 from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
-from gateway.stream.reasoning import CLOSE
-from gateway.stream.stops import could_start_in
+from gateway.stream.stops import Match, could_start_in
 from gateway.tokenizer import Tokenizer
 
 
-class _Last(NamedTuple):
-    """The token that ends the stream, kept until we know whether the backend ends too."""
+class _End(NamedTuple):
+    """A stream's last token and its finish, kept until the backend is known to have ended too."""
 
     token: Token
     finish: Finish
-    told_stop: Stop | None = None  # The stop to name, if the backend had to end here.
+    # Set if the output ends in a stop word that the backend was sent. Any more is an overrun.
+    stop_sent: Stop | None = None
 
 
 class Stream:
-    """One generation. Send the backend `end_id` and `stop_words`, and `feed` it each response."""
+    """Turns one generation's backend responses into text and a single, true ending.
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], rules: Rules) -> None:
+    Send the backend `end_id` and `stop_words`, then pass each response to `feed`. For a backend
+    that returns text and no token ids, send `stop_strings` and use `feed_text`.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int] | NDArray[Any], rules: Rules
+    ) -> None:
         self._tokenizer, self._rules = tokenizer, rules
-        self._transcript = Detokenizer(tokenizer, rules)
+        self._detokenizer = Detokenizer(tokenizer, rules)
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
-        self._prompt_ids = tuple(prompt_ids)
+        self._prompt_ids = tuple(_flat(prompt_ids))
         self._ids = array("q")
-        self._count = TokenCount(tokenizer)
-        self._last: _Last | None = None
+        self._counter = TokenCounter(tokenizer)
+        self._end: _End | None = None
         self._reasoning_tokens = 0
-        self._ended = False
-        self.prompt_tokens = len(prompt_ids)
+        self._has_ended = False
+        self.prompt_tokens = len(self._prompt_ids)
         self.end_id = self._end_ids[0] if self._end_ids else None
-        self._choose_what_to_tell(self._prompt_ids)
+        self._choose_backend_stops(self._prompt_ids)
 
     @property
     def generated_tokens(self) -> int:
-        return len(self._ids) or self._count.total
+        return len(self._ids) or self._counter.total
 
     def feed(
         self,
-        token_ids: Sequence[int],
+        token_ids: Sequence[int] | NDArray[Any],
         *,
-        logprobs: Sequence[float] | None = None,
+        logprobs: Sequence[float] | NDArray[Any] | None = None,
         final: bool = False,
         whole: bool = False,
     ) -> Step:
-        """Take one response. A `whole` one is the only one, from a model that does not stream."""
-        if self._ended:
-            raise RuntimeError("This stream has ended.")
+        """Take the new token ids of one backend response, as a list or a numpy array.
+
+        `final` marks the backend's last response. `whole` marks the only response of a model that
+        does not stream.
+        """
+        self._check_not_ended()
         if self._tokenizer.fault:
             raise ValueError(self._tokenizer.fault)
+        ids, scores = _flat(token_ids), () if logprobs is None else _flat(logprobs)
         final = final or whole
         tokens: list[Token] = []
         taken = 0
-        while self._last is None and taken < len(token_ids):
-            outcome = self._take(token_ids[taken], logprobs[taken] if logprobs else None)
+        while self._end is None and taken < len(ids):
+            outcome = self._add_token(ids[taken], scores[taken] if scores else None)
             taken += 1
             if isinstance(outcome, Token):
                 tokens.append(outcome)
             else:
-                self._last = outcome
-        if self._last is None:
+                self._end = outcome
+        if self._end is None:
             if not final:
                 return Step(tokens)
-            # EOS is never sent, so a lone last id means that the backend met a limit of its own.
+            # The backend signals EOS by a last response with no ids. A last response with a
+            # single id means that the backend reached a length limit of its own.
             if len(tokens) == 1 and not whole:
-                self._last = self._cut_short(tokens.pop())
+                self._end = self._end_at_backend_limit(tokens.pop())
             else:
-                self._last = self._end_of_text(
-                    next(iter(self._end_ids or self._tokenizer.end_ids), NO_ID), None
-                )
-        return self._conclude(self._last, tokens, token_ids[taken:], final)
+                eos_id = next(iter(self._end_ids or self._tokenizer.end_ids), NO_ID)
+                self._end = self._end_at_eos(eos_id, None)
+        return self._conclude(self._end, tokens, final, stray_ids=ids[taken:])
 
     def feed_text(
         self,
@@ -87,106 +100,159 @@ class Stream:
         final: bool = False,
         reason: FinishReason | None = None,
     ) -> Step:
-        """Take the new text of a backend that gives no ids, with its count and reason if it has."""
-        text = self._transcript.without_silent_tokens(text)
-        transcript, count, limit = self._transcript, self._count, self._rules.max_new_tokens
-        total, least = count.after(text, tokens), self._rules.min_new_tokens
+        """Take the new text of one response from a backend that returns no token ids.
+
+        `tokens` and `reason` are the backend's own token count and finish reason, if it has them.
+        """
+        self._check_not_ended()
+        counter, limit = self._counter, self._rules.max_new_tokens
+        text = self._detokenizer.without_skipped_tokens(text)
+        total = counter.total_after(text, tokens)
         if total > limit:
-            text, total, reason = count.head(text, limit), limit, "length"
-        early = text if total <= least else count.head(text, least) if count.total < least else b""
-        if early:
-            transcript.add(NO_ID, early)
-        match = transcript.add(NO_ID, text[len(early) :])
-        if match and (beyond := transcript.stops.size - match.end):
-            total = min(total, count.after(text[:-beyond], None))
-        if transcript.in_thought:
-            thought, closing, answer = text.partition(CLOSE)
-            self._reasoning_tokens = (
-                min(total, count.after(thought + closing, None)) if answer else total
-            )
-        count.add(text, tokens, total)
+            text, total, reason = counter.prefix_up_to(text, limit), limit, "length"
+        match = self._add_text(text, total)
+        if match and (bytes_past_stop := self._detokenizer.stops.size - match.end):
+            total = min(total, counter.total_after(text[:-bytes_past_stop], None))
+        if self._detokenizer.last_was_reasoning:
+            self._count_reasoning_in(text, total)
+        counter.add(text, tokens, total)
 
         if not (match or final or reason or total == limit):
-            return Step([transcript.release(NO_ID)])
-        token = transcript.close(NO_ID, match=match)
-        reason = (
-            "stop_sequence" if match else reason or ("length" if total == limit else "eos_token")
-        )
-        finish = self._finish(reason, match.stop if match else None)
-        return Step([token], Next.DONE if final else Next.CANCEL, finish)
+            return Step([self._detokenizer.release(NO_ID)])
+        reason = reason or ("length" if total == limit else "eos_token")
+        return self._conclude(self._end_with(NO_ID, None, reason, match), [], final)
 
     def resume(self) -> tuple[Ids, Rules]:
-        """The prompt and rules with which another backend goes on. `stop_words` changes to suit."""
+        """The prompt and rules with which another backend can continue this generation.
+
+        `stop_words` and `stop_strings` are updated to suit the longer prompt.
+        """
         prompt_ids, rules, done = (*self._prompt_ids, *self._ids), self._rules, len(self._ids)
-        self._choose_what_to_tell(prompt_ids)
+        self._choose_backend_stops(prompt_ids)
         most, least = rules.max_new_tokens - done, max(rules.min_new_tokens - done, 0)
         return prompt_ids, replace(rules, max_new_tokens=most, min_new_tokens=least)
 
     def abort(self) -> list[Token]:
-        """End a stream whose backend has failed. Any held text comes in a token of id -1."""
-        self._ended = True
-        held = replace(self._last.token, id=NO_ID) if self._last else self._transcript.close(NO_ID)
-        return [held] if held.text or held.reasoning else []
+        """End a stream whose backend has failed. Any held text is returned in a token of id -1."""
+        if self._has_ended:
+            return []
+        self._has_ended = True
+        held = replace((self._end or self._end_with(NO_ID, None, "length")).token, id=NO_ID)
+        return [held] if held.text or held.reasoning or held.markers else []
 
-    def _choose_what_to_tell(self, prompt_ids: Ids) -> None:
+    def _check_not_ended(self) -> None:
+        if self._has_ended:
+            raise RuntimeError("This stream has ended, and takes no more responses.")
+
+    def _choose_backend_stops(self, prompt_ids: Ids) -> None:
+        """Select the stops that the backend can be sent without ending the generation too early."""
+
         def is_safe(sequence: Ids) -> bool:
-            # The backend's minimum does not hold a stop word back.
+            # The backend obeys a stop word even before it has generated min_new_tokens.
             return not (self._rules.min_new_tokens or could_start_in(prompt_ids, sequence))
 
-        # Nor would the backend wait for the thinking to end.
-        stops, may_think = self._transcript.stops, self._rules.thinking
-        sequences = ([] if may_think else stops.sequences) + [(i,) for i in self._end_ids[1:]]
-        self.stop_words: list[Ids] = list(filter(is_safe, dict.fromkeys(sequences)))
-        self.stop_strings = [
-            s for s, ids in stops.encodings.items() if is_safe(ids) and not may_think
-        ]
+        stops = self._detokenizer.stops
+        sequences, encodings = stops.sequences, stops.encodings
+        if self._rules.thinking:
+            # Send no stop words while reasoning is on: the backend would match them inside it.
+            sequences, encodings = [], {}
+        further_end_ids = [(token_id,) for token_id in self._end_ids[1:]]
+        self.stop_words = list(filter(is_safe, dict.fromkeys([*sequences, *further_end_ids])))
+        self.stop_strings = [text for text, ids in encodings.items() if is_safe(ids)]
 
-    def _take(self, token_id: int, logprob: float | None) -> Token | _Last:
-        rules, transcript = self._rules, self._transcript
-        if token_id == self.end_id:  # Old releases send it.
-            return self._end_of_text(token_id, logprob)
+    def _add_token(self, token_id: int, logprob: float | None) -> Token | _End:
+        rules, detokenizer = self._rules, self._detokenizer
+        if token_id == self.end_id:  # Old TensorRT-LLM releases include EOS in their output.
+            return self._end_at_eos(token_id, logprob)
         self._ids.append(token_id)
-        may_match = len(self._ids) > rules.min_new_tokens
-        is_end = may_match and token_id in self._end_ids
-        match = transcript.add(token_id, b"" if is_end else transcript.piece(token_id))
-
-        if is_end and (match is None or match.start == match.end):
-            told_stop = (token_id,) if self._at_stop_word() else None
-            self._ids.pop()
-            return self._end_of_text(token_id, logprob)._replace(told_stop=told_stop)
-        if rules.thinking and transcript.in_thought:
+        may_stop = len(self._ids) > rules.min_new_tokens
+        if may_stop and token_id in self._end_ids:
+            match = detokenizer.add(token_id, b"", may_stop) or detokenizer.end_input()
+            # An end id that is also listed as a stop id still finishes as the end of text.
+            if match is None or match.start == match.end:
+                stop_sent = (token_id,) if self._ends_in_stop_word() else None
+                self._ids.pop()
+                return self._end_at_eos(token_id, logprob)._replace(stop_sent=stop_sent)
+        else:
+            match = detokenizer.add(token_id, detokenizer.bytes_of(token_id), may_stop)
+        if rules.thinking and detokenizer.last_was_reasoning:
             self._reasoning_tokens = len(self._ids)
-        if match and may_match:
-            token = transcript.close(token_id, logprob, match)
-            finish = self._finish("stop_sequence", match.stop)
-            return _Last(token, finish, match.stop if self._at_stop_word() else None)
+        if match:
+            end = self._end_with(token_id, logprob, "stop_sequence", match)
+            return end._replace(stop_sent=match.stop) if self._ends_in_stop_word() else end
         if len(self._ids) == rules.max_new_tokens:
-            return _Last(transcript.close(token_id, logprob), self._finish("length"))
-        return transcript.release(token_id, logprob)
+            return self._end_with(token_id, logprob, "length")
+        return detokenizer.release(token_id, logprob)
 
-    def _conclude(self, last: _Last, tokens: list[Token], rest: Sequence[int], final: bool) -> Step:
-        ending: Finish | StopOverrun = last.finish
-        if last.told_stop is not None:
-            if rest and rest[0] != self.end_id:
-                ending = StopOverrun(last.told_stop, rest, last.finish)
-            elif not (rest or final):
-                return Step(tokens, Next.WAIT)
-        self._ended = True
-        return Step([*tokens, last.token], Next.DONE if final else Next.CANCEL, ending)
+    def _add_text(self, text: bytes, total: int) -> Match | None:
+        """Add text that brings the token count to `total`, with no stop before min_new_tokens."""
+        least = self._rules.min_new_tokens
+        if total <= least:
+            return self._detokenizer.add(NO_ID, text, may_stop=False)
+        if self._counter.total < least:
+            early = self._counter.prefix_up_to(text, least)
+            self._detokenizer.add(NO_ID, early, may_stop=False)
+            text = text[len(early) :]
+        return self._detokenizer.add(NO_ID, text, may_stop=True)
 
-    def _end_of_text(self, token_id: int, logprob: float | None) -> _Last:
-        token = self._transcript.close(token_id, logprob)
-        return _Last(replace(token, special=not token.text), self._finish("eos_token"))
+    def _count_reasoning_in(self, text: bytes, total: int) -> None:
+        reasoning, closing_tag, answer = text.partition(self._rules.reasoning_tags.close.encode())
+        if answer:
+            total = min(total, self._counter.total_after(reasoning + closing_tag, None))
+        self._reasoning_tokens = total
 
-    def _cut_short(self, last: Token) -> _Last:
-        held = self._transcript.close(last.id, last.logprob)
-        text, reasoning = last.text + held.text, last.reasoning + held.reasoning
-        token = Token(last.id, text, last.logprob, held.special and not text, reasoning)
-        return _Last(token, self._finish("length"))
-
-    def _at_stop_word(self) -> bool:
+    def _ends_in_stop_word(self) -> bool:
         return any(tuple(self._ids[-len(word) :]) == word for word in self.stop_words)
 
-    def _finish(self, reason: FinishReason, stop: Stop | None = None) -> Finish:
-        text, generated = self._transcript.whole_text(), self.generated_tokens
-        return Finish(reason, text, generated, stop, self.prompt_tokens, self._reasoning_tokens)
+    def _end_with(
+        self, token_id: int, logprob: float | None, reason: FinishReason, match: Match | None = None
+    ) -> _End:
+        """Release all held text in a last token. A stop match takes precedence over `reason`."""
+        match = match or self._detokenizer.end_input()
+        token = self._detokenizer.release_all(token_id, logprob, match)
+        finish = Finish(
+            reason="stop_sequence" if match else reason,
+            text=self._detokenizer.whole_text(),
+            generated_tokens=self.generated_tokens,
+            matched_stop=match.stop if match else None,
+            prompt_tokens=self.prompt_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+        )
+        return _End(token, finish)
+
+    def _end_at_eos(self, token_id: int, logprob: float | None) -> _End:
+        end = self._end_with(token_id, logprob, "eos_token")
+        end.token.special = not end.token.text
+        return end
+
+    def _end_at_backend_limit(self, last: Token) -> _End:
+        """End on a token that was already taken, by adding the held text to it."""
+        held, finish, _ = self._end_with(last.id, last.logprob, "length")
+        last.markers += tuple((len(last.text) + at, marker) for at, marker in held.markers)
+        last.text += held.text
+        last.reasoning += held.reasoning
+        last.special = held.special and not last.text
+        return _End(last, finish)
+
+    def _conclude(
+        self, end: _End, tokens: list[Token], final: bool, stray_ids: Sequence[int] = ()
+    ) -> Step:
+        """The last step; or a WAIT, while the backend has yet to show that it obeyed a stop."""
+        ending: Finish | StopOverrun = end.finish
+        if end.stop_sent is not None:
+            if stray_ids and stray_ids[0] != self.end_id:
+                ending = StopOverrun(end.stop_sent, stray_ids, end.finish)
+            elif not (stray_ids or final):
+                return Step(tokens, Next.WAIT)
+        self._has_ended = True
+        return Step([*tokens, end.token], Next.DONE if final else Next.CANCEL, ending)
+
+
+def _flat(values: Sequence[Any] | NDArray[Any]) -> Sequence[Any]:
+    """One sequence's values as Python numbers. tritonclient returns [batch, beam, token] arrays."""
+    if not isinstance(values, np.ndarray):
+        return values
+    if values.ndim and values.size != values.shape[-1]:
+        raise ValueError(f"A Stream follows one sequence, but the array has shape {values.shape}.")
+    numbers: list[Any] = values.ravel().tolist()
+    return numbers

@@ -1,4 +1,4 @@
-"""The `tokenizers` objects behind a model's folder."""
+"""Loading a model's `tokenizers.Tokenizer`, and deriving a variant for text in mid-sequence."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from gateway.errors import SetupError
-from gateway.tokenizer.files import first_line
+from gateway.errors import SetupError, first_line
 
 
 def load_encoder(folder: Path) -> tokenizers.Tokenizer:
@@ -16,21 +15,24 @@ def load_encoder(folder: Path) -> tokenizers.Tokenizer:
         return encoder_from(_converted(folder))
     try:
         return encoder_from(file.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # `tokenizers` raises nothing narrower.
+    except Exception as error:  # The tokenizers library raises plain Exception.
         raise SetupError(f"{file} is not a tokenizer: {first_line(error)}.") from error
 
 
 def encoder_from(spec: str) -> tokenizers.Tokenizer:
     encoder = tokenizers.Tokenizer.from_str(spec)
-    # A text is never cut or padded just because the file was saved that way.
+    # tokenizer.json may have been saved with these on, and a prompt must not be cut or padded.
     encoder.no_truncation()
     encoder.no_padding()
     return encoder
 
 
 def for_mid_text(encoder: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """One that adds no dummy space: most often the same one."""
-    # The stages alone, since the whole spec is megabytes.
+    """A tokenizer that adds no dummy space at the start of a text, as SentencePiece ones do.
+
+    If `encoder` already adds none, it is returned itself.
+    """
+    # Inspect only these two stages, because serializing the whole tokenizer takes megabytes.
     stages = {
         name: json.loads(stage.__getstate__())
         for name in ("normalizer", "pre_tokenizer")
@@ -51,7 +53,7 @@ def _without_dummy_space(stage: Any) -> Any:
             }
         case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}
-        case {"type": "WhitespaceSplit"}:  # T5 drops real spaces, and counts on dummy ones.
+        case {"type": "WhitespaceSplit"}:  # T5 drops real spaces here and relies on dummy ones.
             return {"type": "Sequence", "pretokenizers": []}
         case {"type": "Metaspace"}:
             return stage | {"prepend_scheme": "never", "add_prefix_space": False}
@@ -61,14 +63,16 @@ def _without_dummy_space(stage: Any) -> Any:
 
 
 def _converted(folder: Path) -> str:
+    """The text of a tokenizer.json, made by transformers from an older tokenizer format."""
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
         raise SetupError(f"{folder} has no tokenizer.json: give the model's own folder or name.")
     try:
-        from transformers import AutoTokenizer  # Seconds and hundreds of MB, so only here.
+        # Imported only here, since it takes seconds and hundreds of MB.
+        from transformers import AutoTokenizer
 
         converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         spec: str = converted.backend_tokenizer.to_str()
-    except Exception as error:  # Whatever the conversion trips on, the remedy is the same.
+    except Exception as error:  # Every kind of failure here has the same remedy.
         raise SetupError(
             f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): "
             "add the file, or install transformers and sentencepiece."

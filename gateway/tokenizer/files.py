@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from gateway.errors import SetupError
+from gateway.errors import SetupError, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 TOKENIZER_FILES = [
@@ -23,7 +23,7 @@ TOKENIZER_FILES = [
 
 
 def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) -> Path:
-    """The folder itself, or the cache's folder for a hub name, with `files` downloaded."""
+    """A model's local folder. For a Hugging Face name, `files` are downloaded to the cache."""
     folder = Path(name_or_dir).expanduser()
     if folder.is_dir():
         return folder.absolute()
@@ -32,16 +32,16 @@ def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) 
     if not HUB_NAME.fullmatch(name_or_dir):
         raise SetupError(f"There is no folder {name_or_dir!r}.")
 
-    # Slow to import, and a folder needs none of it.
+    # Imported only here, because it is slow to import and a local folder does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     try:
         with nullcontext() if progress else disable_progress_bars():
             return Path(snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns="*/*"))
-    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+    except Exception as error:  # huggingface_hub also raises its HTTP library's errors.
         raise SetupError(
-            f"{name_or_dir!r} is not a folder, and Hugging Face did not give it "
+            f"{name_or_dir!r} is not a folder, and downloading it from Hugging Face failed "
             f"({first_line(error)}): check the name, and set HF_TOKEN if the model is gated."
         ) from error
 
@@ -61,7 +61,7 @@ def read_json_if_present(path: Path) -> dict[str, Any]:
 
 
 def tokenizer_config(folder: Path) -> dict[str, Any]:
-    """With each special token as plain text, however the files spell it."""
+    """The tokenizer's config, with `bos_token` and the like as strings even if saved as objects."""
     config = read_json_if_present(folder / "special_tokens_map.json")
     config |= read_json_if_present(folder / "tokenizer_config.json")
     return {
@@ -71,5 +71,18 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
     }
 
 
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".: ") or type(error).__name__
+def chat_templates(folder: Path, override: Path | None) -> dict[str, str]:
+    """The Jinja text of a model's chat templates by name, or of the `override` file instead."""
+    own = folder / "chat_template.jinja"
+    if file := override or (own if own.exists() else None):
+        try:
+            return {"default": file.read_text(encoding="utf-8-sig")}
+        except (OSError, ValueError) as error:
+            raise SetupError(
+                f"Cannot read the chat template {file}: {first_line(error)}."
+            ) from error
+    config = read_json_if_present(folder / "chat_template.json") | tokenizer_config(folder)
+    source = config.get("chat_template")
+    if isinstance(source, list):
+        return {variant["name"]: variant["template"] for variant in source}
+    return {"default": source} if source else {}

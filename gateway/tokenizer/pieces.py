@@ -1,7 +1,7 @@
-"""The bytes of every token id.
+"""The table that maps every token id to its bytes, which the gateway uses to decode.
 
 The tokenizer's own streaming decoder can leak prompt text, fail on half a character and take
-quadratic time. A table does none of that, but must be proved against the tokenizer.
+quadratic time. A table has none of those problems, and is verified against the tokenizer at start.
 """
 
 import re
@@ -21,6 +21,7 @@ def special_tokens(tokenizer: tokenizers.Tokenizer) -> dict[int, str]:
 
 
 def piece_table(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
+    """The bytes of each token, indexed by token id."""
     special = special_tokens(tokenizer)
     vocabulary = tokenizer.get_vocab(with_added_tokens=True)
     byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġ"]) == "a "
@@ -36,7 +37,7 @@ def piece_table(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
 def _byte_level_piece(token: str) -> bytes:
     try:
         return bytes([BYTE_OF[character] for character in token])
-    except KeyError:  # An added token, written as plain text.
+    except KeyError:  # Added tokens are stored as plain text, not in the byte-level alphabet.
         return token.encode()
 
 
@@ -47,10 +48,10 @@ def _sentencepiece_piece(token: str) -> bytes:
 
 
 def table_error(table: list[bytes], tokenizer: tokenizers.Tokenizer) -> str | None:
-    """Why the table cannot stand for the tokenizer's own decoding, if it cannot."""
+    """An error message if the table decodes any id differently from the tokenizer, else None."""
     special = special_tokens(tokenizer)
     ids = [token_id for token_id, piece in enumerate(table) if piece and token_id not in special]
-    # Decoders drop the space that starts a text, so each id is decoded after an anchor.
+    # Decoders drop a text's leading space, so each id is decoded after a fixed first token.
     anchor = next((i for i in ids if len(table[i]) > 1 and table[i].isalpha()), ids[0])
     lead = tokenizer.decode([anchor])
     for token_id, text in zip(ids, tokenizer.decode_batch([[anchor, i] for i in ids]), strict=True):

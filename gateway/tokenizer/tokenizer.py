@@ -1,3 +1,5 @@
+"""The `Tokenizer` class: encoding prompts and stops, and the bytes of each token id."""
+
 from collections.abc import Iterable, Sequence
 from os import PathLike, fspath
 from pathlib import Path
@@ -18,16 +20,20 @@ from gateway.tokenizer.pieces import piece_table, special_tokens, table_error
 T = TypeVar("T")
 
 SLICE_CHARS = 16_384
-# Cutting a text changes only the tokens near the cut, and adds far fewer than this.
+# An upper bound on how many extra tokens a text gains by being cut in two. Only the tokens next to
+# the cut can change.
 TOKENS_ADDED_BY_A_CUT = 16
 
 
 class Tokenizer:
-    """A model's tokenizer, as streams need it. It is shared, and safe on any thread."""
+    """A model's tokenizer, with its BOS and end ids. Streams and threads may share one."""
 
     @classmethod
     def load(cls, name_or_dir: str | PathLike[str], *, eos_token_ids: Iterable[int] = ()) -> Self:
-        """`eos_token_ids` replaces the end ids of `generation_config.json`."""
+        """Load from a folder or a Hugging Face name.
+
+        `eos_token_ids` replaces the end ids listed in `generation_config.json`.
+        """
         return cls(model_folder(fspath(name_or_dir), TOKENIZER_FILES), list(eos_token_ids))
 
     def __init__(self, folder: Path, eos_token_ids: list[int]) -> None:
@@ -38,12 +44,12 @@ class Tokenizer:
         self._pieces = piece_table(self._start)
         self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}
         self.vocab_size = len(self._pieces)
-        # It matters only where ids are decoded here, and not by the backend.
+        # An error message if ids cannot be decoded with the table. Text backends still work then.
         self.fault = table_error(self._pieces, self._start)
 
         config = tokenizer_config(folder)
         self._bos_id = self._id_named(config.get("bos_token"))
-        # Some models, DeepSeek's among them, ask for a BOS in this file alone.
+        # Some models, such as DeepSeek's, ask for a BOS only in tokenizer_config.json.
         self._always_adds_bos = bool(config.get("add_bos_token"))
 
         self._adds_bos = self.encode_prompt("a")[:1] == [self._bos_id]
@@ -56,11 +62,11 @@ class Tokenizer:
         self.end_ids = tuple(dict.fromkeys(end_ids))
 
     def piece(self, token_id: int) -> bytes:
-        """A token's bytes; none for an id that the tokenizer lacks, as in a padded vocabulary."""
+        """A token's bytes. Empty for an id that the tokenizer lacks, as in a padded vocabulary."""
         return self._pieces[token_id] if 0 <= token_id < self.vocab_size else b""
 
     def encode(self, text: str) -> list[int]:
-        """The ids of `text` as in mid-text: no BOS, and no dummy space before it."""
+        """The ids of `text` in the middle of a sequence, with no BOS and no dummy space."""
         return _ids(self._mid_text, text, add_special_tokens=False)
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -69,7 +75,10 @@ class Tokenizer:
         return self._with_one_bos(ids) if add_special_tokens else ids
 
     def text_for_backend(self, text: str, ids: Sequence[int]) -> str | None:
-        """The text from which a backend makes these ids of it. A backend adds any BOS itself."""
+        """The prompt text for a backend that tokenizes it and adds the BOS itself.
+
+        `ids` are the ids wanted. None is returned if they lack a BOS that the backend would add.
+        """
         if not self._adds_bos:
             return text
         return text.removeprefix(self.piece(ids[0]).decode()) if ids[0] == self._bos_id else None
@@ -82,9 +91,10 @@ class Tokenizer:
         return list(zip(ids, spans[len(spans) - len(ids) :], strict=True))
 
     def tail_over(self, text: str, tokens: int) -> str | None:
-        """An end of `text` with more than `tokens` tokens, if one is found short of the whole.
+        """A suffix of `text` that has more than `tokens` tokens, or None if none is found.
 
-        It costs what `tokens` tokens cost, however long the text: 4 MB would take seconds.
+        It tokenizes slices from the end and stops early, so its cost depends on `tokens` and not on
+        the text's length. Tokenizing all of a 4 MB prompt would take seconds.
         """
         counted = 0
         for start in range(len(text) - SLICE_CHARS, 0, -SLICE_CHARS):
@@ -94,7 +104,7 @@ class Tokenizer:
         return None
 
     def last_tokens(self, tokens: list[T], first_id: int, count: int) -> list[T]:
-        """The end of a prompt, `count` tokens in all. A BOS stays: models go astray without it."""
+        """Truncate a prompt to its last `count` tokens. A BOS is kept, since models rely on it."""
         if len(tokens) > count > 1 and first_id == self._bos_id:
             return [tokens[0], *tokens[1 - count :]]
         return tokens[-count:]
@@ -110,7 +120,7 @@ class Tokenizer:
 
 
 def _ids(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    # Unlike `encode`, the batch form lets go of the GIL, so other streams go on meanwhile.
+    # Unlike `encode`, the batch method releases the GIL, so other streams keep running.
     [encoding] = encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
     ids: list[int] = encoding.ids
     return ids

@@ -1,1 +1,1 @@
-"""Everything that knows Triton: its protocol, and each model's tensors."""
+"""The client side of Triton: its gRPC protocol, its replicas, and each backend's tensors."""

@@ -1,4 +1,4 @@
-"""From the names of Triton servers to gRPC channels."""
+"""Resolving Triton's host names, and opening gRPC channels to it with or without TLS."""
 
 import asyncio
 import socket
@@ -13,21 +13,23 @@ from gateway.settings import BackendSettings
 OPTIONS = [
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
-    # gRPC's own back-off grows to two minutes.
+    # Reconnect quickly. gRPC's default back-off grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Every token would pay for it. Retries stay on: they hide a proxy's recycling of a connection.
+    # channelz statistics cost CPU on every token. gRPC's retries stay on, because they hide a
+    # proxy's recycling of a connection.
     ("grpc.enable_channelz", 0),
-    # What a stream may have unread. gRPC's probe would raise it to megabytes for each.
+    # Backpressure: fix each stream's receive window at 256 kB. gRPC's bandwidth probe would raise
+    # it to megabytes.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 256 * 1024),
-    # A proxy variable is there for the model hub, not for Triton.
+    # Ignore HTTP_PROXY, which is set for downloads from the model hub and not for Triton.
     ("grpc.enable_http_proxy", 0),
 ]
 
 
 async def resolve(name: str) -> set[str]:
-    """The addresses behind HOST:PORT. IPv4 alone if it has both, or a server would count twice."""
+    """The addresses of HOST:PORT. IPv6 is used only if there is no IPv4, to avoid duplicates."""
     host, _, port = name.rpartition(":")
     found = await asyncio.get_running_loop().getaddrinfo(
         host.strip("[]"), port, type=socket.SOCK_STREAM
@@ -37,7 +39,7 @@ async def resolve(name: str) -> set[str]:
 
 
 def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -> grpc.aio.Channel:
-    # A certificate, and any proxy on the way, go by the name and not by its address.
+    # Send the host name and not the IP address, since certificates and proxies go by the name.
     options = [*OPTIONS, ("grpc.default_authority", name)]
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
@@ -48,12 +50,13 @@ def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -
 
 
 def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
+    """The TLS credentials that the settings ask for, or None for a plaintext connection."""
     ca, cert, key = settings.triton_ca, settings.triton_cert, settings.triton_key
     if not (settings.triton_tls or ca or cert or key):
         return None
     if bool(cert) != bool(key):
         raise SetupError("Mutual TLS needs both --triton-cert and --triton-key.")
-    try:  # gRPC would only fail each handshake, with no word of which file is wrong.
+    try:  # Load the files here first. gRPC would fail each handshake without naming the bad file.
         context = ssl.create_default_context(cafile=ca)
         if cert:
             context.load_cert_chain(cert, key, password="")

@@ -1,4 +1,7 @@
-"""Triton's errors, as a client may see them. Their own text can hold paths and stack traces."""
+"""Translating Triton's errors into errors that are safe to show to a client.
+
+Triton's own messages can hold file paths and stack traces, so they go only to the log.
+"""
 
 import logging
 import re
@@ -14,7 +17,8 @@ from gateway.errors import (
 
 log = logging.getLogger(__name__)
 
-# These errors have no code, and wrappers add prefixes, so they are told by a part of their text.
+# Triton's errors have no codes, and wrapping models add prefixes, so each is recognised by a part
+# of its text.
 QUEUE_FULL = re.compile(r"maximum queue size", re.IGNORECASE)
 TOO_LONG = re.compile(
     r"(?:exceeds maximum input length|longer than the maximum model length)(?: (?:\(|of )(\d+))?"
@@ -23,6 +27,7 @@ NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready
 
 
 def reported(message: str) -> GatewayError:
+    """The client's error for an error message in one of Triton's responses."""
     log.warning("Triton reported an error: %r", message)
     if QUEUE_FULL.search(message):
         return Overloaded("Triton's queue is full. Try again shortly.")
@@ -30,20 +35,26 @@ def reported(message: str) -> GatewayError:
         limit = f" of {too_long[1]} tokens" if too_long[1] else ""
         return InvalidRequest(f"The prompt is over the engine's input limit{limit}. Shorten it.")
     if "GuidedDecoder is not setup" in message:
-        return InvalidRequest("This model cannot take a grammar: its guided decoding is off.")
+        return InvalidRequest(
+            "Structured output is not supported by this model: guided decoding is off in Triton."
+        )
     if NOT_SERVING.search(message):
         return BackendUnavailable("Triton is not serving the model now. Try again shortly.")
-    return BackendError("Triton reported an error. The gateway's log has it, by x-request-id.")
+    return BackendError(
+        "Triton reported an error. The gateway's log has the details, under this x-request-id."
+    )
 
 
-def malformed(fault: Exception) -> GatewayError:
-    log.warning("Triton sent a response that cannot be used: %s", fault)
-    return BackendError(f"Triton sent a response that cannot be used: {fault}.")
+def malformed(error: Exception) -> GatewayError:
+    """The client's error for a response that cannot be read."""
+    log.warning("Triton sent a response that cannot be used: %s", error)
+    return BackendError(f"Triton sent a response that cannot be used: {error}.")
 
 
 def lost(details: str | None) -> GatewayError:
-    log.warning("Lost Triton in mid-generation: %r", details)
+    """The client's error for an RPC that broke. `details` is gRPC's description."""
+    log.warning("Lost the connection to Triton during a generation: %r", details)
     never_sent = "failed to connect" in (details or "")
     return (BackendUnavailable if never_sent else ReplicaLost)(
-        "Triton went away before the generation ended. Try again."
+        "The connection to Triton was lost before the generation ended. Try again."
     )

@@ -1,4 +1,4 @@
-"""All the Triton servers that have one model."""
+"""Service discovery and load balancing over the Triton servers that serve one model."""
 
 import asyncio
 import logging
@@ -22,15 +22,17 @@ RESOLVE_EVERY_S = 2.0
 
 
 class Fleet:
+    """The replicas of one model. The set follows DNS, so servers can join and leave."""
+
     def __init__(self, settings: BackendSettings, tokenizer: Tokenizer) -> None:
         self._model, self._tls = settings.model, channels.credentials(settings)
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
         self.unresolved: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
-        # Replaced and never changed, because requests are prepared on threads.
+        # This list is replaced and never mutated, because request threads read it without a lock.
         self.replicas: list[Replica] = []
 
-        @lru_cache(8)  # Replicas with one config share one dialect.
+        @lru_cache(8)  # Replicas with identical configs share one Dialect object.
         def shared_dialect(config: bytes) -> Dialect:
             return dialect_for(model_config_pb2.ModelConfig.FromString(config), tokenizer)
 
@@ -38,41 +40,44 @@ class Fleet:
 
     @property
     def dialect(self) -> Dialect | None:
-        """That of a ready replica."""
+        """The dialect of a ready replica, or None if no replica is ready."""
         return next((dialect for r in self.replicas if (dialect := r.dialect)), None)
 
     def ready_dialect(self) -> Dialect:
+        """The dialect of a ready replica. Raises with the reason if there is none."""
         if (dialect := self.dialect) is None:
             errors = (replica.public_error for replica in self.replicas if replica.public_error)
             raise BackendUnavailable(next(errors, UNREACHABLE))
         return dialect
 
-    def least_busy(self, but_not: Collection[Replica] = ()) -> Replica | None:
-        ready = (r for r in self.replicas if r.dialect and r not in but_not)
+    def least_busy(self, exclude: Collection[Replica] = ()) -> Replica | None:
+        """The ready replica with the fewest of this worker's requests in flight."""
+        ready = (r for r in self.replicas if r.dialect and r not in exclude)
         if chosen := min(ready, key=lambda replica: replica.in_flight, default=None):
-            # To the back, so that replicas that are equally busy take turns.
+            # Move it to the end of the list, so that equally busy replicas take turns.
             self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
         return chosen
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
-        await self._follow_names()
+        """Connect to the replicas, and wait until one is ready or all have been probed once."""
+        await self._update_replicas()
         for replica in self.replicas:
             if self.dialect is None:
                 await replica.probed.wait()
-        following = asyncio.create_task(self._keep_following())
+        updating = asyncio.create_task(self._keep_updating())
         try:
             yield
         finally:
-            following.cancel()
+            updating.cancel()
             await asyncio.gather(*(replica.retire() for replica in self.replicas), *self._retiring)
 
-    async def _keep_following(self) -> None:
+    async def _keep_updating(self) -> None:
         while True:
             await asyncio.sleep(RESOLVE_EVERY_S)
-            await self._follow_names()
+            await self._update_replicas()
 
-    async def _follow_names(self) -> None:
+    async def _update_replicas(self) -> None:
         await asyncio.gather(*map(self._resolve, self._addresses))
         wanted = {address: name for name, found in self._addresses.items() for address in found}
         kept = [replica for replica in self.replicas if replica.address in wanted]
@@ -86,7 +91,7 @@ class Fleet:
         self.replicas = kept
 
     async def _resolve(self, name: str) -> None:
-        """A name that fails keeps its addresses: DNS may be down while Triton is up."""
+        """Look up a name. On failure keep its old addresses: DNS may be down while Triton is up."""
         try:
             self._addresses[name] = await channels.resolve(name)
             self.unresolved.discard(name)

@@ -1,4 +1,4 @@
-"""One Triton server: its channel, and whether it can serve the model now."""
+"""One Triton server: its gRPC channel, and whether it can serve the model now."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 
 
 class Replica:
-    """Follows its Triton through starts and restarts, until it is retired."""
+    """A connection to one Triton server, which is probed every second until it is retired."""
 
     def __init__(
         self,
@@ -35,15 +35,15 @@ class Replica:
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        # With no deserializer, unlike the stub's, it yields each response as bytes.
+        # Unlike the stub's method, this has no deserializer, so it yields each response as bytes.
         self._infer: Any = channel.stream_stream(
             INFER, service_pb2.ModelInferRequest.SerializeToString
         )
         self._responses = CallBatcher()
         self._dialect_for = dialect_for
         self.dialect: Dialect | None = None  # None while the model cannot be served.
-        self.public_error = ""  # Why not, in words that a client may see.
-        self.operator_hint = ""  # The same, for the operator.
+        self.public_error = ""  # Why it cannot be served, in words that are safe for clients.
+        self.operator_hint = ""  # The same reason with addresses and the remedy, for the log.
         self.probed = asyncio.Event()
         self._rpcs: set[asyncio.Task[None]] = set()
         self._watching = asyncio.create_task(self._watch())
@@ -52,15 +52,16 @@ class Replica:
     def in_flight(self) -> int:
         return len(self._rpcs)
 
-    def start(self, exchange: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._infer, self._responses, exchange, listener, metadata)
+    def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
+        rpc = Rpc(self._infer, self._responses, request, listener, metadata)
         self._rpcs.add(rpc.task)
         rpc.task.add_done_callback(self._rpcs.discard)
         return rpc
 
     async def retire(self) -> None:
+        """Stop probing, let the running RPCs finish, and close the channel."""
         self._watching.cancel()
-        if self._rpcs:  # Closing the channel would cancel them.
+        if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
         await self._channel.close()
 
@@ -74,21 +75,23 @@ class Replica:
 
     async def _probe(self) -> None:
         try:
-            # At every probe, because Triton can reload a model on a connection that stays up.
-            config = await self._ready_config(self._model) or await self._explain_absence()
-            await self._adopt(self._dialect_for(config.SerializeToString(deterministic=True)))
+            # Read the config at every probe, because Triton can reload a model without dropping the
+            # connection.
+            config = await self._ready_config(self._model) or await self._raise_not_ready()
+            await self._mark_ready(self._dialect_for(config.SerializeToString(deterministic=True)))
         except SetupError as error:
-            self._set_aside(str(error), str(error))
+            self._mark_unready(str(error), str(error))
         except grpc.aio.AioRpcError as error:
-            self._set_aside(
+            self._mark_unready(
                 UNREACHABLE,
                 f"Waiting for Triton at {self.address}: check that it is running, and that this is "
                 f"its gRPC port, usually 8001 (gRPC says {error.details()!r}).",
             )
-        except Exception as error:  # Or this replica would never be probed again.
-            self._set_aside(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
+        except Exception as error:  # An escaping exception would end the probing for good.
+            self._mark_unready(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
 
     async def _ready_config(self, model: str) -> Any:
+        """A model's Triton config, or None if that model is not ready."""
         try:
             ready = service_pb2.ModelReadyRequest(name=model)
             if (await self._stub.ModelReady(ready, timeout=PROBE_TIMEOUT_S)).ready:
@@ -104,7 +107,7 @@ class Replica:
         index = await self._stub.RepositoryIndex(listing, timeout=PROBE_TIMEOUT_S)
         return sorted({model.name for model in index.models})
 
-    async def _explain_absence(self) -> NoReturn:
+    async def _raise_not_ready(self) -> NoReturn:
         if self._model in (names := await self._model_names()):
             raise SetupError(f"Triton's model {self._model!r} is not ready; see Triton's log.")
         raise SetupError(
@@ -112,7 +115,7 @@ class Replica:
             f"({', '.join(names) or 'none yet'})."
         )
 
-    async def _adopt(self, dialect: Dialect) -> None:
+    async def _mark_ready(self, dialect: Dialect) -> None:
         if dialect is self.dialect:
             return
         if self.public_error:
@@ -124,7 +127,7 @@ class Replica:
                 "decoupled in its config to stream.",
                 self._model,
             )
-        if dialect.decodes_piecewise and (engine := await self._engine_model()):
+        if dialect.decodes_each_token_alone and (engine := await self._engine_model()):
             log.warning(
                 "Triton's model %r decodes each token alone, which can lose spaces and characters: "
                 "the engine model behind it is the better target (--model %s).",
@@ -133,16 +136,16 @@ class Replica:
             )
 
     async def _engine_model(self) -> str | None:
-        with suppress(
-            grpc.aio.AioRpcError
-        ):  # The index may be restricted, and this is only operator_hint.
+        """The name of a token-id engine model on the same server, if there is one."""
+        # Triton may restrict access to its model index, and this lookup only serves a warning.
+        with suppress(grpc.aio.AioRpcError):
             for name in await self._model_names():
                 config = await self._ready_config(name)
                 if config and Engine.identified_by <= {tensor.name for tensor in config.input}:
                     return name
         return None
 
-    def _set_aside(self, public_error: str, operator_hint: str) -> None:
+    def _mark_unready(self, public_error: str, operator_hint: str) -> None:
         if public_error != self.public_error:
             log.warning("%s", operator_hint)
         self.dialect, self.public_error, self.operator_hint = None, public_error, operator_hint

@@ -1,4 +1,4 @@
-"""Triton's responses, from their bytes."""
+"""Reading Triton's gRPC responses from their serialized bytes."""
 
 from collections.abc import Sequence
 from struct import Struct
@@ -9,32 +9,38 @@ from tritonclient.grpc import service_pb2
 
 
 class MalformedResponse(Exception):
-    """The backend sent something that its dialect never does."""
+    """A response that does not have the form that its dialect expects."""
 
 
 class Response:
-    """Protobuf is slow to read from Python, so a stream `refill`s its last one when it can."""
+    """The output tensors, final flag and error of one response.
+
+    Reading protobuf from Python is slow, and a stream's responses mostly differ only in their
+    tensor values. `refill` therefore reuses the last parse where it can. docs/performance.md gives
+    the saving.
+    """
 
     def __init__(self, data: bytes) -> None:
         try:
             message = service_pb2.ModelStreamInferResponse.FromString(data)
         except DecodeError as error:
-            raise MalformedResponse("it is no message of Triton's") from error
+            raise MalformedResponse("it is not a Triton protobuf message") from error
         body = message.infer_response
         self.error: str = message.error_message
         self.final: bool = body.parameters["triton_final_response"].bool_param
         # Protobuf's containers are far quicker to slice than to iterate over.
         self.outputs = {o.name: (n, o.datatype) for n, o in enumerate(body.outputs[:])}
         self._values: Sequence[bytes] = body.raw_output_contents[:]
-        self._data, self._size = data, len(data)
+        self._data = data
         self._layout: Struct | None = None
         self._around_values: tuple[bytes, ...] = ()
 
     def refill(self, data: bytes) -> bool:
-        """Becomes the response in `data`, if that differs only in its outputs' values."""
-        if len(data) != self._size:
+        """Take the tensor values from `data` and return True, if nothing else in it differs."""
+        if len(data) != len(self._data):
             return False
-        if self._layout is None:  # Not before, since some streams' responses all differ in size.
+        # Built only now, since in some streams no two responses have the same size.
+        if self._layout is None:
             self._layout = _layout(self._data, self._values)
             self._around_values = self._layout.unpack(self._data)[::2]
         parts = self._layout.unpack(data)
@@ -44,19 +50,20 @@ class Response:
         return True
 
     def numbers(self, name: str, datatype: str) -> "memoryview[Any] | None":
-        """An INT32 or FP32 output's values, flat and not copied; `None` if there is none."""
+        """An INT32 or FP32 output as a flat view of its values, or None if it is absent."""
         if (raw := self._raw(name, (datatype,))) is None:
             return None
         if len(raw) % 4:
-            raise MalformedResponse(f"{name} has partial values")
+            raise MalformedResponse(f"{name} has a size that is not a multiple of 4 bytes")
         return memoryview(raw).cast("i") if datatype == "INT32" else memoryview(raw).cast("f")
 
     def text(self, name: str) -> bytes | None:
-        """An output's first string."""
+        """The first string of a BYTES output, or None if it is absent."""
         raw = self._raw(name, ("BYTES",))
         return raw and raw[4 : 4 + int.from_bytes(raw[:4], "little")]
 
     def count(self, name: str) -> int | None:
+        """The first value of an integer output, or None if it is absent."""
         raw = self._raw(name, ("INT32", "UINT32"))
         return max(int.from_bytes(raw[:4], "little", signed=True), 0) if raw else None
 
@@ -73,10 +80,11 @@ class Response:
 
 
 def _layout(data: bytes, values: Sequence[bytes]) -> Struct:
-    """Cuts a message into what comes before each value, the value, and an empty end.
+    """A `Struct` that cuts a message into alternating parts: other bytes, then a tensor's values.
 
-    Protobuf writes them last, each after a tag of one byte and a length of seven bits to the byte.
-    A message that ends in anything else stays in one piece, so only its copy can refill it.
+    Protobuf writes the tensors' values last, each after a one-byte tag and a varint length. A
+    message that ends in anything else is left in one part, so only an identical message can refill
+    it.
     """
     sizes = []
     if data.endswith(

@@ -15,14 +15,15 @@ from typing import Any, Protocol
 import grpc
 
 from gateway.call_batcher import CallBatcher
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, InternalError
 from gateway.triton import errors
 from gateway.triton.dialects.base import Chunk, EncodedRequest
 from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)
 
-# How long an RPC that nobody wants has to end by itself, before the last resort.
+# How long an abandoned RPC has to end by itself before it is cancelled: after a `stop` request, and
+# for a model that has no `stop` input.
 GRACE_AFTER_STOP_S = 5.0
 GRACE_WITHOUT_STOP_S = 0.1
 
@@ -30,68 +31,71 @@ Metadata = Sequence[tuple[str, str]]
 
 
 class Listener(Protocol):
-    """Hears nothing after a final chunk, a failure, or `Rpc.stop`."""
+    """Receives an RPC's output. No call follows a final chunk, a failure, or `Rpc.stop`."""
 
     def on_chunk(self, chunk: Chunk) -> None: ...
     def on_failure(self, error: GatewayError) -> None: ...
 
 
 class Rpc:
+    """One `ModelStreamInfer` call, which carries a single generation."""
+
     def __init__(
         self,
         infer: Any,
-        rounds: CallBatcher,
-        exchange: EncodedRequest,
+        batcher: CallBatcher,
+        encoded: EncodedRequest,
         listener: Listener,
         metadata: Metadata,
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
-        self._exchange, self._rounds = exchange, rounds
+        self._encoded, self._batcher = encoded, batcher
         self._listener: Listener | None = listener
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._response: Response | None = None
-        self._last_resort: asyncio.TimerHandle | None = None
+        self._cancel_timer: asyncio.TimerHandle | None = None
         self._call = infer(self._requests(), metadata=metadata)
         self.task = asyncio.create_task(self._read_to_end())
 
     def stop(self) -> None:
         """End the generation if it is still running. The RPC winds down in the background."""
-        if self._exchange.stop_request is None:
-            self._leave(grace_s=GRACE_WITHOUT_STOP_S)
+        if self._encoded.stop_request is None:
+            self._detach(grace_s=GRACE_WITHOUT_STOP_S)
         elif self._listener:
-            stop_request = copy(self._exchange.stop_request)
-            stop_request.id = self._exchange.request.id
-            self._leave(stop_request, GRACE_AFTER_STOP_S)
+            stop_request = copy(self._encoded.stop_request)
+            stop_request.id = self._encoded.request.id
+            self._detach(stop_request, GRACE_AFTER_STOP_S)
 
-    def _leave(self, last_request: Any = None, grace_s: float = GRACE_AFTER_STOP_S) -> None:
+    def _detach(self, last_request: Any = None, grace_s: float = GRACE_AFTER_STOP_S) -> None:
+        """Stop calling the listener, close the request stream, and start the timer for a cancel."""
         if self._listener is None:
             return
         self._listener = None
-        if not self._last_request.done():  # gRPC cancels the wait for it when the call breaks.
+        if not self._last_request.done():  # gRPC cancels this future if the call breaks.
             self._last_request.set_result(last_request)
-        self._last_resort = asyncio.get_running_loop().call_later(grace_s, self._call.cancel)
+        self._cancel_timer = asyncio.get_running_loop().call_later(grace_s, self._call.cancel)
 
     async def _requests(self) -> AsyncIterator[Any]:
-        """Its end half-closes the RPC, which Triton then ends after the last response."""
-        yield self._exchange.request
+        """The request stream. Its end tells Triton to close the RPC after the last response."""
+        yield self._encoded.request
         if (request := await self._last_request) is not None:
             yield request
 
     async def _read_to_end(self) -> None:
         details: str | None = "the RPC ended with no final response"
-        as_this_request = copy_context().run  # For its id in the log.
+        run_in_context = copy_context().run  # So that log lines carry this request's id.
         try:
             async for message in self._call:
-                self._rounds.add(as_this_request, self._receive, message)
+                self._batcher.add(run_in_context, self._receive, message)
         except grpc.aio.AioRpcError as error:
             details = error.details()
-        except asyncio.CancelledError:  # How gRPC says that the call itself was cancelled.
+        except asyncio.CancelledError:  # gRPC raises this when the call is cancelled.
             details, self.was_cancelled = "the RPC was cancelled", True
-        self._rounds.run()  # Its last responses may still be waiting.
+        self._batcher.flush()  # This RPC's last responses may still be queued.
         if self._listener:
             self._fail(self._listener, errors.lost(details))
-        if self._last_resort:
-            self._last_resort.cancel()
+        if self._cancel_timer:
+            self._cancel_timer.cancel()
 
     def _receive(self, message: bytes) -> None:
         if (listener := self._listener) is None:
@@ -104,18 +108,18 @@ class Rpc:
             if response.error:
                 self._fail(listener, errors.reported(response.error))
                 return
-            chunk = self._exchange.read(response)
+            chunk = self._encoded.read(response)
             if chunk.final:
-                self._leave()
+                self._detach()
             listener.on_chunk(chunk)
-        except MalformedResponse as fault:
+        except MalformedResponse as error:
             self.stop()
-            listener.on_failure(errors.malformed(fault))
-        except Exception:  # A fault of ours must neither cancel the RPC nor hang the client.
-            log.exception("Failed on a response")
+            listener.on_failure(errors.malformed(error))
+        except Exception:  # A bug here must neither cancel the RPC nor leave the client waiting.
+            log.exception("Unexpected error while handling a response")
             self.stop()
-            listener.on_failure(GatewayError("The gateway failed. Its log has the cause."))
+            listener.on_failure(InternalError())
 
     def _fail(self, listener: Listener, error: GatewayError) -> None:
-        self._leave()
+        self._detach()
         listener.on_failure(error)

@@ -1,4 +1,4 @@
-"""Requests, with their tensors, as a model's config declares them."""
+"""Building inference requests whose tensors match a model's Triton config."""
 
 import struct
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ FORMATS = {
 
 
 class Signature:
-    """A model's tensors. Triton refuses any input that is not just as declared."""
+    """A model's declared inputs and outputs. Triton refuses a tensor that differs from these."""
 
     def __init__(self, config: Any) -> None:
         self.model: str = config.name
@@ -35,14 +35,15 @@ class Signature:
         return next((name for name in names if name in self.inputs), names[0])
 
     def declared(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Those of `inputs` that this model has."""
+        """The entries of `inputs` that this model declares."""
         return {name: value for name, value in inputs.items() if name in self.inputs}
 
     def is_set(self, parameter: str) -> bool:
+        """Whether a parameter of the model's config is set to true."""
         return self.parameters.get(parameter, "").lower() in ("true", "yes", "1", "t")
 
     def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
-        """Each input is a number or text, a list of them, or a list of rows. `None` is left out."""
+        """Build a request. An input is a value, a list, or a list of rows; None is left out."""
         message = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in inputs.items():
@@ -51,14 +52,16 @@ class Signature:
         for name in outputs:
             if name not in self.outputs:
                 raise InvalidRequest(
-                    f"This request needs the output {name}, which the model lacks."
+                    f"This request needs the output {name}, which the Triton model lacks."
                 )
             message.outputs.add(name=name)
         return message
 
     def _add_input(self, message: Any, name: str, value: Any) -> None:
         if name not in self.inputs:
-            raise InvalidRequest(f"This request needs the input {name}, which the model lacks.")
+            raise InvalidRequest(
+                f"This request needs the input {name}, which the Triton model lacks."
+            )
         values = value if isinstance(value, list | tuple) else [value]
         shape = [len(values)]
         if isinstance(values[0], list):
@@ -76,7 +79,7 @@ class Signature:
 
 
 def _datatype(tensor: Any) -> str:
-    """As a request spells it."""
+    """A tensor's data type as requests spell it, which differs from the config's spelling."""
     in_config: str = model_config_pb2.DataType.Name(tensor.data_type)
     return in_config.removeprefix("TYPE_").replace("STRING", "BYTES")
 

@@ -1,4 +1,4 @@
-"""From token ids to a chat message, with no I/O."""
+"""From token ids to the parts of a chat reply, with no I/O."""
 
 import re
 from functools import cache
@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.api.openai.chat import ChatParameters
-from gateway.api.openai.chat_choice import ChatChoice
-from gateway.api.openai.tool_use import read_tool_use
+from gateway.chat.parts import Reasoning, Text, ToolCall
+from gateway.chat.request import ChatRequest, Message
 from gateway.model.model import Model
 from gateway.settings import Settings
 from gateway.stream import Rules, Stream
+from gateway.stream.events import Marker
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, agent_folder
 
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
@@ -25,34 +25,31 @@ def model_for(parser, special_tags=False):
     return Model(Settings(tokenizer=folder, tool_parser=parser, reasoning_parser="think"))
 
 
-def reply(model, token_ids, **fields):
-    """As (reasoning, content, calls, finish reason), after checking that the stream agrees."""
-    parameters = ChatParameters(messages=[{"role": "user", "content": "Hi"}], tools=TOOLS, **fields)
-    tool_use = read_tool_use(model, TOOLS, "auto", parallel=parameters.parallel_tool_calls)
-    request = parameters.to_request(model, tool_use)
-    stream, streaming = (
-        Stream(model.tokenizer, [5], request.rules),
-        ChatChoice(model, 0, request, tool_use),
-    )
-    tokens, chunks = [], []
+def prepared(model, **fields):
+    messages = [Message(role="user", content="Hi")]
+    return model.chat.prepare(ChatRequest(messages=messages, tools=TOOLS, **fields))
+
+
+def steps_of(model, chat, token_ids, stop=(), max_tokens=1000):
+    rules = chat.extend_rules(Rules(max_new_tokens=max_tokens, stop=tuple(stop)))
+    stream = Stream(model.tokenizer, [5], rules)
     for response in [*([i] for i in token_ids), []]:
-        step = stream.feed(response, final=not response)
-        tokens += step.tokens
-        chunks += streaming.chunks(step.tokens, step.ending)
+        yield (step := stream.feed(response, final=not response))
         if step.ending:
-            break
+            return
 
-    def joined(messages, last):
-        calls = [c["function"] for m in messages for c in m.get("tool_calls", [])]
-        texts = (
-            "".join(m.get(key) or "" for m in messages) for key in ("reasoning_content", "content")
-        )
-        return *texts, [(c["name"], c["arguments"]) for c in calls], last["finish_reason"]
 
-    whole = ChatChoice(model, 0, request, tool_use).whole(tokens, step.ending)
-    result = joined([whole["message"]], whole)
-    assert joined([chunk["delta"] for chunk in chunks], chunks[-1]) == result
-    return result
+def reply(model, token_ids, parallel_tool_calls=True, **rules):
+    """As (reasoning, text, calls, finish reason)."""
+    chat = prepared(model, parallel_tool_calls=parallel_tool_calls)
+    parser, steps = chat.output_parser(), list(steps_of(model, chat, token_ids, **rules))
+    parts = [part for step in steps for token in step.tokens for part in parser.feed(token)]
+    parts += parser.flush(steps[-1].ending)
+    assert all(part.text for part in parts if not isinstance(part, ToolCall))
+    texts = ("".join(p.text for p in parts if isinstance(p, kind)) for kind in (Reasoning, Text))
+    calls = [(part.name, part.arguments) for part in parts if isinstance(part, ToolCall)]
+    assert parser.has_tool_calls == bool(calls)
+    return *texts, calls, steps[-1].ending.reason
 
 
 def read(parser, text, **fields):
@@ -96,7 +93,7 @@ def test_no_split_into_tokens_changes_the_reply(parser, data):
 def test_thinking_content_and_parallel_calls_are_parted(parser, special_tags):
     model = model_for(parser, special_tags)
     ids = model.tokenizer.encode(f"<think>Hm.</think>\n\nLet me look.\n{BOTH[parser]}\n")
-    assert reply(model, ids) == ("Hm.", "Let me look.", CALLS, "tool_calls")
+    assert reply(model, ids) == ("Hm.", "Let me look.", CALLS, "eos_token")
     assert reply(model, ids, parallel_tool_calls=False)[2] == CALLS[:1]
 
 
@@ -104,7 +101,7 @@ def test_thinking_content_and_parallel_calls_are_parted(parser, special_tags):
 def test_no_call_or_stop_matches_in_the_thinking(parser):
     thought = f"{BOTH[parser]}\n\nObservation"
     text = f"\n<think>{thought}</think>\n\nYes.\n\nMore"
-    assert read(parser, text, stop=["\n\n"]) == (thought, "Yes.", [], "stop")
+    assert read(parser, text, stop=["\n\n"]) == (thought, "Yes.", [], "stop_sequence")
 
 
 @pytest.mark.parametrize("parser", BOTH)
@@ -114,7 +111,7 @@ def test_a_malformed_or_cut_off_call_comes_back_as_text(parser):
         BOTH[parser].replace('"name":', "name:"),
         BOTH[parser].replace("weather", "x").replace("time", "y"),
     ):
-        assert read(parser, f"Well. {text}") == ("", f"Well. {text}", [], "stop")
+        assert read(parser, f"Well. {text}") == ("", f"Well. {text}", [], "eos_token")
     cut = b"".join(map(vocab.piece, vocab.encode(BOTH[parser])[:10])).decode()
     assert read(parser, BOTH[parser], max_tokens=10) == ("", cut, [], "length")
 
@@ -122,7 +119,7 @@ def test_a_malformed_or_cut_off_call_comes_back_as_text(parser):
 @pytest.mark.parametrize(
     ("parser", "text", "fields", "content", "calls"),
     [
-        ("hermes", BOTH["hermes"], {"stop": "</tool_call>"}, "", CALLS[:1]),
+        ("hermes", BOTH["hermes"], {"stop": ["</tool_call>"]}, "", CALLS[:1]),
         (
             "hermes",
             '<tool_call>{"name": "time", "arguments": {"a": "</tool_call>"}}</tool_call> Done',
@@ -170,7 +167,7 @@ def test_each_format_is_read_as_models_write_it(parser, text, fields, content, c
 def test_a_special_marker_is_seen_by_id_and_not_by_its_spelling():
     model = model_for("mistral")
     spelled = model.tokenizer.encode("[TOOL") + model.tokenizer.encode(BOTH["mistral"][5:])
-    assert reply(model, spelled) == ("", BOTH["mistral"], [], "stop")
+    assert reply(model, spelled) == ("", BOTH["mistral"], [], "eos_token")
 
 
 def test_on_a_text_backend_a_marker_can_be_a_stop_and_other_special_tokens_stay_silent():
@@ -180,3 +177,29 @@ def test_on_a_text_backend_a_marker_can_be_a_stop_and_other_special_tokens_stay_
     )
     finish = Stream(vocab, [5], rules).feed_text(b"Hi<|im_start|> there[TOOL_CALLS] []").ending
     assert (finish.text, finish.matched_stop) == ("Hi there", "[TOOL_CALLS]")
+
+
+@pytest.mark.parametrize("parser", BOTH)
+def test_no_character_can_pass_for_a_marker(parser):
+    """Unicode's noncharacters are ordinary text, like every other character."""
+    for character in map(chr, range(0xFDD0, 0xFDD4)):
+        text = f'a{character}[{{"name": "time"}}] {character}{{"name": "time"}}'
+        assert read(parser, text) == ("", text, [], "eos_token")
+
+
+def test_markers_travel_beside_the_text():
+    model = model_for("mistral")
+    ids = model.tokenizer.encode("Hi[TOOL_CALLS]time[ARGS]{}")
+    *_, last = steps = list(steps_of(model, prepared(model), ids, stop=["Hi[TOOL_CALLS]time!"]))
+    segments = [s for step in steps for token in step.tokens for s in token.segments()]
+    spelled = [s.spelling if isinstance(s, Marker) else s.upper() for s in segments]
+    assert "".join(spelled) == "HI[TOOL_CALLS]TIME[ARGS]{}"
+    assert last.ending.text == "Hitime{}"
+
+
+@pytest.mark.parametrize(
+    ("stop", "text", "calls"),
+    [("TOOL", "Hi", CALLS[1:]), ("it", "Hi", CALLS[1:]), ("i[TOOL_CALLS]t", "H", [])],
+)
+def test_a_stop_matches_a_whole_marker_or_none_of_it(stop, text, calls):
+    assert read("mistral", "Hi[TOOL_CALLS]time[ARGS]{}", stop=[stop])[1:3] == (text, calls)

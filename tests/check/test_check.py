@@ -10,6 +10,7 @@ from tests.support.gateway import command
 from tests.support.tokenizers import HUB, folder, ids
 
 ONWARDS = "".join(f" {n}," for n in range(7, 200))
+DEAF = {"honours_stop_request": False, "gate_at": None}
 GOOD_STORY = {"tokens": " upon a time", "guided_tokens": ids("heads 123")}
 
 
@@ -45,14 +46,14 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
         ),
         ("tensorrt_llm", {"honours_limit": False}, {}, {"limit": "fail"}),
         ("tensorrt_llm", {"honours_stops": False}, {}, {"stop": "fail"}),
-        ("tensorrt_llm", {"honours_stop_request": False}, {}, {"cancel": "fail"}),
+        ("tensorrt_llm", DEAF | {"step_s": 0.004}, {}, {"cancel": "fail"}),
         (
             "tensorrt_llm",
-            {"honours_stop_request": False, "burst": 8, "step_s": 0.02},
+            DEAF | {"burst": 8, "step_s": 0.02},
             {},
             {"cancel": "fail"},
         ),
-        ("tensorrt_llm", {"burst": 16, "step_s": 0.05}, {}, {"streaming": "fail"}),
+        ("tensorrt_llm", {"burst": 16}, {}, {"streaming": "fail"}),
         ("tensorrt_llm", {}, {"other_tokens": ids(" more")}, {"seed": "fail"}),
         ("tensorrt_llm", {}, {"guided_tokens": ids(" upon")}, {"guide": "fail"}),
         ("tensorrt_llm", {}, {"then": "fail"}, {"seed": "fail", "guide": "fail"}),
@@ -75,7 +76,7 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
 async def test_each_misbehaviour_shows_in_its_own_finding_alone(
     triton, script, capsys, model, counting, story, expected
 ):
-    script(**{"tokens": ONWARDS, "step_s": 0.004} | counting, prompt=COUNTING)
+    script(**{"tokens": ONWARDS, "gate_at": 30} | counting, prompt=COUNTING)
     script(**GOOD_STORY | story, prompt=STORY)
     settings = CheckSettings(
         triton=triton.address, model=model, tokenizer=str(folder("smollm2")), as_json=True

@@ -184,7 +184,7 @@ async def test_the_sequence_limit_shortens_silently_and_ids_can_come_in_groups(e
         (
             MODEL,
             {"bad_words_list": [list(range(300)), list(range(1, 301))], "runtime_top_p": 1.0},
-            "cannot go on",
+            "cannot continue",
         ),
         ("limited", {"input_ids": [1] * 5}, "exceeds maximum input length (4)"),
         ("burst", {}, "Streaming is only supported"),

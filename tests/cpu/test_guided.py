@@ -7,7 +7,7 @@ import re
 import pytest
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import EngineConfig
 from tests.support.tokenizers import ids, tokenizer
@@ -44,7 +44,9 @@ def passes():
 def ask(tiny_text_model, passes, request):
     runner = ModelRunner(tiny_text_model)
     forward = runner.forward
-    runner.forward = lambda feeds: passes.append([ids for _, ids in feeds]) or forward(feeds)
+    runner.forward = lambda segments: (
+        passes.append([ids for _, ids in segments]) or forward(segments)
+    )
     config = EngineConfig(
         runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True)
     )

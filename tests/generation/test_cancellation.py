@@ -17,10 +17,16 @@ from tests.support.triton import eventually
 async def test_a_client_that_leaves_stops_its_generations(gateway, script, stream, tokens):
     played = [script(tokens, then="hang") for _ in range(2)]
     body = {"requests": [{"inputs": each.prompt} for each in played], "stream": stream}
+    first_tokens = "time_to_first_token_seconds_count"
+    expected = await gateway.metric(first_tokens) + (2 if tokens else 0)
+
+    async def tokens_have_arrived():
+        return await gateway.metric(first_tokens) == expected
+
     calling = asyncio.create_task(gateway.post("/generate", json=body))
     for each in played:
         await each.received()
-    await asyncio.sleep(0.1)
+    await eventually(tokens_have_arrived)
     calling.cancel()
     assert [await each.ended() for each in played] == ["stopped", "stopped"]
 
@@ -89,6 +95,6 @@ async def test_a_request_is_freed_without_the_cycle_collector(
             assert held()
             calling.cancel()
         await asyncio.wait([calling])
-        await eventually(lambda: not held(), 5)
+        await eventually(lambda: not held())
     finally:
         gc.enable()

@@ -8,7 +8,6 @@ import pytest
 import trustme
 
 from gateway.cpu.server import running_triton
-from gateway.triton import channels
 from tests.support.gateway import running_gateway, texts
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
@@ -38,24 +37,33 @@ def starts(played):
 
 async def kill_holder(played, tritons, start_number=0):
     await eventually(lambda: len(starts(played)) > start_number)
-    await asyncio.sleep(0.3)
     next(t for t in tritons if t.process.pid == starts(played)[start_number]["pid"]).process.kill()
 
 
 async def test_50_streams_give_the_exact_text_though_a_replica_is_killed(own_repository, start):
-    tritons = [start(), start()]
-    played = [own_repository.script(ids(TEXT)[n % 7 :], step_s=0.03 + n / 2000) for n in range(50)]
-    fields = {"stop": " the end.", "max_tokens": 36}
+    tritons, gates = [start(), start()], [1 + n % 30 for n in range(50)]
+    played = [own_repository.script(ids(TEXT)[n % 7 :], gate_at=at) for n, at in enumerate(gates)]
+
+    async def run_all(at_the_gates):
+        streams = [gateway.follow(each, stop=" the end.", max_tokens=36) for each in played]
+        for stream, gate_at in zip(streams, gates, strict=True):
+            await stream.reaches(gate_at)
+        at_the_gates()
+        for each in played:
+            each.open_gate()
+        return [await stream for stream in streams]
+
+    def kill_one():
+        tritons[0].process.kill()
+        tritons[0].process.wait()
+
     async with running_gateway([t.address for t in tritons]) as gateway:
         await ready(gateway, 2)
-        undisturbed = await asyncio.gather(*(gateway.events(each, **fields) for each in played))
+        undisturbed = await run_all(lambda: None)
         assert set(Counter(starts(each)[0]["pid"] for each in played).values()) == {25}
-
-        running = asyncio.gather(*(gateway.events(each, **fields) for each in played))
-        await eventually(lambda: all(len(starts(each)) == 2 for each in played))
-        await asyncio.sleep(0.4)
-        tritons[0].process.kill()
-        assert await running == undisturbed
+        for each in played:
+            each.close_gate()
+        assert await run_all(kill_one) == undisturbed
     resumed = [starts(each)[2]["inputs"] for each in played if len(starts(each)) == 3]
     assert len(resumed) == 25
     assert all(2 < len(i["input_ids"]) == 2 + 36 - i["request_output_len"][0] for i in resumed)
@@ -67,9 +75,10 @@ async def test_a_stop_astride_the_resume_is_not_told_but_still_matches(own_repos
     own_repository.script(" three four", prompt=[*played.prompt, *ids(" one two")])
     async with running_gateway([t.address for t in tritons]) as gateway:
         await ready(gateway, 2)
-        events, _ = await asyncio.gather(
-            gateway.events(played, stop=" two three"), kill_holder(played, tritons)
-        )
+        stream = gateway.follow(played, stop=" two three")
+        await stream.reaches(2)
+        await kill_holder(played, tritons)
+        events = await stream
     assert texts(events) == [" one", "", ""]
     assert events[-1]["details"]["matched_stop"] == " two three"
 
@@ -86,9 +95,10 @@ async def test_what_cannot_resume_ends_as_unavailable(own_repository, start, set
     tritons, played = [start(), start()], own_repository.script(" one", prompt="Go", then="hang")
     async with running_gateway([t.address for t in tritons], **settings) as gateway:
         await ready(gateway, 2)
-        events, _ = await asyncio.gather(
-            gateway.events(played, **fields), kill_holder(played, tritons)
-        )
+        stream = gateway.follow(played, **fields)
+        await stream.reaches(1)
+        await kill_holder(played, tritons)
+        events = await stream
     assert (texts(events), events[-1]["code"], len(starts(played))) == (
         [" one"],
         "backend_unavailable",
@@ -126,25 +136,26 @@ async def test_a_replica_that_was_full_can_still_take_a_resumed_stream(own_repos
     own_repository.script(" two", prompt=[*played.prompt, *ids(" one")])
     async with running_gateway([t.address for t in tritons]) as gateway:
         await ready(gateway, 2)
-        events, _ = await asyncio.gather(gateway.events(played), kill_holder(played, tritons, 1))
+        stream = gateway.follow(played)
+        await stream.reaches(1)
+        await kill_holder(played, tritons, 1)
+        events = await stream
     assert events[-1]["generated_text"] == " one two"
 
 
 async def test_a_name_is_followed_as_its_addresses_change(own_repository, start, monkeypatch):
     first = start("127.0.0.2")
     port = int(first.address.rpartition(":")[2])
-    second, listed, lookup = start("127.0.0.3", port), ["127.0.0.2"], channels.socket.getaddrinfo
+    second, listed, loop = start("127.0.0.3", port), ["127.0.0.2"], asyncio.get_running_loop()
+    lookup = loop.getaddrinfo
 
-    def dns(host, *rest):
-        return [
-            found
-            for name in (listed if host == "fleet" else [host])
-            for found in lookup(name, *rest)
-        ]
+    async def dns(host, *rest, **options):
+        names = list(listed) if host == "fleet" else [host]
+        return [found for name in names for found in await lookup(name, *rest, **options)]
 
-    monkeypatch.setattr("socket.getaddrinfo", dns)
+    monkeypatch.setattr(loop, "getaddrinfo", dns)
     monkeypatch.setattr("gateway.triton.fleet.RESOLVE_EVERY_S", 0.05)
-    slow, quick = own_repository.script(TEXT, step_s=0.05), own_repository.script(" hi")
+    slow, quick = own_repository.script(TEXT, gate_at=1), own_repository.script(" hi")
     async with running_gateway(f"fleet:{port}") as gateway:
         running = asyncio.create_task(gateway.generate(slow))
         await slow.received()
@@ -153,6 +164,7 @@ async def test_a_name_is_followed_as_its_addresses_change(own_repository, start,
         listed.remove("127.0.0.2")
         await ready(gateway, 1)
         await gateway.generate(quick)
+        slow.open_gate()
         assert (await running).json()["generated_text"] == TEXT
     assert [entry["pid"] for entry in starts(slow) + starts(quick)] == [
         first.process.pid,

@@ -4,9 +4,12 @@ import json
 import pytest
 
 from gateway.api.openai.responder import OpenAiResponder
+from gateway.api.tgi.responder import BatchItem
 from gateway.cpu.server import running_triton
+from gateway.generation.failover import Failover
+from gateway.grammar_check.checker import GrammarChecker
 from gateway.stream import Stream
-from tests.support.gateway import running_gateway, texts
+from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
@@ -100,15 +103,58 @@ async def test_a_fault_in_showing_a_token_ends_that_stream_alone(gateway, script
     assert await doomed.ended() == "stopped"
 
 
+@pytest.mark.parametrize("breaks_at", [" two", ""], ids=["in mid-stream", "at the ending"])
+async def test_a_bug_after_the_headers_is_that_streams_last_event(
+    gateway, script, monkeypatch, breaks_at
+):
+    render = BatchItem.events
+
+    def faulty(item, tokens, ending):
+        if item._position == 0 and any(token.text == breaks_at for token in tokens):
+            raise ZeroDivisionError
+        return render(item, tokens, ending)
+
+    monkeypatch.setattr(BatchItem, "events", faulty)
+    doomed = script(" one two", gate_at=1)
+    stream = gateway.follow(doomed, requests=[{}, {"inputs": script(COUNT).prompt}])
+    await stream.reaches(8)
+    doomed.open_gate()
+    *_, last = events = await stream
+    assert (last["request"], last["code"]) == (0, "internal_error")
+    assert "".join(texts(e for e in events if e["request"] == 1)) == COUNT
+
+
+@pytest.mark.parametrize(
+    ("broken", "behaviour", "fields"),
+    [
+        ((OpenAiResponder, "closing_events"), {}, {}),
+        ((GrammarChecker, "output_error"), {}, {"guided_regex": ".*"}),
+        ((Failover, "retry"), {"then": "fail"}, {}),
+        ((Stream, "abort"), {"then": "fail"}, {}),
+    ],
+)
+async def test_a_bug_in_any_step_of_an_ending_gives_an_error_event(
+    gateway, script, monkeypatch, broken, behaviour, fields
+):
+    monkeypatch.setattr(*broken, None)
+    body = {"prompt": script(" one", **behaviour).prompt, "stream": True} | fields
+    reply = await gateway.post("/v1/completions", json=body)
+    first, *_, last = events_of(reply)
+    assert (first["choices"][0]["text"], last["error"]["code"]) == (" one", "internal_error")
+    assert "[DONE]" not in reply.text
+
+
+@pytest.mark.slow
 async def test_only_silence_times_out(triton, script):
-    async with running_gateway(triton.address, token_timeout=1) as gateway:
-        slow, stalled = script(COUNT, step_s=0.25), script([], then="hang")
-        finished, timed_out = await asyncio.gather(
-            gateway.generate(slow), gateway.generate(stalled)
-        )
-        assert finished.json()["generated_text"] == COUNT
+    async with running_gateway(triton.address, token_timeout=3) as gateway:
+        steady, stalled = gateway.follow(script(" one" * 1000, step_s=0.1)), script([], then="hang")
+        await steady.reaches(1)
+        timed_out = await gateway.generate(stalled)
         assert (timed_out.status_code, timed_out.json()["code"]) == (504, "backend_timeout")
         assert await stalled.ended() == "stopped"
+        await steady.reaches(len(steady.events) + 2)
+        assert all("token" in event for event in steady.events)
+        steady.task.cancel()
 
 
 async def test_past_max_streams_a_call_is_refused_until_a_slot_is_free(triton, script):

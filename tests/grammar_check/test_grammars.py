@@ -53,7 +53,7 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {
         ({"grammar": grammar("regex", 5)}, "needs a pattern"),
         ({"grammar": grammar("choice", [])}, "list of strings"),
         ({"grammar": grammar("lark", "a")}, "must be one of"),
-        ({"grammar": {"type": "json", "valeu": {}}}, "no 'valeu'"),
+        ({"grammar": {"type": "json", "valeu": {}}}, "unknown key 'valeu'"),
         ({"grammar": grammar("ebnf", "root ::= a")}, "no rule named a"),
         ({"grammar": grammar("json", "{nope")}, "Expecting"),
         (
@@ -66,8 +66,11 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {
             {"grammar": grammar("json", {"properties": {n: {} for n in range(20_000)}})},
             "too complex",
         ),
-        ({"grammar": grammar("regex", "a"), "ignore_eos": True}, "cannot go with ignore_eos"),
-        ({"requests": [{}, {"grammar": grammar("regex", "(")}]}, "requests[1]: The grammar"),
+        (
+            {"grammar": grammar("regex", "a"), "ignore_eos": True},
+            "cannot be combined with ignore_eos",
+        ),
+        ({"requests": [{}, {"grammar": grammar("regex", "(")}]}, "requests[1]: grammar cannot"),
     ],
 )
 async def test_a_bad_grammar_is_refused_and_never_sent(gateway, script, fields, reason):
@@ -160,7 +163,7 @@ async def test_output_that_a_stop_cuts_short_is_not_checked(gateway, script):
     assert reply.json()["generated_text"] == '{"x": 1'
 
 
-async def test_only_a_grammar_starts_the_sandbox_and_it_ends_with_the_gateway(triton, script):
+async def test_only_a_grammar_starts_a_subprocess_and_it_ends_with_the_gateway(triton, script):
     with command(
         "serve", "--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0
     ) as served:

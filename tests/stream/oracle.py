@@ -1,7 +1,12 @@
-"""The rules of a stream by brute force: slow, and plain enough to trust."""
+"""The rules of a stream by brute force: slow, and plain enough to trust.
+
+After each token, everything is worked out again from the whole output so far.
+"""
 
 import codecs
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+OPEN, CLOSE = b"<think>", b"</think>"
 
 
 @dataclass
@@ -9,77 +14,165 @@ class Outcome:
     text: str
     ending: str
     generated_tokens: int
-    released: list[str]  # All the text that is out after each token but the last.
-    stops: tuple = (None,)  # Those that may be named; two can span the very same text.
+    released: list[str]  # All the text that has been sent after each token but the last.
+    stops: tuple = (None,)  # The stops that may be named. Two can span the very same text.
+    reasoning: str = ""
+    reasoning_tokens: int = 0
+
+
+@dataclass
+class Split:
+    """An output, divided into reasoning and answer."""
+
+    answer: list = field(default_factory=list)  # Of (position from 1, token id, bytes).
+    reasoning: bytes = b""
+    reasoning_tokens: int = 0
+
+    @property
+    def ids(self):
+        return [token_id for _, token_id, _ in self.answer]
+
+    def data(self, tokens=None):
+        return b"".join(data for *_, data in self.answer[:tokens])
+
+
+def decoded(data):
+    return data.decode(errors="replace")
+
+
+def whole_characters(data):
+    return codecs.getincrementaldecoder("utf-8")("replace").decode(data)
 
 
 class Oracle:
     def __init__(self, tokenizer, prompt, rules):
-        self.tokenizer, self.rules = tokenizer, rules
+        self.tokenizer, self.prompt, self.rules = tokenizer, prompt, rules
         self.eos, *self.further_ends = [None] if rules.ignore_eos else tokenizer.end_ids
         self.strings = [stop for stop in rules.stop if stop]
         self.id_stops = [(list(ids), ids) for ids in rules.stop_token_sequences]
-        told = []
         for stop in self.strings:
-            encoding = tokenizer.encode(stop)
-            if tokenizer.special_ids & set(encoding):
+            if tokenizer.special_ids & set(encoding := tokenizer.encode(stop)):
                 self.id_stops.append((encoding, stop))
-            elif self.data(encoding).endswith(stop.encode()):
-                told.append(encoding)
-        told += [ids for ids, _ in self.id_stops] + [[i] for i in self.further_ends]
-        told = [w for w in told if not any(prompt[-n:] == w[:n] for n in range(1, len(w)))]
-        self.told = [] if rules.min_new_tokens else told
 
-    def data(self, ids):
-        silent = self.tokenizer.special_ids if self.rules.skip_special_tokens else ()
-        return b"".join(self.tokenizer.piece(i) for i in ids if i not in silent)
+    def told(self, resumed_after=()):
+        """The stop words of a backend whose prompt includes the tokens `resumed_after`."""
+        prompt, words = [*self.prompt, *resumed_after], []
+        if not self.rules.thinking:
+            words += [ids for ids, _ in self.id_stops]
+            for stop in self.strings:
+                encoding = self.tokenizer.encode(stop)
+                if b"".join(map(self.piece, encoding)).endswith(stop.encode()):
+                    words.append(encoding)
+        words += [[i] for i in self.further_ends]
+        words = [w for w in words if not any(prompt[-n:] == w[:n] for n in range(1, len(w)))]
+        return [] if self.rules.min_new_tokens else words
 
-    def held(self, ids):
-        data, lengths = self.data(ids), [0]
+    def piece(self, token_id):
+        is_silent = self.rules.skip_special_tokens and token_id in self.tokenizer.special_ids
+        return b"" if is_silent else self.tokenizer.piece(token_id)
+
+    def split(self, ids, pieces, is_over):
+        tokens = list(zip(range(1, len(ids) + 1), ids, pieces, strict=True))
+        data, thinking = b"".join(pieces), self.rules.thinking
+        if not thinking:
+            return Split(tokens)
+        start, answer = 0, []
+        if thinking == "may_open":
+            # Leading tokens that have no text cannot be part of the tag.
+            answer = [token for token in tokens if not any(pieces[: token[0]])]
+            if not data.lstrip().startswith(OPEN):
+                is_undecided = OPEN.startswith(data.lstrip()) and not is_over
+                return Split(answer if is_undecided else tokens)
+            start = data.index(OPEN) + len(OPEN)
+        reasoning, closed, rest = data[start:].partition(CLOSE)
+        if not closed:
+            return Split(answer, reasoning, len(ids))
+        tag_end, answer_start = len(data) - len(rest), len(data) - len(rest.lstrip())
+        ends = [len(b"".join(pieces[:n])) for n, *_ in tokens]
+        closing_token = next(n for n, end in enumerate(ends, 1) if end >= tag_end)
+        for (n, token_id, piece), end in zip(tokens, ends, strict=True):
+            if end > answer_start or (n > closing_token and not piece):
+                answer.append((n, token_id, piece[max(answer_start - end + len(piece), 0) :]))
+        return Split(answer, reasoning, closing_token)
+
+    def held(self, split):
+        ids, data, lengths = split.ids, split.data(), [0]
         for stop in (s.encode() for s in self.strings):
             lengths += [k for k in range(len(stop)) if data.endswith(stop[:k])]
         for word, _ in self.id_stops:
-            lengths += [
-                len(self.data(word[:k])) for k in range(1, len(word)) if ids[-k:] == word[:k]
-            ]
+            starts = [k for k in range(1, len(word)) if ids[-k:] == word[:k]]
+            lengths += [len(data) - len(split.data(-k)) for k in starts]
         return 0 if self.rules.include_stop else max(lengths)
 
-    def matches(self, ids, data):
-        """As (end, start, stop), for those that the last of `ids` completes."""
-        ends = range(len(self.data(ids[:-1])) + 1, len(data) + 1)
-        found = [
-            (end, end - len(stop.encode()), stop)
-            for stop in self.strings
-            for end in ends
-            if data[:end].endswith(stop.encode())
-        ]
-        return found + [
-            (len(data), len(self.data(ids[: -len(word)])), stop)
-            for word, stop in self.id_stops
-            if ids[-len(word) :] == word
-        ]
+    def winner(self, split):
+        """The end and start of the winning match, and the stops that match just there."""
+        for k, (position, _, _) in enumerate(split.answer, 1):
+            ids, data = split.ids[:k], split.data(k)
+            found = [
+                (end, end - len(stop.encode()), stop)
+                for stop in self.strings
+                for end in range(len(split.data(k - 1)) + 1, len(data) + 1)
+                if data[:end].endswith(stop.encode())
+            ]
+            found += [
+                (len(data), len(split.data(k - len(word))), stop)
+                for word, stop in self.id_stops
+                if ids[-len(word) :] == word
+            ]
+            if found and position > self.rules.min_new_tokens:
+                span = min(match[:2] for match in found)
+                return *span, tuple(match[2] for match in found if match[:2] == span)
+        return 0, 0, ()
 
-    def outcome(self, tokens):
-        """For a backend that sends `tokens` whatever it was told, and then ends the text."""
-        rules, released, data = self.rules, [], b""
+    def outcome(self, tokens, resumed_at=0):
+        """For a backend that sends `tokens` whatever it was told, and then ends the text.
+
+        With `resumed_at`, a second backend took over after that many tokens.
+        """
+        rules, released = self.rules, []
         tokens = tokens[: tokens.index(self.eos)] if self.eos in tokens else tokens
         for n in range(1, len(tokens) + 1):
-            ids, counts = tokens[:n], n > rules.min_new_tokens
-            is_end = counts and ids[-1] in self.further_ends
-            data = self.data(ids[:-1] if is_end else ids)
-            matches = self.matches(ids, data) if counts else []
-            end, start = min((match[:2] for match in matches), default=(0, 0))
-            overrun = n < len(tokens) and any(ids[-len(w) :] == w for w in self.told)
+            ids = tokens[:n]
+            is_end = n > rules.min_new_tokens and ids[-1] in self.further_ends
+            pieces = [*map(self.piece, ids[:-1]), b"" if is_end else self.piece(ids[-1])]
+            split = self.split(ids, pieces, is_over=is_end)
+            end, start, stops = self.winner(split)
+            told = self.told(tokens[:resumed_at] if n > resumed_at else ())
+            overrun = n < len(tokens) and any(ids[-len(word) :] == word for word in told)
             if is_end and end == start:
+                split = self.split(ids[:-1], pieces[:-1], is_over=True)
                 ending = "stop_overrun" if overrun else "eos_token"
-                return Outcome(data.decode(errors="replace"), ending, n - 1, released)
-            if matches:
-                text = data[: end if rules.include_stop else start].decode(errors="replace")
-                stops = tuple(match[2] for match in matches if match[:2] == (end, start))
-                ending = "stop_overrun" if overrun else "stop_sequence"
-                return Outcome(text, ending, n, released, stops)
-            if n == rules.max_new_tokens:
-                return Outcome(data.decode(errors="replace"), "length", n, released)
-            safe = data[: len(data) - self.held(ids)]
-            released.append(codecs.getincrementaldecoder("utf-8")("replace").decode(safe))
-        return Outcome(data.decode(errors="replace"), "eos_token", len(tokens), released)
+                return self.ended(split, n - 1, released, ending, ignores_stops=True)
+            if stops and overrun:
+                return self.ended(split, n, released, "stop_overrun")
+            if stops or n == rules.max_new_tokens:
+                return self.ended(self.split(ids, pieces, is_over=True), n, released, "length")
+            data = split.data()
+            released.append(whole_characters(data[: len(data) - self.held(split)]))
+        split = self.split(tokens, list(map(self.piece, tokens)), is_over=True)
+        return self.ended(split, len(tokens), released, "eos_token")
+
+    def text_outcome(self, pieces):
+        """For a backend that sends each token's text with no id, and then ends the text."""
+        released = []
+        for n in range(1, len(pieces) + 1):
+            is_last = n == self.rules.max_new_tokens
+            split = self.split([None] * n, pieces[:n], is_over=is_last)
+            if is_last or self.winner(split)[2]:
+                return self.ended(split, n, released, "length")
+            data = split.data()
+            released.append(whole_characters(data[: len(data) - self.held(split)]))
+        split = self.split([None] * len(pieces), pieces, is_over=True)
+        return self.ended(split, len(pieces), released, "eos_token")
+
+    def ended(self, split, count, released, ending, ignores_stops=False):
+        """A stop match in `split` cuts the text, and wins over any `ending` but an overrun."""
+        end, start, stops = self.winner(split)
+        data = split.data()
+        if stops and not ignores_stops:
+            data = data[: end if self.rules.include_stop else start]
+            ending = ending if ending == "stop_overrun" else "stop_sequence"
+        else:
+            stops = (None,)
+        reasoning = decoded(split.reasoning), split.reasoning_tokens
+        return Outcome(decoded(data), ending, count, released, stops, *reasoning)

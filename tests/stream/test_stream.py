@@ -1,5 +1,6 @@
 import sys
 
+import numpy as np
 import pytest
 
 from gateway.stream import Finish, Next, Rules, StopOverrun, Stream, Token
@@ -63,11 +64,46 @@ def test_a_failure_releases_the_held_text():
     assert stream.abort() == [Token(-1, " the")]
 
 
-def test_an_ended_stream_takes_no_more():
+@pytest.mark.parametrize(
+    "end",
+    [lambda s: s.feed([100]), lambda s: s.feed_text(b" one"), Stream.abort],
+    ids=["feed", "feed_text", "abort"],
+)
+def test_a_stream_ends_only_once(end):
     stream = stream_of(max_new_tokens=1)
-    stream.feed([100])
+    end(stream)
     with pytest.raises(RuntimeError, match="ended"):
         stream.feed([100])
+    with pytest.raises(RuntimeError, match="ended"):
+        stream.feed_text(b"", final=True)
+    assert stream.abort() == []
+
+
+@pytest.mark.parametrize("shape", [(-1,), (1, -1), (1, 1, -1)])
+def test_numpy_arrays_are_taken_as_tritonclient_returns_them(shape):
+    def as_array(values, dtype=np.int32):
+        return np.array(values, dtype).reshape(*shape[:-1], len(values))
+
+    rules, scores = Rules(max_new_tokens=9, stop=(" two",)), [0.0, -0.5, -1.0, -2.0]
+    from_arrays, from_lists = (Stream(tokenizer(), p, rules) for p in (as_array([5, 6]), [5, 6]))
+    assert from_arrays.feed(as_array([]), logprobs=as_array([])).tokens == []
+    response = ids(" one two three four")
+    got = from_arrays.feed(as_array(response), logprobs=as_array(scores, np.float32))
+    expected = from_lists.feed(response, logprobs=scores)
+    assert repr(got.tokens) == repr(expected.tokens)
+    assert {(type(token.id), type(token.logprob)) for token in got.tokens} == {(int, float)}
+    assert (got.ending.stray_ids, got.ending.finish) == (response[2:], expected.ending.finish)
+
+
+def test_an_array_of_several_beams_is_refused():
+    with pytest.raises(ValueError, match="one sequence"):
+        stream_of().feed(np.ones((1, 2, 3), np.int32))
+
+
+def test_an_id_stop_matches_on_tokens_that_were_held_as_a_possible_think_tag():
+    stream = stream_of(thinking="may_open", stop_token_sequences=(tuple(ids("\nNo")),))
+    finish = stream.feed(ids("\nNo more")).ending
+    assert (finish.reason, finish.text, finish.generated_tokens) == ("stop_sequence", "", 2)
 
 
 def test_a_bare_string_is_not_taken_for_one_stop_a_character():

@@ -13,6 +13,7 @@ from pathlib import Path
 import httpx
 import openai
 import uvicorn
+from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
@@ -44,11 +45,43 @@ class Client(httpx.AsyncClient):
     async def events(self, script, **fields):
         return events_of(await self.generate(script, **fields | {"stream": True}))
 
+    def follow(self, script, **fields):
+        """Start a stream, for a test that acts while it is running."""
+        return LiveStream(self, {"inputs": script.prompt} | fields)
+
+    async def metric(self, name):
+        """The sum of one metric over all its labels."""
+        families = text_string_to_metric_families((await self.get("/metrics")).text)
+        return sum(s.value for f in families for s in f.samples if s.name == f"gateway_{name}")
+
     async def is_healthy(self):
         return (await self.get("/health")).is_success
 
     async def is_unhealthy(self):
         return not await self.is_healthy()
+
+
+class LiveStream:
+    """A stream that is read in the background. Awaiting it gives all its events."""
+
+    def __init__(self, client, body):
+        self.lines, self.events = [], []
+        self.task = asyncio.create_task(self._read(client, body))
+
+    def __await__(self):
+        return self.task.__await__()
+
+    async def reaches(self, count):
+        await eventually(lambda: len(self.events) >= count or self.task.done())
+        assert len(self.events) >= count, self.lines
+
+    async def _read(self, client, body):
+        async with client.stream("POST", "/generate_stream", json=body) as reply:
+            async for line in reply.aiter_lines():
+                self.lines.append(line)
+                if line.startswith("data: "):
+                    self.events.append(json.loads(line.removeprefix("data: ")))
+        return self.events
 
 
 def events_of(reply):
@@ -64,15 +97,16 @@ def texts(events):
 @asynccontextmanager
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
-    server = uvicorn.Server(
-        server_config(settings, partial(create_app, settings, ModelRegistry([Model(settings)])))
-    )
+    model = Model(settings)
+    app = partial(create_app, settings, ModelRegistry([model]))
+    server = uvicorn.Server(server_config(settings, app))
     with listen("127.0.0.1", 0) as listener:
         url = f"http://{address_of(listener)}"
         serving = asyncio.create_task(server.serve([listener]))
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
+                client.model = model
                 yield client
         finally:
             server.should_exit = True
@@ -86,7 +120,7 @@ class Command:
     def output(self):
         return self._output.read_text()
 
-    async def says(self, pattern, seconds=30):
+    async def says(self, pattern, seconds=60):
         def found():
             ended = self.process.poll() is not None
             match = re.search(pattern, self.output())

@@ -5,6 +5,7 @@ A request plays the script that is filed under its prompt:
     tokens          the ids to generate; when they run out, the text ends
     burst           ids in each response (1)
     step_s          pause before each response (0)
+    gate_at         after this many tokens, wait for `Script.open_gate`; a resumed request does not
     honours_stops, honours_limit, honours_stop_request   (true)
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
     error           the text to fail with
@@ -38,7 +39,8 @@ def words(tensor):
 
 def generate(script, inputs):
     """The ids to send, and whether the last of them ends the request."""
-    stop_words = words(inputs.get("stop_words_list", [])) * script.get("honours_stops", True)
+    honours_stops = script.get("honours_stops", True)
+    stop_words = words(inputs.get("stop_words_list", [])) if honours_stops else []
     sequence, start = list(inputs["input_ids"]), len(inputs["input_ids"])
     for token in script["tokens"]:
         if [token] == inputs.get("end_id"):
@@ -62,11 +64,16 @@ class Play:
             return "stopped"
         return "cancelled" if self.sender.is_cancelled() else None
 
-    def pause(self, seconds):
+    def pause(self, seconds, until=lambda: False):
         deadline = time.monotonic() + seconds
-        while not self.interruption() and (left := deadline - time.monotonic()) > 0:
+        while not (self.interruption() or until()) and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, 0.01))
         return self.interruption()
+
+    def wait_to_send(self, sent):
+        if (gate_at := self.script.get("gate_at")) is not None and sent >= gate_at:
+            self.pause(600, until=self.script["gate"].exists)
+        return self.pause(self.script.get("step_s", 0))
 
     def send(self, ids, total, final):
         outputs = {
@@ -86,7 +93,7 @@ class Play:
             return "finished"
         burst, then = self.script.get("burst", 1), self.script.get("then")
         for sent in range(0, len(ids), burst):
-            if interruption := self.pause(self.script.get("step_s", 0)):
+            if interruption := self.wait_to_send(sent):
                 self.sender.send(flags=FINAL)
                 return interruption
             chunk = ids[sent : sent + burst]
@@ -142,7 +149,7 @@ class TextPlay(Play):
             True
         ]
         for sent in range(0, len(pieces) or flags_last, burst):
-            if interruption := self.pause(self.script.get("step_s", 0)):
+            if interruption := self.wait_to_send(sent):
                 self.sender.send(flags=FINAL)
                 return interruption
             data = b"".join(pieces[0 if self.cumulative else sent : sent + burst])
@@ -213,7 +220,9 @@ class TritonPythonModel:
             script["tokens"] = script["other_tokens"]
         if "guided_decoding_guide" in inputs:
             script["tokens"] = script.get("guided_tokens", script["tokens"])
-        return file, script | {"tokens": script["tokens"][len(whole) - end :]}
+        if resumed_at := len(whole) - end:
+            script |= {"tokens": script["tokens"][resumed_at:], "gate_at": None}
+        return file, script | {"gate": file.with_suffix(".gate")}
 
     def serve(self, request_id, parameters, file):
         def record(**outcome):

@@ -21,7 +21,8 @@ def data_type(tensor):
     return "TYPE_" + tensor["dtype"].replace("BYTES", "STRING")
 
 
-async def eventually(condition, seconds=10):
+async def eventually(condition, seconds=60):
+    """The first true value of `condition`. The deadline only keeps a failing test from hanging."""
     deadline = time.monotonic() + seconds
     while True:
         result = condition()
@@ -40,6 +41,12 @@ class Script:
         file = self.file.with_suffix(".journal")
         lines = file.read_text().split("\n")[:-1] if file.exists() else []
         return [json.loads(line) for line in lines]
+
+    def open_gate(self):
+        self.file.with_suffix(".gate").touch()
+
+    def close_gate(self):
+        self.file.with_suffix(".gate").unlink(missing_ok=True)
 
     async def received(self):
         return (await eventually(self.journal))[-1]["inputs"]
@@ -116,7 +123,7 @@ class Repository:
             return self._file(prompt or [next(self._numbers), 999], content)
         script = self._file(ids(prompt), content)
         # A text dialect finds the same script by the prompt's text.
-        for suffix in (".script", ".journal"):
+        for suffix in (".script", ".journal", ".gate"):
             by_text = Script(self._scripts, prompt).file.with_suffix(suffix)
             by_text.unlink(missing_ok=True)
             by_text.symlink_to(script.file.with_suffix(suffix))
@@ -125,5 +132,6 @@ class Repository:
     def _file(self, prompt, content):
         script = Script(self._scripts, prompt)
         script.file.with_suffix(".journal").unlink(missing_ok=True)
+        script.close_gate()
         script.file.with_suffix(".script").write_text(json.dumps(content))
         return script

@@ -5,14 +5,12 @@ import re
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from gateway.stream import Rules, Stream
 from gateway.triton.dialects import DIALECTS
 from gateway.triton.dialects.base import ABILITIES
 from tests.support.gateway import events_of, running_gateway, texts
-from tests.support.tokenizers import NAMES, folder, ids, tokenizer
+from tests.support.tokenizers import folder, ids
+from tests.support.triton import eventually
 
 # Triton's model, its dialect, and how a generation that nobody wants is ended.
 ROWS = [
@@ -20,7 +18,7 @@ ROWS = [
     ("llmapi", "llmapi", "stopped"),
     ("bls", "ensemble", "cancelled"),
     ("bls_accumulating", "ensemble", "cancelled"),
-    ("ensemble", "ensemble", None),  # An ensemble does not pass a cancel on to a running step.
+    ("ensemble", "ensemble", "finished"),  # An ensemble does not pass a cancel on to its steps.
     ("vllm", "vllm", "cancelled"),
     ("vllm_old", "vllm", "cancelled"),
 ]
@@ -131,10 +129,12 @@ async def test_a_failure_is_the_last_event_and_leaks_no_trace(served, script):
 
 
 async def test_a_generation_that_nobody_wants_is_ended(served, script):
-    played = script(COUNT * 5, prompt="Go", honours_stops=False, step_s=0.05)
+    played = script(COUNT, prompt="Go", honours_stops=False, gate_at=2)
     assert (await stream_of(served, stop="wo"))[-1]["generated_text"] == " one t"
-    ended = await played.ended()
-    assert ended == (served.row[2] or ended)
+    await eventually(lambda: not any(r.in_flight for r in served.model.fleet.replicas))
+    if served.row[2] == "finished":
+        played.open_gate()
+    assert await played.ended() == served.row[2]
 
 
 async def test_it_does_what_info_lists_and_refuses_the_rest_by_name(served, script):
@@ -148,6 +148,22 @@ async def test_it_does_what_info_lists_and_refuses_the_rest_by_name(served, scri
             assert ("token ids" if "inputs" in fields else next(iter(fields))) in reply.json()[
                 "error"
             ]
+
+
+async def test_a_refusal_names_the_field_that_the_caller_sent(triton):
+    chat = {"messages": [{"role": "user", "content": "Go"}]}
+    requests = [
+        ("/v1/chat/completions", chat, {"response_format": {"type": "json_object"}}),
+        ("/v1/completions", {"prompt": "Go"}, {"guided_regex": "a"}),
+        ("/v1/completions", {"prompt": "Go"}, {"min_tokens": 1}),
+        ("/v2/models/llmapi/generate", {"text_input": "Go"}, {"min_length": 1}),
+        ("/generate", {"inputs": "Go"}, {"stop_token_sequences": [[5, 6]]}),
+    ]
+    async with running_gateway(triton.address, model="llmapi") as gateway:
+        for route, body, field in requests:
+            reply = await gateway.post(route, json=body | field)
+            [name] = field
+            assert f"\"{name} is not supported by this model: Triton's LLM API" in reply.text
 
 
 @pytest.mark.parametrize(
@@ -207,22 +223,3 @@ async def test_a_text_backend_adds_the_only_bos_and_needs_no_provable_tokenizer(
 async def test_before_bls_the_engine_is_named_as_the_better_target(triton, caplog):
     async with running_gateway(triton.address, model="bls"):
         assert "is the better target (--model 1.x)" in caplog.text
-
-
-@given(
-    st.sampled_from(NAMES),
-    st.lists(
-        st.sampled_from([" the", "re", " 12", "漢", "🦜", ".\n", " un", "able"]), max_size=120
-    ),
-)
-def test_text_is_counted_as_the_tokenizer_counts_all_of_it(name, pieces):
-    vocab = tokenizer(name)
-    stream = Stream(vocab, [5], Rules(max_new_tokens=10_000))
-    for piece in pieces:
-        stream.feed_text(piece.encode())
-    assert stream.generated_tokens == len(vocab.encode("".join(pieces)))
-
-
-def test_the_first_tokens_of_one_response_complete_no_stop():
-    stream = Stream(tokenizer(), [5], Rules(max_new_tokens=20, min_new_tokens=2, stop=(".",)))
-    assert stream.feed_text(b" No. Not yet. More").ending.text == " No. Not yet"

@@ -77,7 +77,7 @@ def test_a_field_that_is_unknown_here_is_not_taken_for_a_value():
 
 
 def test_what_is_not_protobuf_is_malformed():
-    with pytest.raises(MalformedResponse, match="no message of Triton's"):
+    with pytest.raises(MalformedResponse, match="not a Triton protobuf"):
         Response(b"\x12\x7f")
 
 

@@ -1,4 +1,4 @@
-"""API keys."""
+"""Authentication by API key, sent as a Bearer token."""
 
 import hashlib
 import hmac
@@ -15,8 +15,8 @@ Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(
 
 
 def key_check(keys: Sequence[SecretStr]) -> list[params.Depends]:
-    """The dependencies of a route that needs a key: none, if no key is set."""
-    # Digests are all one length, so the comparison does not give away even that.
+    """The FastAPI dependencies that check a request's key. Empty if no key is configured."""
+    # Compare fixed-length digests, so that timing reveals neither a key nor its length.
     digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
     async def check(given: Credentials) -> None:

@@ -1,4 +1,4 @@
-"""Reading a JSON body within limits, without holding up the streams that are running."""
+"""Reading a JSON request body within limits, without blocking the running streams."""
 
 import asyncio
 import codecs
@@ -15,38 +15,42 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-# Building millions of them would hold the GIL, and so every stream, for seconds.
+# The limit on arrays and objects. Parsing millions would hold the GIL for seconds, and so stall
+# every stream.
 MAX_CONTAINERS = 250_000
 NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-# Up to here, tokenizing costs about what a hop to a thread does.
+# A body up to this size is handled on the event loop, since a thread would cost as much.
 INLINE_BYTES = 2048
-# Tokenizing takes some 175 bytes of memory for each byte of text, so long bodies take turns.
+# Tokenizing needs about 175 bytes of memory for each byte of text, so only a few bodies over this
+# size are handled at once.
 LONG_BYTES = 256 * 1024
 LONG_AT_ONCE = 2
 
 
 class BodyReader:
-    def __init__(self) -> None:
-        self._long_turns = asyncio.Semaphore(LONG_AT_ONCE)
+    """Parses and translates request bodies, on a thread if that could take long."""
 
-    async def read(self, request: Request, interpret: Callable[[dict[str, Any]], T]) -> T:
-        """`interpret` gets the body's object, on a thread unless the body is short."""
+    def __init__(self) -> None:
+        self._long_slots = asyncio.Semaphore(LONG_AT_ONCE)
+
+    async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
+        """Receive the body, parse it as a JSON object, and return `translate` of that object."""
         body = await _receive(request)
 
         def work() -> T:
-            return interpret(_parse(body))
+            return translate(_parse(body))
 
         if len(body) <= INLINE_BYTES and not _asks_for_many(content := _parse(body)):
-            return interpret(content)
+            return translate(content)
         if len(body) <= LONG_BYTES:
             return await asyncio.to_thread(work)
-        async with self._long_turns:
+        async with self._long_slots:
             return await asyncio.to_thread(work)
 
 
 def _asks_for_many(content: dict[str, Any]) -> bool:
-    """A few bytes can ask for hundreds of generations, each with stops to tokenize."""
+    """Whether a body asks for several generations, which is slow to set up even if it is short."""
     lists = isinstance(content.get("requests"), list) or isinstance(content.get("prompt"), list)
     return lists or content.get("n") not in (None, 1)
 
@@ -65,8 +69,9 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less.")
 
 
-def check_shape(body: bytes) -> None:
-    depth, containers = _shape(body)
+def check_json_limits(body: bytes) -> None:
+    """Refuse JSON that is nested too deeply or has too many containers, before it is parsed."""
+    depth, containers = _depth_and_containers(body)
     if depth > MAX_DEPTH:
         raise InvalidRequest(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
     if containers > MAX_CONTAINERS:
@@ -74,7 +79,7 @@ def check_shape(body: bytes) -> None:
 
 
 def _parse(body: bytes) -> dict[str, Any]:
-    check_shape(body)
+    check_json_limits(body)
     try:
         content = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:
@@ -84,10 +89,10 @@ def _parse(body: bytes) -> dict[str, Any]:
     return content
 
 
-def _shape(body: bytes) -> tuple[int, int]:
-    """The depth and the count of arrays and objects, from the bytes, before any is built."""
+def _depth_and_containers(body: bytes) -> tuple[int, int]:
+    """The JSON's nesting depth and its number of arrays and objects, found without parsing it."""
     if (openings := body.count(b"[") + body.count(b"{")) <= MAX_DEPTH:
-        return openings, openings  # Upper bounds, which is all that a usual body needs.
+        return openings, openings  # These are upper bounds, and already within the limits.
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
     changes = DEPTH_CHANGE[marks[~np.logical_xor.accumulate(marks == ord('"'))]]

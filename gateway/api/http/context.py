@@ -1,26 +1,31 @@
+"""The state that all the routes of one worker process share."""
+
 from collections.abc import Callable
 from typing import Any
 
 from starlette.requests import Request
 
 from gateway.api.http.body import BodyReader
-from gateway.api.http.reply import Reply, StreamedReply, WholeReply
+from gateway.api.http.reply import Reply, StreamedReply, UnstreamedReply
 from gateway.api.http.responder import Responder
 from gateway.generation.admission import Admission
 from gateway.model.registry import ModelRegistry
 from gateway.observability import telemetry
+from gateway.settings import ServerSettings
 
 
 class AppContext:
-    """What every route of a worker shares, and the one way from a body to a reply."""
+    """Gives routes the served models, and runs every generating request in the same way."""
 
-    def __init__(self, models: ModelRegistry, admission: Admission) -> None:
-        self.models, self.admission, self.bodies = models, admission, BodyReader()
+    def __init__(self, settings: ServerSettings, models: ModelRegistry) -> None:
+        self.settings, self.models = settings, models
+        self.admission, self.bodies = Admission(settings.max_streams), BodyReader()
 
     async def reply(
-        self, request: Request, read: Callable[[ModelRegistry, dict[str, Any]], Responder]
+        self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]
     ) -> Reply:
+        """Read the request's JSON body, `translate` it, and return the reply that will run it."""
         telemetry.route.set(request.scope["route"].path_format)
-        self.admission.check(1)  # A full gateway should not first tokenize what it will refuse.
-        call = await self.bodies.read(request, lambda body: read(self.models, body))
-        return (StreamedReply if call.stream else WholeReply)(call, self.admission)
+        self.admission.check(1)  # If the gateway is full, refuse before spending time to tokenize.
+        responder = await self.bodies.read(request, lambda body: translate(self.models, body))
+        return (StreamedReply if responder.stream else UnstreamedReply)(responder, self.admission)

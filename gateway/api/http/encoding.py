@@ -1,4 +1,4 @@
-"""JSON and server-sent events, as bytes."""
+"""Serializing JSON responses and server-sent events."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
-# Legal in JSON, but clients that use `splitlines` would break an event at them.
+# Unicode line separators. JSON allows them unescaped, but a client that reads events with
+# `splitlines` would cut an event there.
 LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\u0085\u2028\u2029"}
 
 
@@ -17,6 +18,7 @@ def json_response(
 
 
 def event(content: Any) -> bytes:
+    """One server-sent event, with `content` as its JSON data."""
     data = orjson.dumps(content)
     if not data.isascii():
         for raw, escaped in LINE_BREAKS.items():

@@ -1,6 +1,6 @@
-"""The one table that turns an error into an HTTP reply, and the two envelopes that carry it."""
+"""The HTTP status of each error code, and the JSON body that carries an error to the client."""
 
-from typing import NamedTuple, NotRequired
+from typing import Any, ClassVar, NamedTuple, NotRequired
 
 from starlette.responses import Response
 from typing_extensions import TypedDict
@@ -9,37 +9,33 @@ from gateway.api.http.encoding import json_response
 from gateway.errors import GatewayError
 
 
-class Kind(NamedTuple):
+class ErrorKind(NamedTuple):
+    """How one error code appears in HTTP. `error_type` is TGI's coarser classification."""
+
     status: int
     error_type: str
     headers: dict[str, str] | None = None
-
-    @property
-    def openai_status(self) -> int:
-        return 400 if self.status == 422 else self.status
+    has_text: bool = False  # Whether an unstreamed reply includes the text generated so far.
 
 
-KINDS = {
-    "invalid_request": Kind(422, "validation"),
-    "too_large": Kind(413, "validation"),
-    "unauthorized": Kind(401, "validation", {"www-authenticate": "Bearer"}),
-    "unknown_model": Kind(404, "validation"),
-    "overloaded": Kind(429, "overloaded", {"retry-after": "1"}),
-    "stop_overrun": Kind(502, "generation", {"x-should-retry": "false"}),
-    "guide_violation": Kind(502, "generation", {"x-should-retry": "false"}),
-    "backend_error": Kind(502, "generation"),
-    "backend_unavailable": Kind(503, "incomplete_generation"),
-    "backend_timeout": Kind(504, "incomplete_generation"),
-    "internal_error": Kind(500, "generation"),
+ERROR_KINDS = {
+    "invalid_request": ErrorKind(422, "validation"),
+    "too_large": ErrorKind(413, "validation"),
+    "unauthorized": ErrorKind(401, "validation", {"www-authenticate": "Bearer"}),
+    "unknown_model": ErrorKind(404, "validation"),
+    "overloaded": ErrorKind(429, "overloaded", {"retry-after": "1"}),
+    "stop_overrun": ErrorKind(502, "generation", {"x-should-retry": "false"}, has_text=True),
+    "guide_violation": ErrorKind(502, "generation", {"x-should-retry": "false"}, has_text=True),
+    "backend_error": ErrorKind(502, "generation"),
+    "backend_unavailable": ErrorKind(503, "incomplete_generation"),
+    "backend_timeout": ErrorKind(504, "incomplete_generation"),
+    "internal_error": ErrorKind(500, "generation"),
 }
-# With the paths of an SDK whose base URL lacks /v1, so that it can show why it gets a 404.
-OPENAI_PATHS = ("/v1/", "/chat/", "/completions", "/models")
-OPENAI_TYPES = {"validation": "invalid_request_error", "overloaded": "rate_limit_error"}
-# With these the text so far is whole, and of use.
-KEEPS_TEXT = {"stop_overrun", "guide_violation"}
 
 
 class Error(TypedDict):
+    """An error. `error` says what happened and what to do, and `code` is for programs."""
+
     error: str
     error_type: str
     code: str
@@ -47,36 +43,25 @@ class Error(TypedDict):
     request: NotRequired[int]
 
 
-class OpenAiDetail(TypedDict):
-    message: str
-    type: str
-    param: None
-    code: str
-    generated_text: NotRequired[str]
+class ErrorEnvelope:
+    """The shape of an API's errors. This default is TGI's; an API with its own subclasses it."""
+
+    body_type: ClassVar[Any] = Error
+
+    def status(self, code: str) -> int:
+        return ERROR_KINDS[code].status
+
+    def body(self, error: GatewayError, text: str | None = None) -> Any:
+        """The JSON for an error. `text` is what had been generated before it."""
+        kind = ERROR_KINDS[error.code]
+        body = Error(error=str(error), error_type=kind.error_type, code=error.code)
+        if text is not None and kind.has_text:
+            body["generated_text"] = text
+        return body
+
+    def response(self, error: GatewayError, text: str | None = None) -> Response:
+        headers = ERROR_KINDS[error.code].headers
+        return json_response(self.body(error, text), self.status(error.code), headers)
 
 
-class OpenAiError(TypedDict):
-    error: OpenAiDetail
-
-
-def error_body(error: GatewayError, text: str | None = None) -> Error:
-    body = Error(error=str(error), error_type=KINDS[error.code].error_type, code=error.code)
-    if text is not None and error.code in KEEPS_TEXT:
-        body["generated_text"] = text
-    return body
-
-
-def openai_error_body(error: GatewayError, text: str | None = None) -> OpenAiError:
-    kind = OPENAI_TYPES.get(KINDS[error.code].error_type, "server_error")
-    detail = OpenAiDetail(message=str(error), type=kind, param=None, code=error.code)
-    if text is not None and error.code in KEEPS_TEXT:
-        detail["generated_text"] = text
-    return {"error": detail}
-
-
-def error_response(path: str, error: GatewayError, text: str | None = None) -> Response:
-    """In the envelope of the route's wire format. `text` is what was generated before it."""
-    kind = KINDS[error.code]
-    if path.startswith(OPENAI_PATHS):
-        return json_response(openai_error_body(error, text), kind.openai_status, kind.headers)
-    return json_response(error_body(error, text), kind.status, kind.headers)
+DEFAULT_ENVELOPE = ErrorEnvelope()

@@ -1,4 +1,7 @@
-"""Pure ASGI, because Starlette's `BaseHTTPMiddleware` hides disconnects."""
+"""Middleware for request ids and unexpected errors.
+
+It is plain ASGI, because Starlette's `BaseHTTPMiddleware` hides client disconnects.
+"""
 
 import logging
 import re
@@ -9,8 +12,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway import logs
-from gateway.api.http.errors import error_response
-from gateway.errors import GatewayError
+from gateway.api.http.router import envelope_for
+from gateway.errors import InternalError
 from gateway.observability import metrics, telemetry
 
 log = logging.getLogger(__name__)
@@ -19,7 +22,7 @@ PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
 class RequestIdMiddleware:
-    """Gives each request its id, and a reply with that id whatever goes wrong."""
+    """Gives every request an `x-request-id`, and turns an unexpected exception into a 500."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -46,12 +49,10 @@ class RequestIdMiddleware:
         except ClientDisconnect:
             pass
         except Exception:
-            log.exception("Failed on a request")
+            log.exception("Unexpected error in a request")
             if not started:
-                metrics.REQUESTS.labels(telemetry.route.get(), GatewayError.code).inc()
-                failure = error_response(
-                    scope["path"], GatewayError("The gateway failed. Its log has the cause.")
-                )
+                metrics.REQUESTS.labels(telemetry.route.get(), InternalError.code).inc()
+                failure = envelope_for(scope).response(InternalError())
                 await failure(scope, receive, send_with_id)
         finally:
             logs.request_id.reset(outer)

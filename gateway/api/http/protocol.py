@@ -1,4 +1,8 @@
-"""What ASGI cannot do: drop a client that stalls, and write to one without a task of its own."""
+"""An extension of uvicorn's HTTP/1.1 protocol, for two things that ASGI cannot do.
+
+It disconnects a client that stalls while sending or reading, and it lets a reply write to the
+socket without an asyncio task. It relies on uvicorn's internals, so that version is capped.
+"""
 
 import asyncio
 import re
@@ -9,32 +13,34 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 
 from gateway.call_batcher import CallBatcher
 
-CHUNK_WRITER = "gateway.chunk_writer"  # Its key in each request's scope.
+CHUNK_WRITER = "gateway.chunk_writer"  # The ASGI scope key of a request's ChunkWriter.
 H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
 class ChunkWriter:
-    """Adds to a chunked response, past all middleware: one that rewrites bodies cannot be used."""
+    """Writes body chunks straight to the socket, so middleware can neither see nor edit them."""
 
     def __init__(self, transport: asyncio.Transport, writes: CallBatcher) -> None:
         self._transport, self._writes = transport, writes
 
     def write(self, data: bytes) -> int:
-        """Returns how many bytes wait for the client to read."""
+        """Queue one chunk, and return how many bytes the client has yet to read."""
         if data:
             self._writes.add(self._send, b"%x\r\n%b\r\n" % (len(data), data))
         return self._transport.get_write_buffer_size()
 
     def flush(self) -> None:
-        """Needed between `write` and ASGI's `send`, which would overtake it."""
-        self._writes.run()
+        """Write the queued chunks now. Call this before ASGI's `send`, or that overtakes them."""
+        self._writes.flush()
 
     def _send(self, chunk: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(chunk)
 
 
-class Connection(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
+    """One client connection, with deadlines for receiving a request and for reading a reply."""
+
     def __init__(self, *, timeout_s: float, writes: CallBatcher, **options: Any) -> None:
         super().__init__(**options)
         self._timeout_s, self._writes = timeout_s, writes
@@ -43,16 +49,17 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self._expect("request")
+        self._start_deadline("request")
 
     def data_received(self, data: bytes) -> None:
-        if self.cycle is None or self.cycle.response_complete:  # Even blank lines start the clock.
+        # Any bytes between requests start the deadline, even blank lines.
+        if self.cycle is None or self.cycle.response_complete:
             data = _without_h2c(data)
-            self._expect("request")
+            self._start_deadline("request")
         super().data_received(data)
 
     def on_message_begin(self) -> None:
-        self._expect("request")
+        self._start_deadline("request")
         super().on_message_begin()
         writer = ChunkWriter(self.transport, self._writes)
         self.scope[CHUNK_WRITER] = writer  # type: ignore[literal-required]
@@ -65,38 +72,39 @@ class Connection(HttpToolsProtocol):
             self._cycles.append(self.cycle)
 
     def on_message_complete(self) -> None:
-        self._met("request")
+        self._clear_deadline("request")
         super().on_message_complete()
 
     def pause_writing(self) -> None:
-        self._expect("reading")
+        self._start_deadline("reading")
         super().pause_writing()
 
     def resume_writing(self) -> None:
-        self._met("reading")
+        self._clear_deadline("reading")
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._met("request")
-        self._met("reading")
-        for cycle in self._cycles:  # Of pipelined requests, uvicorn tells only the newest.
+        self._clear_deadline("request")
+        self._clear_deadline("reading")
+        # uvicorn reports a disconnect only to the newest pipelined request, so tell them all.
+        for cycle in self._cycles:
             if not cycle.response_complete:
                 cycle.disconnected = True
                 cycle.message_event.set()
         super().connection_lost(exc)
 
-    def _expect(self, what: str) -> None:
+    def _start_deadline(self, what: str) -> None:
         if what not in self._deadlines:
-            # `close` would wait for the client to read what is buffered.
+            # Use `abort`, because `close` would wait for the client to read what is buffered.
             self._deadlines[what] = self.loop.call_later(self._timeout_s, self.transport.abort)
 
-    def _met(self, what: str) -> None:
+    def _clear_deadline(self, what: str) -> None:
         if deadline := self._deadlines.pop(what, None):
             deadline.cancel()
 
 
 def _without_h2c(data: bytes) -> bytes:
-    """Java's client offers HTTP/2 by default, and at that offer the parser drops the body."""
+    """Remove an `Upgrade: h2c` header, which makes httptools drop the body. Java sends one."""
     head_end = data.find(b"\r\n\r\n")
     offer = H2C.search(data, 0, len(data) if head_end < 0 else head_end + 2)
     return data[: offer.start()] + data[offer.end() :] if offer else data

@@ -1,10 +1,11 @@
-"""Replies that run a batch for as long as the client stays, in any wire format.
+"""HTTP responses that run a request's generations for as long as its client stays connected.
 
-Tokens are pushed here by plain calls. The request's task sleeps between the reply's two ends, so a
-token wakes neither it nor the framework's coroutines around it.
+Tokens are pushed to a reply by plain function calls. The request's asyncio task sleeps from the
+headers to the end of the body, so a token wakes neither that task nor any middleware.
 """
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from contextlib import closing
 from typing import Any
@@ -14,41 +15,45 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from gateway.api.http.encoding import json_response
-from gateway.api.http.errors import error_response
 from gateway.api.http.protocol import CHUNK_WRITER, ChunkWriter
 from gateway.api.http.responder import Responder, Result
-from gateway.errors import GatewayError, Overloaded
+from gateway.api.http.router import envelope_for
+from gateway.errors import GatewayError, InternalError, Overloaded
 from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch
 from gateway.generation.generation import Ending
 from gateway.generation.watchdog import Watchdog
 from gateway.stream import Token
 
-# What may wait for a client, beyond what its socket holds.
+log = logging.getLogger(__name__)
+
+# The backpressure limit: how many bytes of events may queue for a client whose socket is full.
 BACKLOG_BYTES_PER_STREAM = 2**20
-COMMENT_AFTER_S = 15
-COMMENT = b": waiting\n\n"
-EVENT_STREAM = [
+# A silent stream gets an SSE comment this often, so that proxies do not time it out.
+KEEP_ALIVE_AFTER_S = 15
+KEEP_ALIVE = b": waiting\n\n"
+EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"transfer-encoding", b"chunked"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 ]
 
-Fault = Exception | type[Exception]
-
 
 class Reply(Response, ABC):
-    def __init__(self, call: Responder, admission: Admission) -> None:
+    """Checks a request's grammars, runs its generations, and cancels them if the client leaves."""
+
+    def __init__(self, responder: Responder, admission: Admission) -> None:
         super().__init__()
-        self._call, self._admission = call, admission
-        self._unended = len(call.generations)
-        self._error: GatewayError | None = None  # The one that ended a call that fails as one.
-        # Its result is what the request's task must raise, if anything.
-        self._over: asyncio.Future[Fault | None] = asyncio.Future()
+        self._responder, self._admission = responder, admission
+        self._batch = Batch(responder.generations)
+        self._error: GatewayError | None = None  # The error that ended a request that fails fast.
+        self._client_left = False
+        self._done: asyncio.Future[None] = asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watching = asyncio.create_task(self._notice_leaving(receive))
+        self._envelope = envelope_for(scope)
+        watching = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
             await self._check_grammars()
             await self._respond(scope, receive, send)
@@ -62,115 +67,137 @@ class Reply(Response, ABC):
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
 
     async def _check_grammars(self) -> None:
-        generations = self._call.generations
+        generations = self._responder.generations
         for position, generation in enumerate(generations):
             self._admission.check(len(generations))
-            with self._call.blame(position):
+            with self._responder.error_context(position):
                 await generation.check_grammar()
-            if self._over.done():
-                raise ClientDisconnect
+            self._raise_if_client_left()
 
     def _running(self) -> closing[Batch]:
-        return closing(self._admission.start(self._call.generations, self._on_update))
-
-    async def _until_over(self) -> None:
-        if fault := await self._over:
-            raise fault
+        self._admission.start(self._batch, self._on_update)
+        return closing(self._batch)
 
     def _on_update(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
-        if self._over.done():
+        if self._done.done():
             return
-        try:
-            self._take(position, tokens, ending)
-        except Exception as fault:  # It is this request's, and not Triton's.
-            self._end(fault)
-        if ending is not None:
-            self._unended -= 1
-            if isinstance(ending, GatewayError) and self._call.fails_as_one:
-                self._error = ending
-            if self._error or not self._unended:
-                self._end()
+        self._take(position, tokens, ending)
+        if ending is not None and (self._error or self._batch.is_done):
+            self._done.set_result(None)
 
-    def _end(self, fault: Fault | None = None) -> None:
-        if not self._over.done():
-            self._over.set_result(fault)
+    def _note_error(self, error: GatewayError) -> None:
+        if self._responder.fails_fast:
+            self._error = error
 
-    async def _notice_leaving(self, receive: Receive) -> None:
+    def _raise_if_client_left(self) -> None:
+        if self._client_left:
+            raise ClientDisconnect
+
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._end(ClientDisconnect)  # An instance would hold us in a cycle, by its traceback.
+        if not self._done.done():
+            self._client_left = True
+            self._done.set_result(None)
 
 
-class WholeReply(Reply):
-    def __init__(self, call: Responder, admission: Admission) -> None:
-        super().__init__(call, admission)
-        self._tokens: list[list[Token]] = [[] for _ in call.generations]
-        self._results: dict[int, Result] = {}
+class UnstreamedReply(Reply):
+    """Collects every token, and answers with one JSON body."""
+
+    def __init__(self, responder: Responder, admission: Admission) -> None:
+        super().__init__(responder, admission)
+        self._tokens: list[list[Token]] = [[] for _ in responder.generations]
+        self._text_before_error = ""
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         with self._running():
-            await self._until_over()
-        results = self._results
+            await self._done
+        self._raise_if_client_left()
         if self._error:
-            *_, failed = results.values()
-            response = error_response(scope["path"], self._error, failed.text)
+            response = self._envelope.response(self._error, self._text_before_error)
         else:
-            response = json_response(self._call.body([results[n] for n in sorted(results)]))
+            results = list(map(Result, self._tokens, self._batch.endings()))
+            response = json_response(self._responder.body(results))
         await response(scope, receive, send)
 
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         self._tokens[position] += tokens
-        if ending is not None:
-            self._results[position] = Result(self._tokens[position], ending)
+        if isinstance(ending, GatewayError):
+            self._note_error(ending)
+            self._text_before_error = Result(self._tokens[position], ending).text
 
 
 class StreamedReply(Reply):
-    def __init__(self, call: Responder, admission: Admission) -> None:
-        super().__init__(call, admission)
-        self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(call.generations)
+    """Sends tokens as server-sent events, as they arrive."""
+
+    def __init__(self, responder: Responder, admission: Admission) -> None:
+        super().__init__(responder, admission)
+        self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(responder.generations)
         self._has_tokens = False
-        self._held = bytearray()  # Events that came before the headers left.
+        self._early_events = bytearray()  # Events that were ready before the headers were sent.
         self._writer: ChunkWriter | None = None
-        self._begun: asyncio.Future[Any] = asyncio.Future()
+        self._first_write: asyncio.Future[Any] = asyncio.Future()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer: ChunkWriter = scope[CHUNK_WRITER]
-        self._silence = Watchdog(COMMENT_AFTER_S, lambda: self._write(COMMENT))
+        self._keep_alive = Watchdog(KEEP_ALIVE_AFTER_S, lambda: self._write(KEEP_ALIVE))
         try:
             with self._running():
-                # The headers wait, so that an early error comes with its own status.
-                await asyncio.wait([self._begun, self._over], return_when=asyncio.FIRST_COMPLETED)
-                if self._over.done():
-                    await self._until_over()
+                # The headers wait for the first event, so an early error gets its own HTTP status.
+                first = [self._first_write, self._done]
+                await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
+                self._raise_if_client_left()
                 if self._error and not self._has_tokens:
-                    await error_response(scope["path"], self._error)(scope, receive, send)
+                    await self._envelope.response(self._error)(scope, receive, send)
                     return
-                await send({"type": "http.response.start", "status": 200, "headers": EVENT_STREAM})
+                await send(
+                    {"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS}
+                )
                 self._writer = writer
-                writer.write(bytes(self._held))
-                self._held.clear()
-                await self._until_over()
+                writer.write(bytes(self._early_events))
+                self._early_events.clear()
+                await self._done
         finally:
-            self._silence.cancel()
+            self._keep_alive.cancel()
+        self._raise_if_client_left()
         writer.flush()
         await send({"type": "http.response.body"})
 
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
+        try:
+            events = self._responder.events(position, tokens, ending)
+            if ending is not None:
+                events += self._ending_events(position, ending)
+        except Exception:  # A bug in rendering must still end the stream with an error event.
+            log.exception("Unexpected error while rendering a stream's events")
+            if ending is None:  # Failing the generation calls this method again, with an ending.
+                self._responder.generations[position].fail(InternalError())
+            else:
+                self._write(self._ending_events(position, InternalError()))
+            return
         if tokens:
             self._has_tokens = True
-        events = self._call.events(position, tokens, ending)
         if self._write(events) > self._backlog_limit and ending is None:
-            self._call.generations[position].fail(
-                Overloaded("The client reads too slowly. Read, or ask for less.")
+            self._responder.generations[position].fail(
+                Overloaded(
+                    "The client is reading this stream too slowly, and too much output has queued "
+                    "up. Read faster, or ask for fewer tokens."
+                )
             )
-        if events:  # A token that is held back may have none, and then the client hears nothing.
-            self._silence.reset()
+        if events:  # A held-back token may produce no event, and the client then sees silence.
+            self._keep_alive.reset()
+
+    def _ending_events(self, position: int, ending: Ending) -> bytes:
+        if isinstance(ending, GatewayError):
+            self._note_error(ending)
+            return self._responder.error_event(position, self._envelope.body(ending))
+        return self._responder.closing_events(self._batch.endings()) if self._batch.is_done else b""
 
     def _write(self, events: bytes) -> int:
-        """Returns how many bytes wait for the client."""
+        """Queue events for the client, and return how many bytes are waiting to be sent."""
         if self._writer:
             return self._writer.write(events)
-        if not self._begun.done():
-            self._begun.set_result(None)
-        self._held += events
-        return len(self._held)
+        if not self._first_write.done():
+            self._first_write.set_result(None)
+        self._early_events += events
+        return len(self._early_events)

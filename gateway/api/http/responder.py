@@ -1,15 +1,18 @@
-"""What a wire format provides: one HTTP call's generations, and how to show them."""
+"""The interface that a wire format implements to answer one HTTP request."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from gateway.api.http.encoding import event
 from gateway.generation.generation import Ending, Generation
 from gateway.stream import Token
 
 
 class Result(NamedTuple):
+    """All the tokens of one generation, and how it ended."""
+
     tokens: list[Token]
     ending: Ending
 
@@ -19,18 +22,36 @@ class Result(NamedTuple):
 
 
 class Responder(ABC):
+    """Holds the generations that one HTTP request asks for, and renders their output.
+
+    A `position` is an index into `generations`. Running them and writing to the client is the job
+    of `Reply`.
+    """
+
     generations: Sequence[Generation]
     stream: bool
-    fails_as_one = True  # One generation's error ends the others, and is the call's error.
+    # If true, one generation's error cancels the others and becomes the whole request's error.
+    fails_fast = True
 
-    def blame(self, position: int) -> AbstractContextManager[None]:
-        """Makes a refusal that is raised inside it say which generation it is about."""
+    def error_context(self, position: int) -> AbstractContextManager[None]:
+        """A context that adds to a validation error which of the generations it is about."""
         return nullcontext()
 
     @abstractmethod
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        """For one generation's new tokens, and with the last of them its ending."""
+        """The server-sent events for a generation's new tokens. Its last tokens come with `ending`.
+
+        If the ending is an error, `error_event` is called next to report it.
+        """
+
+    def error_event(self, position: int, body: Any) -> bytes:
+        """The event that reports a generation's error. `body` is in the router's envelope."""
+        return event(body)
+
+    def closing_events(self, endings: list[Ending]) -> bytes:
+        """The events that close the stream, once its last generation has finished normally."""
+        return b""
 
     @abstractmethod
     def body(self, results: list[Result]) -> Any:
-        """The unstreamed reply. It has no errors to show, if the call fails as one."""
+        """The JSON of an unstreamed reply. With `fails_fast`, no result is an error."""

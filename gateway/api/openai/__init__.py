@@ -1,1 +1,1 @@
-"""OpenAI's API, with vLLM's names for its extensions."""
+"""OpenAI's completions and chat APIs, with vLLM's names for the extensions."""

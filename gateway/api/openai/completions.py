@@ -1,4 +1,4 @@
-"""`/v1/completions`."""
+"""The request body and the reply of `/v1/completions`."""
 
 import codecs
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, PlainValidator
 
 from gateway.api.openai import responses
-from gateway.api.openai.params import Parameters
+from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
 from gateway.api.params.fields import MAX_GENERATIONS
 from gateway.errors import InvalidRequest
@@ -17,8 +17,6 @@ from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Request
 from gateway.stream import Finish, Token
-
-DEFAULT_LIMIT = 16
 
 
 def _prompts(prompt: Any) -> Any:
@@ -30,55 +28,61 @@ def _prompts(prompt: Any) -> Any:
     raise ValueError("must be text, a list of token ids, or a list of either")
 
 
-class CompletionParameters(Parameters):
+class CompletionParams(OpenAiParams):
+    """One or more prompts to continue, and how to generate their completions."""
+
+    default_max_tokens = 16
+
     prompt: Annotated[
         list[str | list[int]],
         PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ]
-    echo: bool = Field(False, description="Start the text with the prompt.")
+    ] = Field(description="Text, a list of token ids, or a list of several such prompts.")
+    echo: bool = Field(False, description="Start the returned text with the prompt.")
     logprobs: Annotated[int, Field(ge=0)] | bool = Field(
-        False, description="0 or 1 gives the log probabilities of the chosen tokens."
+        False, description="0 or 1 returns each generated token's log probability."
     )
 
 
 class CompletionResponder(OpenAiResponder):
+    """Answers `/v1/completions`."""
+
     id_prefix = "cmpl"
-    objects = ("text_completion", "text_completion")
+    whole_object = chunk_object = "text_completion"
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        model, parameters = CompletionParameters.read(models, body)
+        model, params = CompletionParams.read(models, body)
         if body.get("tools"):
-            raise InvalidRequest("tools is for /v1/chat/completions.")
-        scored, prompts = parameters.logprobs is not False, parameters.prompt
-        if parameters.logprobs > 1:
+            raise InvalidRequest("This route does not take tools. Use /v1/chat/completions.")
+        logprobs, prompts = params.logprobs is not False, params.prompt
+        if params.logprobs > 1:
             raise InvalidRequest(
-                "logprobs above 1 is not supported: only chosen tokens are scored."
+                "logprobs above 1 is not supported: log probabilities are available only for the "
+                "generated tokens, not for their alternatives."
             )
-        if parameters.echo and scored:
-            raise InvalidRequest("echo cannot go with logprobs, because a prompt is never scored.")
-        if len(prompts) * parameters.n > MAX_GENERATIONS:
-            raise InvalidRequest(f"Prompts times n must be at most {MAX_GENERATIONS}.")
-        grammar = parameters.grammar()
+        if params.echo and logprobs:
+            raise InvalidRequest(
+                "echo cannot be combined with logprobs: log probabilities are not available for "
+                "the prompt's tokens."
+            )
+        if len(prompts) * params.n > MAX_GENERATIONS:
+            raise InvalidRequest(
+                f"The number of prompts multiplied by n must be at most {MAX_GENERATIONS}."
+            )
+        grammar = params.grammar()
         requests = [
-            parameters.request(
-                model,
-                p,
-                default_limit=DEFAULT_LIMIT,
-                sampled=True,
-                grammar=grammar,
-                logprobs=scored,
-            )
-            for p in prompts
+            params.request_for(model, p, grammar=grammar, logprobs=logprobs) for p in prompts
         ]
-        echoes = [model.text_of(prompt) if parameters.echo else "" for prompt in prompts]
+        echoes = [model.text_of(prompt) if params.echo else "" for prompt in prompts]
         choices = [
-            TextChoice(model, index, request, echoes[index // parameters.n])
-            for index, request in enumerate(parameters.copies(requests))
+            TextChoice(model, index, request, echoes[index // params.n])
+            for index, request in enumerate(params.for_each_choice(requests))
         ]
-        super().__init__(model, parameters, choices)
+        super().__init__(model, params, choices)
 
 
 class TextChoice(Choice):
+    """One completion, rendered as a stream of chunks or as a whole."""
+
     def __init__(self, model: Model, index: int, request: Request, echo: str) -> None:
         super().__init__(model, index, request)
         self._echo = echo
@@ -107,9 +111,9 @@ class TextChoice(Choice):
         }
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.TextLogprobs:
-        scored = self.scored(tokens, finish)
+        scored = self.token_logprobs(tokens, finish)
         texts = [piece.decode(errors="replace") for piece, _ in scored]
-        # A token that starts inside a character is at that character.
+        # Offsets count characters. A token that starts inside a character gets that one's offset.
         lengths = (len(self._characters.decode(piece)) for piece, _ in scored)
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {

@@ -1,69 +1,55 @@
-"""Chat messages, put as templates expect them."""
+"""Reading OpenAI's chat messages as the chat layer's `Message`."""
 
-import hashlib
-from contextlib import suppress
-from typing import Any
+from typing import Any, get_args
 
 import orjson
 
-from gateway.api.params.fields import quoted
-from gateway.chat.template import ChatTemplate
-from gateway.errors import InvalidRequest
+from gateway.chat.parts import ToolCall
+from gateway.chat.request import Message, Role
+from gateway.errors import InvalidRequest, quoted
 
-ROLES = ["system", "developer", "user", "assistant", "tool"]
-
-
-def for_template(messages: list[Any], template: ChatTemplate) -> list[dict[str, Any]]:
-    developer = "developer" if template.knows_role("developer") else "system"
-    put = []
-    for position, message in enumerate(messages):
-        where = f"messages[{position}]"
-        if not isinstance(message, dict) or message.get("role") not in ROLES:
-            raise InvalidRequest(
-                f"{where} must be an object whose role is one of {', '.join(ROLES)}."
-            )
-        given = {name: value for name, value in message.items() if value is not None}
-        if "content" not in given and given["role"] != "assistant":
-            raise InvalidRequest(f"{where} has no content.")
-        if calls := given.pop("tool_calls", None):
-            given["tool_calls"] = [
-                _call(c, where) for c in (calls if isinstance(calls, list) else [calls])
-            ]
-        if "tool_call_id" in given:
-            given["tool_call_id"] = call_id(str(given["tool_call_id"]))
-        role = developer if given["role"] == "developer" else given["role"]
-        put.append(given | {"role": role, "content": _text(given.get("content", ""), where)})
-    return put
+ROLES = get_args(Role)
 
 
-def call_id(given: str) -> str:
-    """Nine letters and digits, without which Mistral's templates raise."""
-    is_fit = len(given) == 9 and given.isascii() and given.isalnum()
-    return given if is_fit else hashlib.sha256(given.encode()).hexdigest()[:9]
+def read_message(message: Any, where: str) -> Message:
+    """Validate one message. `where` is its place in the body, for error messages."""
+    if not isinstance(message, dict) or message.get("role") not in ROLES:
+        raise InvalidRequest(f"{where} must be an object whose role is one of {', '.join(ROLES)}.")
+    fields = {name: value for name, value in message.items() if value is not None}
+    role = fields.pop("role")
+    if "content" not in fields and role != "assistant":
+        raise InvalidRequest(f"{where} has no content.")
+    content, call_id = fields.pop("content", ""), fields.pop("tool_call_id", None)
+    calls = fields.pop("tool_calls", None) or []
+    return Message(
+        role=role,
+        content=_read_content(content, where),
+        tool_calls=[_read_call(c, where) for c in (calls if isinstance(calls, list) else [calls])],
+        tool_call_id=None if call_id is None else str(call_id),
+        extra=fields,
+    )
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
-    """Templates write `arguments` with `tojson`, and would quote a string a second time."""
+def _read_call(call: Any, where: str) -> ToolCall:
     match call:
         case {"function": {"name": str(name)} as function}:
             arguments = function.get("arguments") or {}
-            with suppress(orjson.JSONDecodeError):
-                arguments = orjson.loads(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(arguments, dict | str):  # A string is a model's own broken JSON.
-                put = {"name": name, "arguments": arguments}
-                return {"id": call_id(str(call.get("id"))), "type": "function", "function": put}
+            if isinstance(arguments, dict):  # OpenAI sends JSON text, but some clients an object.
+                arguments = orjson.dumps(arguments).decode()
+            if isinstance(arguments, str):
+                return ToolCall(name, arguments, id=str(call.get("id")))
     raise InvalidRequest(f"Each tool call of {where} needs a name, and a JSON object as arguments.")
 
 
-def _text(content: Any, where: str) -> str:
+def _read_content(content: Any, where: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidRequest(f"{where}.content must be a string or a list of text parts.")
-    return "\n".join(_part_text(part, where) for part in content)
+    return "\n".join(_read_text_part(part, where) for part in content)
 
 
-def _part_text(part: Any, where: str) -> str:
+def _read_text_part(part: Any, where: str) -> str:
     match part:
         case (
             str(text)

@@ -1,49 +1,51 @@
-"""What a completion and a chat have in common: the envelope, usage, errors and `[DONE]`."""
+"""The reply structure that completions and chat share: choices, usage and the final `[DONE]`."""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
 from gateway.api.http.encoding import event
-from gateway.api.http.errors import openai_error_body
 from gateway.api.http.responder import Responder, Result
 from gateway.api.openai import responses
-from gateway.api.openai.params import Parameters
-from gateway.errors import GatewayError
+from gateway.api.openai.params import OpenAiParams
 from gateway.generation.generation import Ending, Generation
 from gateway.model.model import Model
 from gateway.request import Request
 from gateway.stream import Finish, Token
 
 DONE = b"data: [DONE]\n\n"
-IMPOSSIBLE = -9999.0  # OpenAI's own stand-in for a log probability of minus infinity.
+MIN_LOGPROB = -9999.0  # What OpenAI reports for minus infinity, which JSON cannot hold.
 
 
 class Choice(ABC):
-    """One generation, as an entry of `choices`."""
+    """Renders one generation as an entry of the reply's `choices`."""
 
     def __init__(self, model: Model, index: int, request: Request) -> None:
         self.model, self.index, self.request = model, index, request
 
-    def opening(self) -> list[Any]:
-        """The chunks that come before any token's."""
+    def opening_chunks(self) -> list[Any]:
+        """The chunks that start this choice's stream, before any token."""
         return []
 
     @abstractmethod
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[Any]: ...
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[Any]:
+        """The entries of `choices` to stream for these new tokens, one for each event."""
 
     @abstractmethod
-    def whole(self, tokens: list[Token], finish: Finish) -> Any: ...
+    def whole(self, tokens: list[Token], finish: Finish) -> Any:
+        """The entry of `choices` in an unstreamed reply."""
 
-    def scored(self, tokens: list[Token], finish: Finish | None) -> list[tuple[bytes, float]]:
-        """Each token's own bytes, whatever text it released. The end of text is no token."""
-        counted = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
+    def token_logprobs(
+        self, tokens: list[Token], finish: Finish | None
+    ) -> list[tuple[bytes, float]]:
+        """Each token's own bytes, even if its text was held back, and its log probability."""
+        without_eos = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
         return [
-            (self.model.tokenizer.piece(token.id), max(token.logprob, IMPOSSIBLE))
-            for token in counted
+            (self.model.tokenizer.piece(token.id), max(token.logprob, MIN_LOGPROB))
+            for token in without_eos
             if token.logprob is not None
         ]
 
@@ -58,64 +60,69 @@ def stop_reason(finish: Finish) -> responses.StopReason:
 
 
 class OpenAiResponder(Responder):
-    id_prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # Unstreamed, and streamed.
+    """Wraps a request's choices in OpenAI's completion object, streamed or whole."""
 
-    def __init__(self, model: Model, parameters: Parameters, choices: Sequence[Choice]) -> None:
-        self.stream = parameters.stream
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]  # The value of `object` in an unstreamed reply.
+    chunk_object: ClassVar[str]  # The value of `object` in a streamed chunk.
+
+    def __init__(self, model: Model, params: OpenAiParams, choices: Sequence[Choice]) -> None:
+        self.stream = params.stream
         self.generations = [Generation(model, choice.request) for choice in choices]
-        self._choices = choices
-        self._finishes: dict[int, Finish] = {}
-        self._n, self._opened = parameters.n, False
-        self._envelope: responses.Envelope[Any] = {
+        self._model, self._choices, self._choices_per_prompt = model, choices, params.n
+        self._has_opened = False
+        self._completion: responses.Completion[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "object": self.objects[self.stream],
+            "object": self.chunk_object if self.stream else self.whole_object,
             "created": int(time.time()),
-            "model": parameters.model or model.names[0],
+            "model": params.model or model.names[0],
             "choices": [],
         }
-        if self.stream and parameters.stream_options.include_usage:
-            self._envelope["usage"] = None
+        if self.stream and params.stream_options.include_usage:
+            self._completion["usage"] = None
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
         chunks = self._choices[position].chunks(tokens, ending)
-        if tokens and not self._opened:
-            # All at once, because the SDK's stream helper fails unless choices first come in order.
-            chunks = chain(*(choice.opening() for choice in self._choices), chunks)
-            self._opened = True
-        parts = []
+        if tokens and not self._has_opened:
+            # Open every choice at once: the OpenAI SDK's stream helper fails unless the choices
+            # first appear in index order.
+            chunks = chain(*(choice.opening_chunks() for choice in self._choices), chunks)
+            self._has_opened = True
+        events = []
         for chunk in chunks:
-            self._envelope["choices"] = [chunk]
-            parts.append(event(self._envelope))
-        events = b"".join(parts)
-        if ending is None:
-            return events
-        if isinstance(ending, GatewayError):
-            return events + event(openai_error_body(ending))
-        self._finishes[position] = ending
-        if len(self._finishes) < len(self._choices):
-            return events
-        usage = self._envelope | {"choices": [], "usage": self._usage()}
-        return events + event(usage) * ("usage" in self._envelope) + DONE
+            self._completion["choices"] = [chunk]
+            events.append(event(self._completion))
+        return b"".join(events)
 
-    def body(self, results: list[Result]) -> responses.Envelope[Any]:
-        self._finishes = {
-            n: r.ending for n, r in enumerate(results) if isinstance(r.ending, Finish)
-        }
-        parts = zip(self._choices, results, self._finishes.values(), strict=True)
-        choices = [choice.whole(result.tokens, finish) for choice, result, finish in parts]
-        return {**self._envelope, "choices": choices, "usage": self._usage()}
+    def closing_events(self, endings: list[Ending]) -> bytes:
+        if "usage" not in self._completion:
+            return DONE
+        usage = self._usage(_finishes(endings))
+        return event(self._completion | {"choices": [], "usage": usage}) + DONE
 
-    def _usage(self) -> responses.Usage:
-        generated = sum(finish.generated_tokens for finish in self._finishes.values())
+    def body(self, results: list[Result]) -> responses.Completion[Any]:
+        finishes = _finishes(result.ending for result in results)
+        choices = [
+            choice.whole(result.tokens, finish)
+            for choice, result, finish in zip(self._choices, results, finishes, strict=True)
+        ]
+        return {**self._completion, "choices": choices, "usage": self._usage(finishes)}
+
+    def _usage(self, finishes: list[Finish]) -> responses.Usage:
+        generated = sum(finish.generated_tokens for finish in finishes)
         # A prompt counts once, however many choices it has.
-        prompts = sum(f.prompt_tokens for n, f in self._finishes.items() if n % self._n == 0)
+        prompts = sum(finish.prompt_tokens for finish in finishes[:: self._choices_per_prompt])
         usage: responses.Usage = {
             "prompt_tokens": prompts,
             "completion_tokens": generated,
             "total_tokens": prompts + generated,
         }
-        if self._choices[0].model.settings.reasoning_parser:
-            thought = sum(finish.reasoning_tokens for finish in self._finishes.values())
-            usage["completion_tokens_details"] = {"reasoning_tokens": thought}
+        if self._model.chat.reasoning_tags:
+            reasoning = sum(finish.reasoning_tokens for finish in finishes)
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
+
+
+def _finishes(endings: Iterable[Ending]) -> list[Finish]:
+    """Narrow the endings' type. OpenAI's requests fail fast, so none of them is an error."""
+    return [ending for ending in endings if isinstance(ending, Finish)]

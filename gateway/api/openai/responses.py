@@ -1,4 +1,4 @@
-"""What `/v1` answers. mypy holds the code to these, and `/docs` shows them."""
+"""The JSON that the `/v1` routes return. mypy checks the code against it, and `/docs` shows it."""
 
 from typing import Generic, Literal, NotRequired, TypeVar
 
@@ -10,13 +10,17 @@ StopReason = str | int | list[int] | None
 
 
 class Usage(TypedDict):
+    """Token counts for the whole request. A prompt counts once, however many choices it has."""
+
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 
-class Envelope(TypedDict, Generic[Choice]):
+class Completion(TypedDict, Generic[Choice]):
+    """A whole reply, or one chunk of a streamed reply."""
+
     id: str
     object: str
     created: int
@@ -26,6 +30,8 @@ class Envelope(TypedDict, Generic[Choice]):
 
 
 class TextLogprobs(TypedDict):
+    """The generated tokens' log probabilities. `text_offset` counts characters of the output."""
+
     tokens: list[str]
     token_logprobs: list[float]
     text_offset: list[int]
@@ -33,6 +39,8 @@ class TextLogprobs(TypedDict):
 
 
 class TextChoice(TypedDict):
+    """Completion text. `stop_reason` is the stop string, id or ids that matched, if any."""
+
     index: int
     text: str
     logprobs: TextLogprobs | None
@@ -41,6 +49,8 @@ class TextChoice(TypedDict):
 
 
 class TokenLogprob(TypedDict):
+    """One generated token and its log probability. `bytes` is exact even for half a character."""
+
     token: str
     logprob: float
     bytes: list[int]
@@ -48,15 +58,21 @@ class TokenLogprob(TypedDict):
 
 
 class ChatLogprobs(TypedDict):
+    """The log probability of each generated token."""
+
     content: list[TokenLogprob]
 
 
 class Function(TypedDict):
+    """The name of the called tool, and its arguments as JSON text."""
+
     name: str
     arguments: str
 
 
 class ToolCall(TypedDict):
+    """A complete tool call. `index` is present only in a streamed reply."""
+
     index: NotRequired[int]
     id: str
     type: Literal["function"]
@@ -64,6 +80,8 @@ class ToolCall(TypedDict):
 
 
 class Message(TypedDict, total=False):
+    """An assistant's message, or the new part of one."""
+
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str
@@ -71,6 +89,8 @@ class Message(TypedDict, total=False):
 
 
 class ChatChoice(TypedDict):
+    """An assistant's reply: `message` when whole, or `delta` when streamed."""
+
     index: int
     message: NotRequired[Message]
     delta: NotRequired[Message]
@@ -80,6 +100,8 @@ class ChatChoice(TypedDict):
 
 
 class ModelCard(TypedDict):
+    """A served model. `max_model_len` is its context size in tokens, if known."""
+
     id: str
     object: Literal["model"]
     created: int
@@ -88,5 +110,7 @@ class ModelCard(TypedDict):
 
 
 class ModelList(TypedDict):
+    """The served models, with one entry for each served name."""
+
     object: Literal["list"]
     data: list[ModelCard]

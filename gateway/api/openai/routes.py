@@ -1,19 +1,28 @@
+"""The routes under `/v1`."""
+
 import time
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
-from gateway.api.http.errors import OpenAiError
+from gateway.api.http.router import Router
 from gateway.api.openai import responses
-from gateway.api.openai.chat import ChatParameters, ChatResponder
-from gateway.api.openai.completions import CompletionParameters, CompletionResponder
+from gateway.api.openai.chat_params import ChatParams
+from gateway.api.openai.chat_responder import ChatResponder
+from gateway.api.openai.completions import CompletionParams, CompletionResponder
+from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.model.model import Model
 
+# The last three are what an OpenAI SDK requests if its base URL lacks /v1.
+CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/models")
 
-def routes(context: AppContext) -> APIRouter:
-    router = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+def routers(context: AppContext) -> list[Router]:
+    router = Router(
+        prefix="/v1", tags=["OpenAI"], envelope=OpenAiEnvelope(), claimed_paths=CLAIMED_PATHS
+    )
     started = int(time.time())
 
     def card(model: Model, name: str) -> responses.ModelCard:
@@ -27,43 +36,48 @@ def routes(context: AppContext) -> APIRouter:
 
     @router.post(
         "/completions",
-        **_described(
-            CompletionParameters, {"prompt": "1, 2,"}, responses.Envelope[responses.TextChoice]
+        **_docs(
+            router,
+            CompletionParams,
+            {"prompt": "1, 2,"},
+            responses.Completion[responses.TextChoice],
         ),
     )
     async def completions(request: Request) -> Response:
-        """Continue a prompt, or each of several."""
+        """Generate a continuation of a prompt, or of each of several prompts."""
         return await context.reply(request, CompletionResponder)
 
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
 
     @router.post(
         "/chat/completions",
-        **_described(ChatParameters, hello, responses.Envelope[responses.ChatChoice]),
+        **_docs(router, ChatParams, hello, responses.Completion[responses.ChatChoice]),
     )
     async def chat_completions(request: Request) -> Response:
-        """Reply to a conversation, put through the model's chat template."""
+        """Generate the assistant's reply to a conversation, using the model's chat template."""
         return await context.reply(request, ChatResponder)
 
     @router.get("/models")
     async def list_models() -> responses.ModelList:
-        """One entry for each served name."""
+        """List the served models, with one entry for each served name."""
         return {
             "object": "list",
             "data": [card(m, name) for m in context.models for name in m.names],
         }
 
-    @router.get("/models/{name:path}", responses=openapi.errors("unknown_model", openai=True))
+    @router.get("/models/{name:path}", responses=router.error_responses("unknown_model"))
     async def one_model(name: str) -> responses.ModelCard:
+        """Describe one served model."""
         return card(context.models.named(name), name)
 
-    return router
+    return [router]
 
 
-def _described(parameters: Any, example: dict[str, Any], answer: Any) -> dict[str, Any]:
+def _docs(router: Router, params: Any, example: dict[str, Any], answer: Any) -> dict[str, Any]:
+    """The route options that document a generating route's body, reply, events and errors."""
     events = {"content": openapi.event_stream(answer | OpenAiError)}
     return {
         "response_model": answer,
-        "responses": {200: events, **openapi.errors(openai=True)},
-        "openapi_extra": openapi.request_body(parameters.model_json_schema(), example),
+        "responses": {200: events, **router.error_responses()},
+        "openapi_extra": openapi.request_body(params.model_json_schema(), example),
     }

@@ -1,48 +1,44 @@
-"""Field types and error messages that every wire format shares."""
+"""Pydantic types for request fields, with the limits that every API shares."""
 
-from collections.abc import Iterable
-from difflib import get_close_matches
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    PlainValidator,
-    ValidationError,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
-from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
-
-M = TypeVar("M", bound=BaseModel)
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GENERATIONS = 256
-# Anything less is greedy. As FP32 it could round to 0, which the engine takes for 1.
-LEAST_TEMPERATURE = 1e-5
+# A lower temperature means greedy decoding. As FP32 it could round to 0, which TensorRT-LLM treats
+# as a temperature of 1.
+MIN_TEMPERATURE = 1e-5
 
 
-def _short(text: str) -> str:
+def _check_length(text: str) -> str:
     if len(text.encode()) > MAX_STOP_LENGTH:
         raise ValueError(f"must have at most {MAX_STOP_LENGTH} bytes")
     return text
 
 
-def _listed(words: Any) -> Any:
+def _as_list(words: Any) -> Any:
     if not isinstance(words, str | list):
         raise ValueError("must be a string or a list of strings")
     return [words] if isinstance(words, str) else words
 
 
-def _whole(value: Any) -> Any:
+def _as_int(value: Any) -> Any:
+    """Accept 40.0 for 40, since some languages write every JSON number as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def _not_zero(value: int) -> int:
+    if value == 0:
+        raise ValueError("must be at least 1, or -1")
+    return value
+
+
 def _text_or_ids(prompt: Any) -> Any:
-    # The other ids are checked once it is known that there are not too many.
+    # Only the first id is checked here. The rest are checked after the prompt's length is.
     if isinstance(prompt, str) or (
         isinstance(prompt, list) and set(map(type, prompt[:1])) <= {int}
     ):
@@ -53,47 +49,28 @@ def _text_or_ids(prompt: Any) -> Any:
 Prompt = Annotated[
     str | list[int], PlainValidator(_text_or_ids, json_schema_input_type=str | list[int])
 ]
-Count = Annotated[int, Field(ge=0, le=INT32_MAX), BeforeValidator(_whole)]
-Positive = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(_whole)]
-Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_whole)]
-# Wide, but far enough inside FP32 that the engine's arithmetic stays finite.
+Count = Annotated[int, Field(ge=0, le=INT32_MAX), BeforeValidator(_as_int)]
+Positive = Annotated[int, Field(ge=1, le=INT32_MAX), BeforeValidator(_as_int)]
+PositiveOrMinusOne = Annotated[
+    int, Field(ge=-1, le=INT32_MAX), BeforeValidator(_as_int), AfterValidator(_not_zero)
+]
+Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_as_int)]
+# Triton's seeds are unsigned, so a negative one wraps around.
+SignedSeed = Annotated[
+    int, Field(lt=2**64), BeforeValidator(_as_int), AfterValidator(lambda seed: seed % 2**64)
+]
+# These ranges are wide, but narrow enough that the engine's FP32 arithmetic cannot overflow.
 Temperature = Annotated[float, Field(ge=0, le=1e4)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepetitionPenalty = Annotated[float, Field(ge=1e-4, le=1e4)]
 Penalty = Annotated[float, Field(ge=-1e4, le=1e4)]
 
 Words = Annotated[
-    list[Annotated[str, AfterValidator(_short)]],
+    list[Annotated[str, AfterValidator(_check_length)]],
     Field(max_length=MAX_STOPS),
-    BeforeValidator(_listed, json_schema_input_type=str | list[str]),
+    BeforeValidator(_as_list, json_schema_input_type=str | list[str]),
 ]
 StopIds = Annotated[list[int], Field(max_length=MAX_STOPS)]
 StopSequences = Annotated[
     list[Annotated[list[int], Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_STOPS)
 ]
-
-
-def validated(model: type[M], fields: dict[str, Any], given_as: dict[str, str]) -> M:
-    """`given_as` has the caller's own names for the fields, for the message."""
-    try:
-        return model.model_validate(fields, strict=True)
-    except ValidationError as errors:
-        error = errors.errors(include_url=False)[0]
-        name, *places = error["loc"]
-        where = given_as.get(str(name), name)
-        index = "".join(f"[{place}]" for place in places if isinstance(place, int))
-        problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
-        if error["type"] == "missing":
-            raise InvalidRequest(f"{where} is required.") from errors
-        if not isinstance(error["input"], list | dict):
-            problem += f", not {quoted(error['input'])}"
-        raise InvalidRequest(f"{where}{index}: {problem[0].lower()}{problem[1:]}.") from errors
-
-
-def unknown_name(name: str, known: Iterable[str]) -> InvalidRequest:
-    [nearest] = get_close_matches(name[:100].lower(), list(known), n=1, cutoff=0)
-    return InvalidRequest(f"Unknown parameter {quoted(name)}. The nearest known one is {nearest}.")
-
-
-def quoted(value: object) -> str:
-    return repr(f"{value[:40]}…" if isinstance(value, str) and len(value) > 40 else value)

@@ -1,82 +1,162 @@
-"""The parameters that all wire formats share, and how they become a `Request`."""
+"""The generation parameters that all APIs share, and how they become a `Request`."""
 
 import secrets
+from dataclasses import replace
+from typing import ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 
-from gateway.api.params import fields as types
+from gateway.api.params import fields
+from gateway.chat.prompt import PreparedChat
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar, Request, Rules, Sampling
 
+MAX_GRAMMAR_BYTES = 256 * 1024
+
 
 class GenerationParams(BaseModel):
-    model: str | None = Field(None, description="A served name, or Triton's name for the model.")
-    add_special_tokens: bool = Field(True, description="Add a BOS, if the tokenizer has one.")
-    truncate: types.Positive | None = Field(None, description="Keep the prompt's last N tokens.")
-    max_new_tokens: types.Positive | None = Field(None, description="The most tokens to generate.")
-    min_new_tokens: types.Count = Field(0, description="So many first tokens complete no stop.")
-    ignore_eos: bool = Field(False, description="Go on past the end of text.")
-    stop: types.Words = Field([], description="Strings that end the text, wherever they occur.")
-    stop_token_ids: types.StopIds = Field([], description="Ids that end the text.")
-    stop_token_sequences: types.StopSequences = Field(
-        [], description="Exact sequences of ids that end the text."
-    )
-    include_stop: bool = Field(False, description="Keep the stop in the text.")
-    skip_special_tokens: bool = Field(True, description="Special tokens add no text.")
-    temperature: types.Temperature | None = Field(None, description="0 is greedy.")
-    top_k: types.Count | None = Field(None, description="0 is no limit.")
-    top_p: types.TopP | None = None
-    seed: types.Seed | None = Field(None, description="Drawn if absent.")
-    repetition_penalty: types.RepetitionPenalty | None = None
-    presence_penalty: types.Penalty | None = None
-    frequency_penalty: types.Penalty | None = None
-    bad_words: types.Words = Field([], description="Banned, with and without a leading space.")
-    stream: bool = Field(False, description="Answer with server-sent events.")
+    """The base class of each API's request body."""
 
-    def request(
+    # The token limit of a request that sets none. It is lowered to what fits in the context.
+    default_max_tokens: ClassVar[int] = 1024
+
+    model: str | None = Field(
+        None, description="A served name, or Triton's name for the model. Default: the first model."
+    )
+    add_special_tokens: bool = Field(
+        True, description="Start a text prompt with a BOS token, if the tokenizer adds one."
+    )
+    truncate: fields.Positive | None = Field(
+        None, description="Keep only the prompt's last N tokens."
+    )
+    max_new_tokens: fields.Positive | None = Field(
+        None, description="The maximum number of tokens to generate."
+    )
+    min_new_tokens: fields.Count = Field(
+        0,
+        description="The minimum number of tokens to generate before a stop or EOS can end the "
+        "output.",
+    )
+    ignore_eos: bool = Field(False, description="Keep generating after an EOS token.")
+    stop: fields.Words = Field(
+        [], description="Strings that end the output wherever they occur, however it is tokenized."
+    )
+    stop_token_ids: fields.StopIds = Field([], description="Token ids that each end the output.")
+    stop_token_sequences: fields.StopSequences = Field(
+        [], description="Exact sequences of token ids that each end the output."
+    )
+    include_stop: bool = Field(False, description="Keep the matched stop at the end of the text.")
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
+    temperature: fields.Temperature | None = Field(
+        None, description="The sampling temperature. 0 means greedy decoding."
+    )
+    top_k: fields.Count | None = Field(
+        None, description="Sample from only the k most likely tokens. 0 means no limit."
+    )
+    top_p: fields.TopP | None = Field(
+        None, description="Sample from the most likely tokens whose probabilities add up to this."
+    )
+    seed: fields.Seed | None = Field(None, description="The sampling seed. Default: a random one.")
+    repetition_penalty: fields.RepetitionPenalty | None = Field(
+        None, description="Above 1, makes tokens that have already occurred less likely."
+    )
+    presence_penalty: fields.Penalty | None = Field(
+        None, description="Subtracted from the logit of each token that has already occurred."
+    )
+    frequency_penalty: fields.Penalty | None = Field(
+        None, description="Subtracted from a token's logit once for each time it has occurred."
+    )
+    bad_words: fields.Words = Field(
+        [], description="Words that the model may not generate, with or without a leading space."
+    )
+    stream: bool = Field(False, description="Stream the reply as server-sent events.")
+
+    _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def remember_names(self, sent_as: dict[str, str]) -> None:
+        """Record which alias the caller used for each field, so that errors can use it too."""
+        self._sent_as = sent_as
+
+    def name_of(self, attribute: str) -> str:
+        """The caller's name for one of this class's attributes."""
+        canonical = type(self).model_fields[attribute].alias or attribute
+        return self._sent_as.get(canonical, canonical)
+
+    def wants_sampling(self) -> bool:
+        """Whether to sample. In TGI's and Triton's APIs, decoding is greedy unless asked."""
+        return bool(self.temperature or self.top_k or self.top_p)
+
+    def request_for(
         self,
         model: Model,
         prompt: str | list[int],
         *,
-        default_limit: int,
-        sampled: bool,
         grammar: Grammar | None = None,
         logprobs: bool = False,
     ) -> Request:
-        if grammar and (self.ignore_eos or self.min_new_tokens or any(self.bad_words)):
-            raise InvalidRequest(
-                "A grammar cannot go with ignore_eos, bad_words or a minimum of tokens, because "
-                "they could leave no token legal."
-            )
-        prompt_ids, prompt_text = model.prompt(
+        """Tokenize `prompt`, and check it and these parameters against the model's limits."""
+        if grammar:
+            self._check_grammar(grammar)
+        prompt_ids, prompt_text = model.encode_prompt(
             prompt, add_special_tokens=self.add_special_tokens, truncate=self.truncate
         )
-        limit = model.limits.new_tokens(len(prompt_ids), self.max_new_tokens, default_limit)
+        limit = model.limits.output_limit(
+            len(prompt_ids), self.max_new_tokens, self.default_max_tokens
+        )
         return Request(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,
             rules=self._rules(model, limit),
-            sampling=self._sampling() if sampled else None,
-            # A neutral value asks for nothing, so it needs no input of the model.
+            sampling=self._sampling(),
+            # A neutral penalty is dropped, so that a model without that penalty can still serve it.
             repetition_penalty=None if self.repetition_penalty == 1 else self.repetition_penalty,
             presence_penalty=self.presence_penalty or None,
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(filter(None, self.bad_words)),
             logprobs=logprobs,
             grammar=grammar,
+            field_names=self._field_names(prompt, grammar),
         )
+
+    def request_for_chat(
+        self, model: Model, chat: PreparedChat, *, logprobs: bool = False
+    ) -> Request:
+        request = self.request_for(model, chat.prompt, grammar=chat.grammar, logprobs=logprobs)
+        return replace(request, rules=chat.extend_rules(request.rules))
+
+    def _check_grammar(self, grammar: Grammar) -> None:
+        if len(grammar.text.encode()) > MAX_GRAMMAR_BYTES:
+            raise InvalidRequest(
+                f"{grammar.field_name} is over the size limit for structured output, which is "
+                f"{MAX_GRAMMAR_BYTES // 1024} KiB."
+            )
+        bans = {
+            "ignore_eos": self.ignore_eos,
+            "min_new_tokens": self.min_new_tokens,
+            "bad_words": any(self.bad_words),
+        }
+        if used := [attribute for attribute, is_set in bans.items() if is_set]:
+            raise InvalidRequest(
+                f"{grammar.field_name} cannot be combined with {self.name_of(used[0])}, because "
+                "together they could forbid every token."
+            )
 
     def _rules(self, model: Model, limit: int) -> Rules:
         if self.min_new_tokens > limit:
-            name = type(self).model_fields["min_new_tokens"].alias or "min_new_tokens"
-            raise InvalidRequest(f"{name} ({self.min_new_tokens}) is over the limit of {limit}.")
+            raise InvalidRequest(
+                f"{self.name_of('min_new_tokens')} ({self.min_new_tokens}) is over this request's "
+                f"limit of {limit} new tokens."
+            )
         model.check_ids(self.stop_token_ids, "stop_token_ids")
         for ids in self.stop_token_sequences:
             model.check_ids(ids, "stop_token_sequences")
         id_stops = [(i,) for i in self.stop_token_ids] + list(map(tuple, self.stop_token_sequences))
-        if (count := len(self.stop) + len(id_stops)) > types.MAX_STOPS:
-            raise InvalidRequest(f"There are {count} stops; the limit is {types.MAX_STOPS} in all.")
+        if (count := len(self.stop) + len(id_stops)) > fields.MAX_STOPS:
+            raise InvalidRequest(
+                f"The request has {count} stops; the limit is {fields.MAX_STOPS}, counting "
+                "strings and token ids together."
+            )
         return Rules(
             max_new_tokens=limit,
             min_new_tokens=self.min_new_tokens,
@@ -89,10 +169,27 @@ class GenerationParams(BaseModel):
 
     def _sampling(self) -> Sampling | None:
         temperature = 1.0 if self.temperature is None else self.temperature
-        if temperature < types.LEAST_TEMPERATURE:
+        if not self.wants_sampling() or temperature < fields.MIN_TEMPERATURE:
             return None
-        # Not all 64 bits: a drawn seed is reported, and JavaScript would round it.
+        # A random seed has 53 bits because it is reported, and JavaScript would round a longer one.
         seed = secrets.randbits(53) if self.seed is None else self.seed
         return Sampling(
             seed=seed, temperature=temperature, top_k=self.top_k or None, top_p=self.top_p or 1.0
         )
+
+    def _field_names(self, prompt: str | list[int], grammar: Grammar | None) -> dict[str, str]:
+        """What to call each backend ability when refusing it: see `Request.field_names`."""
+        if not isinstance(prompt, str):
+            needs_ids = "A prompt of token ids"
+        else:  # Text needs ids only if it has lost its BOS, which a text backend would add back.
+            needs_ids = self.name_of(
+                "truncate" if self.add_special_tokens else "add_special_tokens"
+            )
+        return {
+            "token_id_prompts": needs_ids,
+            "stop_token_ids": "stop_token_ids" if self.stop_token_ids else "stop_token_sequences",
+            "min_new_tokens": self.name_of("min_new_tokens"),
+            "special_tokens": "tools" if self.skip_special_tokens else "skip_special_tokens: false",
+            "sampling": "Sampling (temperature, top_k or top_p)",
+            "grammar": grammar.field_name if grammar else "grammar",
+        }

@@ -1,65 +1,62 @@
-"""A caller's grammar, in the form that backends take."""
+"""Reading the request fields that ask for structured output, as a `Grammar`."""
 
-import json
 from typing import Any
 
-from gateway.api.params.fields import quoted
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, quoted
 from gateway.request import Grammar
 
-MAX_GRAMMAR_BYTES = 256 * 1024
 TYPES = ["json", "json_schema", "regex", "choice", "ebnf"]
-VLLM_KINDS = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+# The keys of vLLM's `structured_outputs`, which are also its `guided_*` fields, with their types.
+VLLM_TYPES = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+EXPECTED_VALUES = {"regex": "a pattern", "ebnf": "a GBNF text", "choice": "a list of strings"}
 
 
-def read_grammar(kind: Any, value: Any) -> Grammar:
-    grammar = _grammar(kind, value)
-    if len(grammar.text.encode()) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(f"The grammar is over the limit of {MAX_GRAMMAR_BYTES // 1024} KiB.")
-    return grammar
-
-
-def read_structured_outputs(asked: dict[str, Any]) -> Grammar | None:
-    """vLLM's form: one of its keys names the kind."""
-    named = {key for key, value in asked.items() if value not in (None, False)}
-    if named and not named & {*VLLM_KINDS, "json_object"}:
-        raise InvalidRequest(
-            f"structured_outputs needs one of {', '.join(VLLM_KINDS)} or json_object, "
-            f"not {quoted(min(named))}."
-        )
-    given = {
-        read_grammar(kind, asked[key])
-        for key, kind in VLLM_KINDS.items()
-        if asked.get(key) is not None
-    }
-    return only(*given, Grammar("json") if asked.get("json_object") else None)
-
-
-def only(*grammars: Grammar | None) -> Grammar | None:
-    if len(given := set(filter(None, grammars))) > 1:
-        raise InvalidRequest("The request has more than one grammar. Give one.")
-    return given.pop() if given else None
-
-
-def _grammar(kind: Any, value: Any) -> Grammar:
+def read_grammar(kind: Any, value: Any, field_name: str) -> Grammar:
+    """The grammar of one of the `TYPES`. `field_name` is the request field that it came in."""
     match kind, value:
         case "json", None:
-            return Grammar("json")
+            return Grammar("json", field_name=field_name)
         case "json" | "json_schema", {"schema": dict() | str() as schema}:
-            return _grammar(kind, schema)
+            return read_grammar(kind, schema, field_name)
         case "json" | "json_schema", dict() | True:
-            # Key order is kept, since it is the order in which the model writes them.
-            text = json.dumps(
-                {} if value is True else value, ensure_ascii=False, separators=(",", ":")
-            )
-            return Grammar("json_schema", text)
+            return Grammar.of_schema({} if value is True else value, field_name)
         case "json" | "json_schema", str():
-            return Grammar("json_schema", value)
+            return Grammar("json_schema", value, field_name)
         case "regex" | "ebnf", str() if value:
-            return Grammar(kind, value)
+            return Grammar(kind, value, field_name)
         case "choice", [_, *_] if set(map(type, value)) == {str}:
-            return Grammar.of_choices(value)
+            return Grammar.of_choices(value, field_name)
     if kind not in TYPES:
-        raise InvalidRequest(f"A grammar's type must be one of {', '.join(TYPES)}.")
-    needs = {"regex": "a pattern", "ebnf": "a GBNF text", "choice": "a list of strings"}
-    raise InvalidRequest(f"A {kind} grammar needs {needs.get(kind, 'a schema')} as its value.")
+        raise InvalidRequest(f"The type of {field_name} must be one of {', '.join(TYPES)}.")
+    expected = EXPECTED_VALUES.get(kind, "a JSON schema")
+    raise InvalidRequest(f"{field_name} of type {kind} needs {expected} as its value.")
+
+
+def read_structured_outputs(options: dict[str, Any], field_name: str) -> Grammar | None:
+    """The grammar in vLLM's `structured_outputs` object, where the key names the type."""
+    keys = {key for key, value in options.items() if value not in (None, False)}
+    if keys and not keys & {*VLLM_TYPES, "json_object"}:
+        raise InvalidRequest(
+            f"{field_name} needs one of {', '.join(VLLM_TYPES)} or json_object, "
+            f"not {quoted(min(keys))}."
+        )
+    grammars = [
+        read_grammar(kind, options[key], f"{field_name}.{key}")
+        for key, kind in VLLM_TYPES.items()
+        if options.get(key) is not None
+    ]
+    if options.get("json_object"):
+        grammars.append(Grammar("json", field_name=f"{field_name}.json_object"))
+    return at_most_one(*grammars)
+
+
+def at_most_one(*grammars: Grammar | None) -> Grammar | None:
+    """The request's one grammar, if it has any. Raises if two of them differ."""
+    different = list(dict.fromkeys(filter(None, grammars)))
+    if len(different) > 1:
+        first, second, *_ = different
+        raise InvalidRequest(
+            f"{first.field_name} and {second.field_name} ask for different structured output. "
+            "Give one."
+        )
+    return different[0] if different else None

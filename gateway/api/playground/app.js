@@ -1,4 +1,4 @@
-// Text from the model or the server only ever goes into text nodes.
+// Text from the model or the server is only ever put into text nodes, so it cannot become HTML.
 
 const PERSON = {
   type: "object",
@@ -70,7 +70,7 @@ function visible(bytes) {
   }
 }
 
-// A token is held for as long as the bytes sent have not reached its end.
+// A token counts as held back until the text received so far covers its last byte.
 class Drawing {
   held = [];
   generated = 0;
@@ -156,12 +156,12 @@ async function generate() {
 
 async function copyAsCurl() {
   const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
-  // The key stays out of the clipboard.
+  // The copied command names a variable, so that the API key never reaches the clipboard.
   const key = fields.key.value ? ' -H "Authorization: Bearer $API_KEY"' : "";
   const url = new URL("generate", location.href).href;
   $("curl").textContent = `curl -N ${quoted(url)}${key} -d ${quoted(JSON.stringify(await requestBody()))}`;
   $("curl").hidden = false;
-  // Over plain HTTP there is no clipboard, so the command is also left selected.
+  // Browsers offer no clipboard API over plain HTTP, so the command is also left selected.
   getSelection().selectAllChildren($("curl"));
   await navigator.clipboard?.writeText($("curl").textContent).then(() => ($("copy").textContent = "Copied"), () => {});
 }

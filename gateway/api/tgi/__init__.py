@@ -1,1 +1,1 @@
-"""`/generate` and its kin: a superset of Hugging Face's Text Generation Inference (TGI)."""
+"""`/generate` and `/generate_stream`, the API of Hugging Face's Text Generation Inference (TGI)."""

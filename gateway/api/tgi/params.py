@@ -1,4 +1,4 @@
-"""The body of `/generate`, and how it becomes a `Request`."""
+"""The request body of `/generate`."""
 
 import functools
 import logging
@@ -7,117 +7,111 @@ from typing import Any
 
 from pydantic import Field
 
-from gateway.api.params import fields as types
-from gateway.api.params import grammars
+from gateway.api.params import fields, grammars
 from gateway.api.params.generation import GenerationParams
-from gateway.errors import InvalidRequest
+from gateway.api.params.normalize import Normalizer, Sent
+from gateway.errors import InvalidRequest, quoted
 from gateway.model.model import Model
 from gateway.request import Grammar, Request
 
 log = logging.getLogger(__name__)
 
-DEFAULT_LIMIT = 1024
-ALIASES = {
-    "prompt": "inputs",
-    "text_input": "inputs",
-    "max_tokens": "max_new_tokens",
-    "stop_sequences": "stop",
-    "stop_words": "stop",
-}
-# TGI's parameters that we cannot honour, each with the value at which it asks for nothing.
-NEUTRAL: dict[str, Any] = {
-    "adapter_id": None,
-    "best_of": 1,
-    "decoder_input_details": False,
-    "top_n_tokens": 0,
-    "watermark": False,
-}
-MISPLACED = {
-    "requests": "requests belongs at the top of a call to /generate.",
-    "parameters": "parameters cannot stand inside parameters.",
-    "messages": "messages is not taken here. Send it to /v1/chat/completions.",
-    "n": "n is not taken here. Send that many requests, or use /v1/completions.",
-}
 
+class GenerateParams(GenerationParams):
+    """One prompt and its parameters: a whole body of `/generate`, or one item of a batch."""
 
-class Parameters(GenerationParams):
-    inputs: types.Prompt = Field(description="The prompt: text, or token ids.")
-    do_sample: bool = Field(False, description="Sample; so do temperature, top_k and top_p.")
-    typical_p: float | None = Field(None, description="Ignored. LangChain always sends it.")
+    inputs: fields.Prompt = Field(description="The prompt, as text or as a list of token ids.")
+    do_sample: bool = Field(
+        False, description="Turn sampling on. Setting temperature, top_k or top_p also does."
+    )
+    typical_p: float | None = Field(
+        None, description="Accepted because LangChain always sends it, but has no effect."
+    )
     grammar: dict[str, Any] | None = Field(
         None,
-        description="What the output must fit.",
+        description="Structured output: a JSON schema, regex, list of choices or GBNF grammar.",
         json_schema_extra={"properties": {"type": {"enum": [*grammars.TYPES]}, "value": {}}},
     )
-    details: bool = Field(False, description="List an unstreamed result's tokens, with logprobs.")
-    logprobs: bool = Field(False, description="Give each token's log probability.")
+    details: bool = Field(
+        False, description="List an unstreamed result's tokens, with their log probabilities."
+    )
+    logprobs: bool = Field(False, description="Return each token's log probability.")
     return_full_text: bool = Field(False, description="Start generated_text with the prompt.")
+
+    def wants_sampling(self) -> bool:
+        return self.do_sample or super().wants_sampling()
 
     def to_request(self, model: Model, *, streamed: bool) -> Request:
         if self.typical_p not in (None, 1):
             _warn_of_typical_p()
-        can_score = "logprobs" in model.abilities
-        return self.request(
+        details_have_logprobs = self.details and not streamed and "logprobs" in model.abilities
+        return self.request_for(
             model,
             self.inputs,
-            default_limit=DEFAULT_LIMIT,
-            sampled=bool(self.do_sample or self.temperature or self.top_k or self.top_p),
             grammar=self._grammar(),
-            logprobs=self.logprobs or (self.details and can_score and not streamed),
+            logprobs=self.logprobs or details_have_logprobs,
         )
 
     def _grammar(self) -> Grammar | None:
         if self.grammar is None:
             return None
-        if strays := self.grammar.keys() - {"type", "value", "schema"}:
+        if unknown := self.grammar.keys() - {"type", "value", "schema"}:
             raise InvalidRequest(
-                f"A grammar has no {types.quoted(min(strays))}. It is like "
+                f"grammar has the unknown key {quoted(min(unknown))}. It must be like "
                 '{"type": "json", "value": SCHEMA}.'
             )
         value = self.grammar.get("value", self.grammar.get("schema"))
-        return grammars.read_grammar(self.grammar.get("type"), value)
+        return grammars.read_grammar(self.grammar.get("type"), value, "grammar")
 
 
-NAMES = [*Parameters.model_fields, *ALIASES, *NEUTRAL, "parameters", "requests"]
+NORMALIZER = Normalizer(
+    params_type=GenerateParams,
+    aliases={
+        "prompt": "inputs",
+        "text_input": "inputs",
+        "max_tokens": "max_new_tokens",
+        "stop_sequences": "stop",
+        "stop_words": "stop",
+    },
+    unsupported={
+        "adapter_id": [],
+        "best_of": [1],
+        "decoder_input_details": [False],
+        "top_n_tokens": [0],
+        "watermark": [False],
+    },
+    misplaced={
+        "requests": "requests belongs at the top level of a body for /generate.",
+        "parameters": "parameters cannot be nested inside parameters.",
+        "messages": "This route does not take messages. Send them to /v1/chat/completions.",
+        "n": "This route does not take n. Repeat the prompt in requests, or use /v1/completions.",
+    },
+    containers=["parameters", "requests"],
+    refuses_conflicts=True,
+)
 
 
-def read_parameters(body: dict[str, Any], shared: dict[str, Any] | None = None) -> Parameters:
-    """`shared` is the rest of a batch's body, which gives its members their defaults."""
-    given = _gather(shared or {}) | _gather(body)
-    fields = {field: value for field, (_, value) in given.items()}
-    return types.validated(Parameters, fields, {field: name for field, (name, _) in given.items()})
+def read_params(body: dict[str, Any], defaults: dict[str, Any] | None = None) -> GenerateParams:
+    """Validate a body. For an item of a batch, `defaults` holds the fields beside `requests`."""
+    return NORMALIZER.validate(_fields_of(defaults or {}) | _fields_of(body))
 
 
 def body_schema() -> dict[str, Any]:
-    fields = Parameters.model_json_schema()["properties"]
-    fields |= {a: fields[f] | {"title": a, "description": f"As {f}."} for a, f in ALIASES.items()}
-    nested = {"type": "object", "description": "Any of the same fields.", "properties": fields}
-    return {"type": "object", "properties": fields | {"parameters": nested}}
+    properties = NORMALIZER.json_schema_properties()
+    description = "Any of the top-level fields may be sent in this object instead."
+    nested = {"type": "object", "description": description, "properties": properties}
+    return {"type": "object", "properties": properties | {"parameters": nested}}
 
 
-def _gather(body: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """Each field's name as given and its value, whether at the top or under `parameters`."""
-    nested = body.get("parameters")
+def _fields_of(body: dict[str, Any]) -> dict[str, Sent]:
+    """A body's fields, whether they are at the top level or under `parameters`."""
+    top_level = dict(body)
+    nested = top_level.pop("parameters", None)
     if not isinstance(nested, dict | None):
         raise InvalidRequest("parameters must be an object.")
-    given: dict[str, tuple[str, Any]] = {}
-    for name, value in chain(body.items(), (nested or {}).items()):
-        field = ALIASES.get(name, name)
-        if value is None or value is nested:
-            continue
-        if name in NEUTRAL:
-            if value != NEUTRAL[name]:
-                raise InvalidRequest(f"{name} is not supported. Leave it out.")
-        elif name in MISPLACED:
-            raise InvalidRequest(MISPLACED[name])
-        elif field not in Parameters.model_fields:
-            raise types.unknown_name(name, NAMES)
-        elif given.setdefault(field, (name, value))[1] != value:
-            names = " and ".join(dict.fromkeys([given[field][0], name]))
-            raise InvalidRequest(f"There are two different values for {names}. Give one.")
-    return given
+    return NORMALIZER.normalize(chain(top_level.items(), (nested or {}).items()))
 
 
 @functools.cache
 def _warn_of_typical_p() -> None:
-    log.warning("A request has typical_p, which Triton cannot apply: it is always ignored.")
+    log.warning("A request set typical_p. Triton cannot apply it, so it is always ignored.")

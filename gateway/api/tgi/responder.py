@@ -1,56 +1,54 @@
-"""One call of `/generate`: from its body to generations, and from their tokens to its reply."""
+"""Translating a `/generate` body into generations, and their tokens into TGI's reply format."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from gateway.api.http.encoding import event
-from gateway.api.http.errors import Error, error_body
+from gateway.api.http.errors import DEFAULT_ENVELOPE
 from gateway.api.http.responder import Responder, Result
 from gateway.api.params.fields import MAX_GENERATIONS
 from gateway.api.tgi import responses
-from gateway.api.tgi.params import Parameters, read_parameters
-from gateway.errors import GatewayError, InvalidRequest, UnknownModel
+from gateway.api.tgi.params import GenerateParams, read_params
+from gateway.errors import InvalidRequest, UnknownModel
 from gateway.generation.generation import Ending, Generation
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish, Token
 
 
-class Member:
-    """One request of a call. `position` is its place in `requests`, if it came in that."""
+class BatchItem:
+    """Renders one prompt's generation. `position` is its index in `requests`, if it has one."""
 
     def __init__(
-        self, models: ModelRegistry, parameters: Parameters, position: int | None, streamed: bool
+        self, models: ModelRegistry, params: GenerateParams, position: int | None, streamed: bool
     ) -> None:
-        self.model = model = models.named(parameters.model)
-        self.request = parameters.to_request(model, streamed=streamed)
+        self.model = model = models.named(params.model)
+        self.request = params.to_request(model, streamed=streamed)
         self._position = position
-        self._prefix = model.text_of(parameters.inputs) if parameters.return_full_text else ""
-        self._lists_tokens = parameters.details or parameters.logprobs
-        self._sent = 0
+        self._prefix = model.text_of(params.inputs) if params.return_full_text else ""
+        self._lists_tokens = params.details or params.logprobs
+        self._tokens_sent = 0
 
-    def contents(self, tokens: list[Token], ending: Ending | None) -> list[responses.Event | Error]:
+    def events(self, tokens: list[Token], ending: Ending | None) -> list[responses.Event]:
         events: list[responses.Event] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
-            for index, token in enumerate(tokens, self._sent + 1)
+            for index, token in enumerate(tokens, self._tokens_sent + 1)
         ]
-        self._sent += len(events)
-        errors = [error_body(ending)] if isinstance(ending, GatewayError) else []
+        self._tokens_sent += len(events)
         if isinstance(ending, Finish):
             events[-1]["generated_text"] = self._prefix + ending.text
             events[-1]["details"] = self._details(ending, [])
-        contents: list[responses.Event | Error] = [*events, *errors]
         if self._position is not None:
-            for content in contents:
+            for content in events:
                 content["request"] = self._position
-        return contents
+        return events
 
-    def result(self, result: Result) -> responses.Generated | Error:
+    def result(self, result: Result) -> Any:
         tokens, ending = result
-        if isinstance(ending, Finish):
-            details = self._details(ending, tokens if self._lists_tokens else [])
-            return {"generated_text": self._prefix + ending.text, "details": details}
-        return error_body(ending, result.text)
+        if not isinstance(ending, Finish):
+            return DEFAULT_ENVELOPE.body(ending, result.text)
+        details = self._details(ending, tokens if self._lists_tokens else [])
+        return responses.Generated(generated_text=self._prefix + ending.text, details=details)
 
     def _details(self, finish: Finish, tokens: list[Token]) -> responses.Details:
         stop, sampling = finish.matched_stop, self.request.sampling
@@ -66,6 +64,8 @@ class Member:
 
 
 class GenerateResponder(Responder):
+    """Answers a `/generate` body, which has either one prompt or a batch in `requests`."""
+
     def __init__(
         self,
         models: ModelRegistry,
@@ -76,51 +76,56 @@ class GenerateResponder(Responder):
     ) -> None:
         self._in_list = in_list
         requests = body.pop("requests", None)
-        self.fails_as_one = requests is None
-        if requests is None:
-            parameters = read_parameters(body)
-            self.stream = always_stream or parameters.stream
-            self.members = [Member(models, parameters, None, self.stream)]
+        self._is_batch = requests is not None
+        self.fails_fast = not self._is_batch
+        if self._is_batch:
+            self.items = self._read_batch(models, requests, body, always_stream)
         else:
-            self.members = self._read_batch(models, requests, body, always_stream)
-        self.generations = [Generation(member.model, member.request) for member in self.members]
+            params = read_params(body)
+            self.stream = always_stream or params.stream
+            self.items = [BatchItem(models, params, None, self.stream)]
+        self.generations = [Generation(item.model, item.request) for item in self.items]
 
     def _read_batch(
-        self, models: ModelRegistry, requests: Any, shared: dict[str, Any], always_stream: bool
-    ) -> list[Member]:
+        self, models: ModelRegistry, requests: Any, defaults: dict[str, Any], always_stream: bool
+    ) -> list[BatchItem]:
         if not (isinstance(requests, list) and 1 <= len(requests) <= MAX_GENERATIONS):
             raise InvalidRequest(f"requests must be a list of 1 to {MAX_GENERATIONS} objects.")
-        self.stream = read_parameters({"inputs": ""}, shared).stream or always_stream
-        # Every member is read before any is tokenized, so that a mistake is refused quickly.
-        parameters = []
-        for position, member in enumerate(requests):
-            with self.blame(position):
-                if not isinstance(member, dict):
+        self.stream = read_params({"inputs": ""}, defaults).stream or always_stream
+        # Validate every item before tokenizing any, so that a mistake is refused quickly.
+        all_params = []
+        for position, body in enumerate(requests):
+            with self.error_context(position):
+                if not isinstance(body, dict):
                     raise InvalidRequest('Give an object, such as {"inputs": "Hello"}.')
-                parameters.append(read_parameters(member, shared))
-                if parameters[-1].stream and not self.stream:
-                    raise InvalidRequest("stream is for the whole call. Put it beside requests.")
-        members = []
-        for position, member_parameters in enumerate(parameters):
-            with self.blame(position):
-                members.append(Member(models, member_parameters, position, self.stream))
-        return members
+                all_params.append(read_params(body, defaults))
+                if all_params[-1].stream and not self.stream:
+                    raise InvalidRequest(
+                        "stream applies to the whole batch. Put it beside requests."
+                    )
+        items = []
+        for position, params in enumerate(all_params):
+            with self.error_context(position):
+                items.append(BatchItem(models, params, position, self.stream))
+        return items
 
     @contextmanager
-    def blame(self, position: int) -> Iterator[None]:
+    def error_context(self, position: int) -> Iterator[None]:
         try:
             yield
         except (InvalidRequest, UnknownModel) as error:
-            raise type(error)(
-                str(error) if self.fails_as_one else f"requests[{position}]: {error}"
-            ) from error
+            where = f"requests[{position}]: " if self._is_batch else ""
+            raise type(error)(f"{where}{error}") from error
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        return b"".join(map(event, self.members[position].contents(tokens, ending)))
+        return b"".join(map(event, self.items[position].events(tokens, ending)))
+
+    def error_event(self, position: int, body: Any) -> bytes:
+        return event(body | {"request": position} if self._is_batch else body)
 
     def body(self, results: list[Result]) -> Any:
-        bodies = [m.result(result) for m, result in zip(self.members, results, strict=True)]
-        body = bodies[0] if self.fails_as_one else responses.Results(results=bodies)
+        bodies = [item.result(result) for item, result in zip(self.items, results, strict=True)]
+        body = responses.Results(results=bodies) if self._is_batch else bodies[0]
         return [body] if self._in_list else body
 
 

@@ -1,4 +1,4 @@
-"""What `/generate` answers. mypy holds the code to these, and `/docs` shows them."""
+"""The JSON that `/generate` returns. mypy checks the code against it, and `/docs` shows it."""
 
 from typing import NotRequired
 
@@ -9,6 +9,8 @@ from gateway.request import FinishReason
 
 
 class Token(TypedDict):
+    """A generated token. `text` is the text that it released, which may include held-back text."""
+
     id: int
     text: str
     logprob: float | None
@@ -16,6 +18,8 @@ class Token(TypedDict):
 
 
 class Details(TypedDict):
+    """How a generation ended, with its token counts."""
+
     finish_reason: FinishReason
     matched_stop: str | list[int] | None
     generated_tokens: int
@@ -26,15 +30,21 @@ class Details(TypedDict):
 
 
 class Generated(TypedDict):
+    """The result of one generation."""
+
     generated_text: str
     details: Details
 
 
 class Results(TypedDict):
+    """The results of a batch, in the order of `requests`."""
+
     results: list[Generated | Error]
 
 
 class Event(TypedDict):
+    """One streamed token. Only a generation's last event has `generated_text` and `details`."""
+
     index: int
     token: Token
     generated_text: str | None

@@ -1,10 +1,13 @@
+"""The routes of TGI's API."""
+
 from functools import partial
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 
 from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
 from gateway.api.http.errors import Error
+from gateway.api.http.router import Router
 from gateway.api.params.fields import MAX_GENERATIONS
 from gateway.api.tgi import responses
 from gateway.api.tgi.params import body_schema
@@ -13,31 +16,31 @@ from gateway.api.tgi.responder import GenerateResponder
 EXAMPLE = {"inputs": "1, 2, 3, 4,", "parameters": {"max_new_tokens": 40, "stop": [" 8"]}}
 
 
-def routes(context: AppContext) -> APIRouter:
-    router = APIRouter(tags=["Generate"])
+def routers(context: AppContext) -> list[Router]:
+    router = Router(tags=["Generate"])
     body = body_schema()
     batch = {"type": "array", "items": body_schema(), "minItems": 1, "maxItems": MAX_GENERATIONS}
     body["properties"]["requests"] = batch
     generating = partial(
         router.post,
         responses={200: {"content": openapi.event_stream(responses.Event | Error)}}
-        | openapi.errors(),
+        | router.error_responses(),
         openapi_extra=openapi.request_body(body, EXAMPLE),
     )
 
     @generating("/generate", response_model=responses.Generated | responses.Results)
     async def generate(request: Request) -> Response:
-        """Generate text for one prompt, or for each of `requests`; with `stream`, as events."""
+        """Generate text for one prompt, or for each item of `requests`. Set `stream` to stream."""
         return await context.reply(request, GenerateResponder)
 
     @generating("/generate_stream", response_class=Response)
     async def generate_stream(request: Request) -> Response:
-        """As `/generate`, always streamed."""
+        """The same as `/generate`, but always streamed as server-sent events."""
         return await context.reply(request, partial(GenerateResponder, always_stream=True))
 
     @generating("/", response_model=list[responses.Generated | responses.Results])
     async def generate_in_list(request: Request) -> Response:
-        """As `/generate`, with an unstreamed result in a list, as Hugging Face's clients expect."""
+        """The same as `/generate`, but an unstreamed result is wrapped in a list, as in TGI."""
         return await context.reply(request, partial(GenerateResponder, in_list=True))
 
-    return router
+    return [router]

@@ -1,1 +1,1 @@
-"""Triton's own generate extension, so that its HTTP callers change only the port."""
+"""Triton's HTTP generate extension, so that Triton's callers need to change only the port."""

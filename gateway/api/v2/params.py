@@ -1,4 +1,4 @@
-"""The bodies that people send to `ensemble` and to the vLLM backend."""
+"""The request bodies that callers send to Triton's `ensemble` model and to its vLLM backend."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,135 +8,133 @@ from typing import Any
 import orjson
 from pydantic import Field
 
-from gateway.api.http.body import check_shape
-from gateway.api.params import fields as types
+from gateway.api.http.body import check_json_limits
+from gateway.api.params import grammars
 from gateway.api.params.generation import GenerationParams
-from gateway.api.params.grammars import read_grammar, read_structured_outputs
+from gateway.api.params.normalize import Normalizer
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar, Request
 
-DEFAULT_LIMIT = 1024
-ALIASES = {
-    "max_tokens": "max_new_tokens",
-    "min_length": "min_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "random_seed": "seed",
-    "stop_words": "stop",
-    "streaming": "stream",
-    "guided_decoding": "structured_outputs",
-    "include_stop_str_in_output": "include_stop",
-}
-LISTS = {"stop", "bad_words", "stop_token_ids", "stop_token_sequences"}
-TEXTS = {"text_input", "id", "model", "guided_decoding_guide_type", "guided_decoding_guide"}
-# What we cannot honour, with the value at which it asks for nothing.
-NEUTRAL: dict[str, Any] = {
-    "beam_width": 1,
-    "best_of": 1,
-    "n": 1,
-    "use_beam_search": False,
-    "num_return_sequences": 1,
-    "min_p": 0,
-    "return_log_probs": False,
-    "return_logprobs": False,
-    "return_cumulative_logprob": False,
-    "return_context_logits": False,
-    "return_generation_logits": False,
-    "return_perf_metrics": False,
-}
-# These change nothing for one beam, or ask for what every reply has.
-IGNORED = {"early_stopping", "pad_id", "length_penalty", "len_penalty", "return_finish_reason"}
+LIST_FIELDS = {"stop", "bad_words", "stop_token_ids", "stop_token_sequences"}
+TEXT_FIELDS = {"text_input", "id", "model", "guided_decoding_guide_type", "guided_decoding_guide"}
 
 
-class Parameters(GenerationParams):
-    text_input: str = Field(description="The prompt; also as a list of one.")
-    id: str | None = Field(None, description="Returned in each response.")
-    end_id: int | None = Field(None, description="An id that ends the text; -1 for none.")
-    exclude_input_in_output: bool = Field(True, description="If false, the prompt comes first.")
-    return_num_input_tokens: bool = False
-    return_num_output_tokens: bool = False
-    guided_decoding_guide_type: str | None = None
-    guided_decoding_guide: str | None = None
-    structured_outputs: dict[str, Any] = Field({}, description="json, regex, choice or grammar.")
+class TritonParams(GenerationParams):
+    """A body of Triton's generate extension."""
+
+    text_input: str = Field(description="The prompt, as a string or a list of one string.")
+    id: str | None = Field(None, description="An id that is copied into each response.")
+    end_id: int | None = Field(
+        None, description="A further token id that ends the output. -1 means ignore_eos."
+    )
+    exclude_input_in_output: bool = Field(
+        True, description="If false, the output starts with the prompt."
+    )
+    return_num_input_tokens: bool = Field(False, description="Report the prompt's token count.")
+    return_num_output_tokens: bool = Field(False, description="Report the output's token count.")
+    guided_decoding_guide_type: str | None = Field(
+        None, description="The kind of structured output: json, json_schema, regex or ebnf_grammar."
+    )
+    guided_decoding_guide: str | None = Field(
+        None, description="The schema, regex or grammar. It needs guided_decoding_guide_type."
+    )
+    structured_outputs: dict[str, Any] = Field(
+        {}, description="vLLM's form of structured output: json, regex, choice or grammar."
+    )
 
     def to_request(self, model: Model) -> Request:
         self.ignore_eos |= self.end_id == -1
-        sampled = bool(self.temperature or self.top_k or self.top_p)
-        request = self.request(
-            model,
-            self.text_input,
-            default_limit=DEFAULT_LIMIT,
-            sampled=sampled,
-            grammar=self._grammar(),
-        )
-        if self.end_id in (None, -1, *model.tokenizer.end_ids):
+        request = self.request_for(model, self.text_input, grammar=self._grammar())
+        if self.end_id is None or self.end_id in (-1, *model.tokenizer.end_ids):
             return request
-        model.check_ids([self.end_id or 0], "end_id")
+        model.check_ids([self.end_id], "end_id")
         return replace(request, rules=replace(request.rules, end_id=self.end_id))
 
     def _grammar(self) -> Grammar | None:
-        if kind := self.guided_decoding_guide_type:
-            guide = None if kind == "json" else self.guided_decoding_guide
-            return read_grammar(kind.removesuffix("_grammar"), guide)
-        return read_structured_outputs(self.structured_outputs)
+        kind, guide, guided = self.guided_decoding_guide_type, self.guided_decoding_guide, None
+        if kind:
+            guide = None if kind == "json" else guide  # To TensorRT-LLM, `json` is any JSON.
+            kind = kind.removesuffix("_grammar")
+            guided = grammars.read_grammar(kind, guide, "guided_decoding_guide")
+        elif guide:
+            raise InvalidRequest(
+                "guided_decoding_guide needs a guided_decoding_guide_type: json_schema, regex or "
+                "ebnf_grammar."
+            )
+        name = self.name_of("structured_outputs")
+        structured = grammars.read_structured_outputs(self.structured_outputs, name)
+        return grammars.at_most_one(guided, structured)
 
 
-NAMES = [
-    *Parameters.model_fields,
-    *ALIASES,
-    *NEUTRAL,
-    *IGNORED,
-    "parameters",
-    "sampling_parameters",
-]
+NORMALIZER = Normalizer(
+    params_type=TritonParams,
+    aliases={
+        "max_tokens": "max_new_tokens",
+        "min_length": "min_new_tokens",
+        "min_tokens": "min_new_tokens",
+        "random_seed": "seed",
+        "stop_words": "stop",
+        "streaming": "stream",
+        "guided_decoding": "structured_outputs",
+        "include_stop_str_in_output": "include_stop",
+    },
+    unsupported={
+        "beam_width": [1],
+        "best_of": [1],
+        "n": [1],
+        "use_beam_search": [False],
+        "num_return_sequences": [1],
+        "min_p": [0],
+        "return_log_probs": [False],
+        "return_logprobs": [False],
+        "return_cumulative_logprob": [False],
+        "return_context_logits": [False],
+        "return_generation_logits": [False],
+        "return_perf_metrics": [False],
+    },
+    sentinels={"top_p": (0, None), "top_k": (-1, None)},
+    # The first four matter only to beam search, and every reply has a finish reason anyway.
+    ignored=["early_stopping", "pad_id", "length_penalty", "len_penalty", "return_finish_reason"],
+    containers=["parameters", "sampling_parameters"],
+)
 
 
-def read_parameters(body: dict[str, Any]) -> Parameters:
-    fields, given_as = {}, {}
-    for name, raw in _flattened(body):
-        field = ALIASES.get(name, name)
-        value = _plain(field, raw)
-        if value is None or name in IGNORED or (field, value) in [("top_p", 0), ("top_k", -1)]:
-            continue
-        if name in NEUTRAL:
-            if value != NEUTRAL[name]:
-                raise InvalidRequest(f"{name} is not supported. Leave it out.")
-        elif field in Parameters.model_fields:
-            fields[field], given_as[field] = value, name
-        else:
-            raise types.unknown_name(name, NAMES)
-    return types.validated(Parameters, fields, given_as)
+def read_params(body: dict[str, Any]) -> TritonParams:
+    pairs = ((name, _unwrapped(name, value)) for name, value in _flattened(body))
+    return NORMALIZER.validate(NORMALIZER.normalize(pairs))
+
+
+def body_schema() -> dict[str, Any]:
+    nested = {"description": "Any of the top-level fields, as an object or as JSON in a string."}
+    containers = dict.fromkeys(NORMALIZER.containers, nested)
+    return {"type": "object", "properties": NORMALIZER.json_schema_properties() | containers}
 
 
 def _flattened(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in body.items():
-        if name not in ("parameters", "sampling_parameters"):
+        if name not in NORMALIZER.containers:
             yield name, value
-        elif isinstance(nested := _plain(name, value), dict):
+        elif isinstance(nested := _unwrapped(name, value), dict):
             yield from nested.items() if name == "sampling_parameters" else _flattened(nested)
         elif nested is not None:
             raise InvalidRequest(f"{name} must be a JSON object.")
 
 
-def _plain(field: str, value: Any) -> Any:
-    """Triton takes a tensor of one as a list, and vLLM's callers write values inside strings."""
-    if field in LISTS:
+def _unwrapped(name: str, value: Any) -> Any:
+    """A field's plain value.
+
+    Triton's callers may wrap a value in lists, as a tensor with one element. vLLM's callers may
+    write a value as JSON inside a string.
+    """
+    field = NORMALIZER.aliases.get(name, name)
+    if field in LIST_FIELDS:
         is_row = isinstance(value, list) and len(value) == 1 and isinstance(value[0], list)
         return value[0] if is_row and field != "stop_token_sequences" else value
     while isinstance(value, list) and len(value) == 1:
         [value] = value
-    if isinstance(value, str) and field not in TEXTS:
-        check_shape(value.encode())
+    if isinstance(value, str) and field not in TEXT_FIELDS:
+        check_json_limits(value.encode())
         with suppress(orjson.JSONDecodeError):
             return orjson.loads(value)
     return value
-
-
-def body_schema() -> dict[str, Any]:
-    fields = Parameters.model_json_schema()["properties"]
-    fields |= {a: fields[f] | {"title": a, "description": f"As {f}."} for a, f in ALIASES.items()}
-    nested = {"description": "Any of the same fields, as an object or as JSON in a string."}
-    return {
-        "type": "object",
-        "properties": fields | {"parameters": nested, "sampling_parameters": nested},
-    }

@@ -1,4 +1,4 @@
-"""One module for each kind of model, told apart by its inputs and never by its name."""
+"""One dialect for each kind of Triton model, recognised by its input tensors and not its name."""
 
 from typing import Any
 
@@ -15,6 +15,7 @@ DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
 
 
 def dialect_for(config: Any, tokenizer: Tokenizer) -> Dialect:
+    """The dialect for a Triton model config. Raises if the gateway cannot serve that model."""
     signature = Signature(config)
     for dialect in DIALECTS:
         if dialect.identified_by <= signature.inputs.keys():

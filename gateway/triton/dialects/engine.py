@@ -12,14 +12,18 @@ from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 
-OUTPUTS = ["output_ids", "sequence_length"]  # The C++ backend fails a request that omits either.
+# The C++ backend fails a request that does not ask for both of these outputs.
+OUTPUTS = ["output_ids", "sequence_length"]
 PADDING = -1
 
 
 class Engine(Dialect):
+    """The `tensorrt_llm` model of TensorRT-LLM's C++ or Python backend."""
+
     name = "engine"
+    title = "TensorRT-LLM's engine model"
     identified_by: ClassVar = {"input_ids", "request_output_len"}
-    can: ClassVar = tensorrt.CAN | {
+    supports: ClassVar = tensorrt.SUPPORTS | {
         "token_id_prompts": [],
         "stop_token_ids": ["stop_words_list"],
         "ignore_eos": [],
@@ -28,43 +32,43 @@ class Engine(Dialect):
         "bad_words": ["bad_words_list"],
         "logprobs": ["return_log_probs"],
     }
-    resumes = True
+    can_resume = True
 
     def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
         if tokenizer.fault:
             raise SetupError(tokenizer.fault)
         super().__init__(signature, tokenizer)
-        # Unstreamed output starts with the prompt, unless an input or a parameter says not.
+        # Unstreamed output starts with the prompt, unless this input or parameter turns that off.
         exclude = "exclude_input_in_output"
         self._echoes = not (exclude in signature.inputs or signature.is_set(exclude))
         self._stop_request = None
         if "stop" in signature.inputs:
             self._stop_request = signature.request(
-                "", self._basics((0,), 1) | {"stop": True}, OUTPUTS
+                "", self._required_inputs((0,), 1) | {"stop": True}, OUTPUTS
             )
 
     @property
     def release(self) -> str:
         return tensorrt.release(self.signature)
 
-    def _exchange(self, job: BackendRequest) -> EncodedRequest:
-        request, signature = job.request, self.signature
+    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
+        request, signature = backend_request.request, self.signature
         bad_words = map(self.tokenizer.encode, tensorrt.spellings(request.bad_words))
-        inputs = self._basics(request.prompt_ids, request.rules.max_new_tokens) | {
-            "end_id": job.end_id,
-            "stop_words_list": _word_list(job.stop_words),
+        inputs = self._required_inputs(request.prompt_ids, request.rules.max_new_tokens) | {
+            "end_id": backend_request.end_id,
+            "stop_words_list": _word_list(backend_request.stop_words),
             "bad_words_list": _word_list([tuple(ids) for ids in bad_words if ids]),
             "return_log_probs": request.logprobs or None,
             **tensorrt.decoding_inputs(signature, request, "runtime_"),
         }
         outputs = [*OUTPUTS, "output_log_probs"] if request.logprobs else OUTPUTS
         return EncodedRequest(
-            signature.request(job.id, inputs, outputs),
+            signature.request(backend_request.id, inputs, outputs),
             self._stop_request,
             lambda response: self._read(response, request),
         )
 
-    def _basics(self, prompt_ids: Ids, limit: int) -> dict[str, Any]:
+    def _required_inputs(self, prompt_ids: Ids, limit: int) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": prompt_ids, "request_output_len": limit}
         inputs |= self.signature.declared({"input_lengths": len(prompt_ids)})
         if self.streams:
@@ -79,7 +83,8 @@ class Engine(Dialect):
             if response.outputs:
                 raise MalformedResponse("output_ids is missing")
             return IdChunk((), final=response.final)
-        # A stream goes by the shape, because v0.9's sequence_length is not this response's.
+        # When streaming, use the tensor's own length, because in v0.9 sequence_length does not
+        # count this response's ids.
         ids = output.tolist()
         if not self.streams:
             [length, *_] = response.numbers("sequence_length", "INT32") or [len(ids)]
@@ -93,7 +98,7 @@ class Engine(Dialect):
 
 
 def _last_logprobs(response: Response, count: int) -> Sequence[float]:
-    """Every response repeats the values of all the ids so far."""
+    """The log probabilities of the new ids. Each response repeats those of all earlier ids too."""
     so_far = response.numbers("output_log_probs", "FP32") or ()
     if len(so_far) < count:
         raise MalformedResponse(f"output_log_probs has {len(so_far)} values for {count} ids")
@@ -101,7 +106,7 @@ def _last_logprobs(response: Response, count: int) -> Sequence[float]:
 
 
 def _word_list(words: Sequence[Ids]) -> list[list[int]] | None:
-    """Row 0 is the words joined; row 1 is where each ends, padded to the same length."""
+    """TensorRT-LLM's word list tensor: row 0 has all the ids, and row 1 each word's end offset."""
     joined = [token_id for word in words for token_id in word]
     ends = list(accumulate(map(len, words)))
     return [joined, ends + [PADDING] * (len(joined) - len(ends))] if words else None

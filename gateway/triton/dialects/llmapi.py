@@ -3,22 +3,25 @@
 from typing import Any, ClassVar
 
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
-from gateway.triton.dialects.text import TextReader, reports
+from gateway.triton.dialects.text import TextReader, report_tensors
 
 
 class LlmApi(Dialect):
+    """The newer `tensorrt_llm` model, which NVIDIA writes in Python on top of the LLM API."""
+
     name = "llmapi"
+    title = "Triton's LLM API backend"
     identified_by: ClassVar = {"sampling_param_max_tokens"}
-    can: ClassVar = {
+    supports: ClassVar = {
         "sampling": ["sampling_param_temperature"],
         "presence_penalty": ["sampling_param_presence_penalty"],
         "frequency_penalty": ["sampling_param_frequency_penalty"],
     }
-    takes_stops = False  # It hands them to its tokenizer as bytes, and fails.
+    takes_stops = False  # The model passes stop strings to its tokenizer as bytes, and then fails.
     release = "TensorRT-LLM 1.x"
 
-    def _exchange(self, job: BackendRequest) -> EncodedRequest:
-        request, signature = job.request, self.signature
+    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
+        request, signature = backend_request.request, self.signature
         parameters: dict[str, Any] = {
             "max_tokens": request.rules.max_new_tokens,
             "exclude_input_from_output": True,
@@ -29,12 +32,12 @@ class LlmApi(Dialect):
         if sampling := request.sampling:
             parameters |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
             parameters |= {"temperature": sampling.temperature, "seed": sampling.seed}
-        inputs, outputs = reports(signature)
+        inputs, outputs = report_tensors(signature)
         inputs |= {f"sampling_param_{name}": value for name, value in parameters.items()}
         inputs |= {"text_input": request.prompt_text, "streaming": self.streams}
         stop = {"text_input": "", "stop": True}
         return EncodedRequest(
-            signature.request(job.id, inputs, outputs),
+            signature.request(backend_request.id, inputs, outputs),
             signature.request("", stop, outputs) if "stop" in signature.inputs else None,
             TextReader(cumulative=True),
         )

@@ -8,15 +8,17 @@ from gateway.request import Request
 from gateway.triton.tensors import Signature
 
 SEED = ["seed", "random_seed"]
-CAN = {
+SUPPORTS = {
     "min_new_tokens": ["min_tokens", "min_length"],
     "repetition_penalty": ["repetition_penalty"],
     "presence_penalty": ["presence_penalty"],
     "frequency_penalty": ["frequency_penalty"],
     "grammar": ["guided_decoding_guide_type"],
 }
-# llguidance passes these, and they would fail every running request.
+# Regex flags and \p classes. llguidance accepts them but xgrammar does not, and on TensorRT-LLM
+# that would fail every running request.
 BEYOND_XGRAMMAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?[a-zA-Z-]+[:)]|\\[pP])")
+# An input that a release introduced, with that release. The newest comes first.
 RELEASES = {
     "seed": "1.x",
     "guided_decoding_guide_type": "v0.19",
@@ -30,9 +32,9 @@ def release(signature: Signature) -> str:
 
 
 def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
-    """`prefix` goes before top_k and top_p."""
+    """The tensors for sampling, penalties and guides. `prefix` starts the top_k and top_p names."""
     inputs: dict[str, Any] = {
-        signature.first_declared(*CAN["min_new_tokens"]): request.rules.min_new_tokens or None,
+        signature.first_declared(*SUPPORTS["min_new_tokens"]): request.rules.min_new_tokens or None,
         "repetition_penalty": request.repetition_penalty,
         "presence_penalty": request.presence_penalty,
         "frequency_penalty": request.frequency_penalty,
@@ -41,8 +43,8 @@ def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict
         is_xgrammar = signature.parameters.get("guided_decoding_backend", "xgrammar") == "xgrammar"
         if is_xgrammar and grammar.kind == "regex" and BEYOND_XGRAMMAR.search(grammar.text):
             raise InvalidRequest(
-                "TensorRT-LLM takes no flags such as (?i), and no \\p classes, in a regex. "
-                "Spell the characters out."
+                f"{grammar.field_name} cannot be enforced: TensorRT-LLM takes no flags such as "
+                "(?i), and no \\p classes, in a regex. List the characters instead."
             )
         kind = "ebnf_grammar" if grammar.kind == "ebnf" else grammar.kind
         inputs |= {
@@ -62,6 +64,6 @@ def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict
 
 
 def spellings(bad_words: tuple[str, ...]) -> list[str]:
-    """The engine bans exact ids, and a word has other ids after a space."""
+    """Each bad word with and without a leading space, because the engine bans exact token ids."""
     bare = [word.removeprefix(" ") for word in bad_words]
     return list(dict.fromkeys(text for word in bare for text in (word, f" {word}") if text))

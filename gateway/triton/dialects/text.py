@@ -12,23 +12,29 @@ REPLACEMENT = "\ufffd".encode()
 REASONS: dict[bytes | None, FinishReason | None] = {
     None: None,
     b"None": None,
-    b"stop": "eos_token",  # A stop string is in the text, where the gateway has seen it.
+    # "stop" also covers stop strings, but the gateway finds those in the text itself.
+    b"stop": "eos_token",
     b"length": "length",
 }
 REPORTS = ["finish_reason", "num_input_tokens", "num_output_tokens"]
 
 
-def reports(signature: Signature) -> tuple[dict[str, Any], list[str]]:
-    """The inputs that ask for a finish reason and counts where there are any, and all outputs."""
+def report_tensors(signature: Signature) -> tuple[dict[str, Any], list[str]]:
+    """The inputs that ask for a finish reason and token counts, and the outputs to request."""
     offered = [n for n in REPORTS if n in signature.outputs and f"return_{n}" in signature.inputs]
     return {f"return_{name}": True for name in offered}, ["text_output", *offered]
 
 
 class TextReader:
+    """Turns one generation's responses into chunks of new text."""
+
     def __init__(self, *, cumulative: bool = False, echo: str = "") -> None:
-        """`echo` is a prompt that the first response may start with."""
+        """With `cumulative`, each response repeats all the text so far.
+
+        `echo` is a prompt to remove from the start of the first response.
+        """
         self._cumulative, self._echo = cumulative, echo.encode()
-        self._so_far = self._passed_on = b""
+        self._so_far = self._returned = b""
 
     def __call__(self, response: Response) -> TextChunk:
         text, reason = response.text("text_output"), response.text("finish_reason")
@@ -44,14 +50,15 @@ class TextReader:
 
     def _new_part(self, text: bytes | None, final: bool) -> bytes:
         stable = self._so_far = self._so_far if text is None else text
-        # Half a character shows as U+FFFD, and is rewritten when the rest comes.
+        # An unfinished character appears as U+FFFD, and is replaced once its other bytes come.
         while not final and stable.endswith(REPLACEMENT):
             stable = stable.removesuffix(REPLACEMENT)
-        if self._passed_on.startswith(stable):
+        if self._returned.startswith(stable):
             return b""
-        known, self._passed_on = self._passed_on, stable
+        known, self._returned = self._returned, stable
         if stable.startswith(known):
             return stable[len(known) :]
-        # Rewritten further back, as when a space before a comma is tidied. It is too late for that.
+        # The backend changed text that was already returned, for example by removing a space before
+        # a comma. That cannot be taken back, so continue from the first difference.
         old, new = known.decode(errors="replace"), stable.decode(errors="replace")
         return new[len(commonprefix([old, new])) :].encode()  # noqa: RUF071

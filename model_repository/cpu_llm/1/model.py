@@ -7,14 +7,16 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from gateway.cpu.engine import Engine
-from gateway.cpu.guides import GuideCompiler
+from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import EngineConfig
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 
-class Client:
+class ResponseSender:
+    """Sends the engine's output for one request as Triton responses."""
+
     def __init__(self, request: Any) -> None:
         self._sender = request.get_response_sender()
         self._wanted = set(request.requested_output_names())
@@ -41,6 +43,8 @@ class Client:
 
 
 class TritonPythonModel:
+    """The entry point that Triton's Python backend loads."""
+
     def initialize(self, args: dict[str, str]) -> None:
         if int(np.__version__.partition(".")[0]) >= 2:
             raise RuntimeError("This Triton corrupts tensors with numpy 2: install 'numpy<2'.")
@@ -62,14 +66,14 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             inputs = {t.name(): t.as_numpy().ravel().tolist() for t in request.inputs()}
-            client = Client(request)
+            sender = ResponseSender(request)
             if inputs.get("stop") != [True]:
-                self._engine.submit(request.request_id(), inputs, client)
+                self._engine.submit(request.request_id(), inputs, sender)
             elif request.request_id():
                 self._engine.stop(request.request_id())
-                client.acknowledge()
+                sender.acknowledge()
             else:
-                client.fail("A stop request needs the id of the request to stop.")
+                sender.fail("A stop request needs the id of the request to stop.")
 
     def finalize(self) -> None:
         self._engine.close()

@@ -11,7 +11,7 @@ from gateway.server.sockets import address_of
 from gateway.triton.channels import open_channel
 from gateway.triton.dialects.engine import OUTPUTS
 from gateway.triton.tensors import Signature
-from tests.support.gateway import running_gateway
+from tests.support.gateway import events_of, running_gateway
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
@@ -37,8 +37,21 @@ def post(body, missing=0):
     )
 
 
-async def test_a_slot_is_freed_on_every_path(triton, script):
-    async with running_gateway(triton.address, max_streams=3, token_timeout=1) as gateway:
+def ending_of(reply):
+    is_streamed = reply.headers["content-type"] == "text/event-stream"
+    last = events_of(reply)[-1] if is_streamed else reply.json()
+    return last.get("code") or last["details"]["finish_reason"]
+
+
+async def test_a_slot_is_freed_on_a_timeout(triton, script):
+    async with running_gateway(triton.address, max_streams=1, token_timeout=0.1) as gateway:
+        for stream in False, True, False:
+            reply = await gateway.generate(script([], then="hang"), stream=stream)
+            assert ending_of(reply) == "backend_timeout"
+
+
+async def test_a_slot_is_freed_on_every_other_path(triton, script):
+    async with running_gateway(triton.address, max_streams=3) as gateway:
         regex = {"grammar": {"type": "regex", "value": "[ a-z]+"}}
         endings = {
             "eos_token": (script(COUNT), {}),
@@ -48,7 +61,6 @@ async def test_a_slot_is_freed_on_every_path(triton, script):
             "guide_violation": (script("1"), regex),
             "backend_error": (script(COUNT, then="fail"), {}),
             "overloaded": (script([], then="fail", error="Exceeds maximum queue size"), {}),
-            "backend_timeout": (script([], then="hang"), {}),
             "invalid_request": (script(COUNT), {"grammar": {"type": "regex", "value": "("}}),
         }
         full = {"requests": [{"inputs": script(COUNT).prompt}] * 3}
@@ -57,7 +69,7 @@ async def test_a_slot_is_freed_on_every_path(triton, script):
                 replies = await asyncio.gather(
                     *(gateway.generate(played, stream=stream, **fields) for _ in range(3))
                 )
-                assert all(ending in reply.text for reply in replies)
+                assert list(map(ending_of, replies)) == [ending] * 3
                 assert (await gateway.post("/generate", json=full)).status_code == 200, ending
 
             hanging = [script(" one", then="hang") for _ in range(3)]
@@ -75,11 +87,15 @@ async def test_a_slot_is_freed_on_every_path(triton, script):
 
 @pytest.mark.parametrize("data", [b"", b"POST /generate HTTP/1.1\r\nho", post({}, missing=5)])
 async def test_a_client_that_never_finishes_its_request_is_dropped(triton, script, data):
-    async with running_gateway(triton.address, client_timeout=0.3) as gateway:
+    async with running_gateway(triton.address, client_timeout=1) as gateway:
+        played = script(COUNT, gate_at=1)
+        older_stream = gateway.follow(played)
+        await older_stream.reaches(1)
         with await raw_client(gateway, data) as connection:
-            reply = await gateway.generate(script(COUNT, step_s=0.2))
-            assert reply.json()["generated_text"] == COUNT
-            assert connection.recv(1) == b""
+            closing_byte = asyncio.get_running_loop().sock_recv(connection, 1)
+            assert await asyncio.wait_for(closing_byte, 60) == b""
+        played.open_gate()
+        assert (await older_stream)[-1]["generated_text"] == COUNT
 
 
 @pytest.mark.parametrize(
@@ -139,5 +155,6 @@ async def test_responses_that_the_gateway_has_not_read_wait_in_triton(triton, sc
             request = Signature(model.config).request("a", inputs | {"streaming": True}, OUTPUTS)
             responses = stub.ModelStreamInfer(iter([request]))
             assert await played.ended() == "finished"
-            assert 200_000 < passed["down"] < 300_000
+            await eventually(lambda: passed["down"] > 200_000)
+            assert passed["down"] < 300_000
             assert sum([message.ByteSize() async for message in responses]) > 800_000

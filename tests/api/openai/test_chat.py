@@ -5,47 +5,8 @@ import openai
 import pydantic
 import pytest
 
-from gateway.chat.template import ChatTemplate
-from gateway.errors import SetupError
-from tests.support.gateway import running_gateway
-from tests.support.tokenizers import folder, transformers_tokenizer
-
 MODEL = "tensorrt_llm"
 HELLO = [{"role": "user", "content": "Hello"}]
-TEMPLATE = """{{ bos_token }}
-{% for message in messages %}
-    {% if message.role == 'system' and not loop.first %}
-        {{ raise_exception('system comes first') }}
-    {% endif %}
-    {% if not message.content %}{% continue %}{% endif %}
-    {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
-{% endfor %}
-{% if add_generation_prompt %}{{ mood | default('calm') }} in {{ strftime_now('%C') }}:{% endif %}
-"""
-
-
-@pytest.fixture
-def template(tmp_path):
-    (tmp_path / "chat.jinja").write_text(TEMPLATE, encoding="utf-8-sig", newline="\r\n")
-    return tmp_path / "chat.jinja"
-
-
-@pytest.mark.parametrize("own", [True, False])
-def test_a_template_renders_as_in_transformers(template, own):
-    messages = [{"role": "user", "content": "<é> & 'x'"}, {"role": "assistant", "content": ""}]
-    expected = transformers_tokenizer("smollm2").apply_chat_template(
-        messages,
-        chat_template=None if own else TEMPLATE,
-        tokenize=False,
-        add_generation_prompt=True,
-        mood="glad",
-    )
-    assert (
-        ChatTemplate.load(folder("smollm2"), None if own else template).render(
-            messages, {"mood": "glad"}
-        )
-        == expected
-    )
 
 
 async def test_the_sync_sdk_and_its_stream_helper(gateway, script):
@@ -77,10 +38,12 @@ async def test_the_sync_sdk_and_its_stream_helper(gateway, script):
 
 
 async def test_all_choices_open_in_order_whichever_speaks_first(gateway, script):
-    script("Hi", prompt=await gateway.chat_ids(HELLO), step_s=0.2, afterwards={"step_s": 0})
+    prompt = await gateway.chat_ids(HELLO)
+    played = script("Hi", prompt=prompt, gate_at=0, afterwards={"gate_at": None})
     stream = await gateway.sdk.chat.completions.create(
         model=MODEL, messages=HELLO, n=3, stream=True
     )
+    played.open_gate()
     choices = [chunk.choices[0] async for chunk in stream]
     assert [(c.index, c.delta.role) for c in choices[:3]] == [(n, "assistant") for n in range(3)]
 
@@ -114,43 +77,6 @@ async def test_text_parts_and_the_developer_role_reach_the_template(gateway):
         "<|im_start|>system\nBe brief.<|im_end|>\n"
         "<|im_start|>user\na\nb<|im_end|>\n<|im_start|>assistant\n"
     )
-
-
-async def test_a_given_template_gets_one_bos_and_its_variables_and_may_refuse(
-    triton, script, template
-):
-    async with running_gateway(
-        triton.address, tokenizer=str(folder("mistral")), chat_template=template
-    ) as gateway:
-        fields = {"chat_template_kwargs": {"mood": "glad"}}
-        put = (await gateway.post("/tokenize", json={"messages": HELLO} | fields)).json()
-        assert (put["prompt"][:3], put["prompt"][-11:], put["ids"].count(1)) == (
-            "<s>",
-            "glad in 20:",
-            1,
-        )
-        script([624], prompt=put["ids"])
-        reply = await gateway.sdk.chat.completions.create(
-            model=MODEL, messages=HELLO, extra_body=fields
-        )
-        assert reply.choices[0].message.content == " one"
-        with pytest.raises(openai.BadRequestError, match="system comes first"):
-            await gateway.sdk.chat.completions.create(
-                model=MODEL, messages=[*HELLO, {"role": "system", "content": "a"}]
-            )
-
-
-async def test_without_a_template_chat_is_refused_with_the_way_out(triton):
-    async with running_gateway(triton.address, tokenizer=str(folder("gpt2"))) as gateway:
-        with pytest.raises(openai.BadRequestError, match="--chat-template"):
-            await gateway.sdk.chat.completions.create(model=MODEL, messages=HELLO)
-
-
-async def test_a_broken_template_file_stops_the_start(template):
-    template.write_text("\n{% if %}")
-    with pytest.raises(SetupError, match="line 2"):
-        async with running_gateway("localhost:1", chat_template=template):
-            pass
 
 
 @pytest.mark.parametrize(

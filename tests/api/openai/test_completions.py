@@ -100,6 +100,27 @@ async def test_prompts_times_n_each_have_the_whole_limit_and_their_own_seed(gate
     assert seeds == {2**64 - 2, 2**64 - 1, 0, 1}
 
 
+async def test_a_seed_of_minus_one_is_no_seed(gateway, script):
+    played = script(COUNT)
+    for _ in range(3):
+        await complete(gateway, played, seed=-1)
+    assert len({entry["inputs"]["seed"][0] for entry in played.journal()}) == 3
+
+
+@pytest.mark.parametrize(
+    ("length", "fields", "kept", "limit"),
+    [(9000, {"max_tokens": 100}, 8092, 100), (9000, {}, 8176, 16), (50, {}, 50, 16)],
+)
+async def test_truncating_to_minus_one_keeps_what_fits_beside_the_output(
+    gateway, script, length, fields, kept, limit
+):
+    prompt = list(range(100, 100 + length))
+    played = script(COUNT, prompt=prompt[-kept:])
+    whole = await complete(gateway, played, {"truncate_prompt_tokens": -1}, prompt=prompt, **fields)
+    assert whole.usage.prompt_tokens == kept
+    assert (await played.received())["request_output_len"] == [limit]
+
+
 async def test_the_defaults_are_16_tokens_and_the_models_own_sampling(
     triton, gateway, script, tmp_path
 ):
@@ -148,21 +169,25 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
     ("extra", "cause"),
     [
         ({"logit_bias": {"5": 10}}, "logit_bias"),
-        ({"echo": True, "logprobs": 0}, "echo cannot go with logprobs"),
+        ({"echo": True, "logprobs": 0}, "echo cannot be combined with logprobs"),
         ({"logprobs": 5}, "logprobs above 1"),
         ({"best_of": 3}, "best_of"),
         ({"suffix": "}"}, "suffix"),
         ({"prompt": ["a"] * 129, "n": 2}, "at most 256"),
         ({"prompt": ["a", ""]}, "empty"),
         ({"prompt": [["a"]]}, "whole numbers"),
+        ({"prompt": [1, None, 3], "truncate_prompt_tokens": 1, "echo": True}, "whole numbers"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be at least 1, or -1"),
+        ({"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
+        ({"guided_regex": "a", "min_tokens": 1}, "guided_regex cannot be combined with min_tokens"),
         ({"prompt": 5}, "must be text"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"min_tokens": 17}, "min_tokens (17)"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
-        ({"guided_regex": "a", "guided_choice": ["a"]}, "Give one"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex and guided_choice"),
         ({"structured_outputs": {"choices": ["a"]}}, "not 'choices'"),
         ({"grammar": {"type": "json"}}, "grammar"),
-        ({"guided_regex": "("}, "unclosed group"),
+        ({"guided_regex": "("}, "guided_regex cannot be enforced: bad regex: unclosed group"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(gateway, script, extra, cause):
@@ -190,7 +215,7 @@ async def test_each_way_to_ask_for_a_guide_reaches_the_backend(gateway, script, 
 
 
 async def test_an_error_in_mid_stream_raises_and_ends_the_other_choices(gateway, script):
-    overrunning, other = script(COUNT, honours_stops=False, step_s=0.05), script([], then="hang")
+    overrunning, other = script(COUNT, honours_stops=False), script([], then="hang")
     stream = await complete(
         gateway, other, prompt=[overrunning.prompt, other.prompt], stop=" two", stream=True
     )

@@ -12,13 +12,15 @@ from tests.support.gateway import running_gateway
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 
 
-async def answer_with(gateway, script, text, messages, **fields):
+async def answer_with(gateway, script, text, messages, honours_stops=True, **fields):
     put = (await gateway.post("/tokenize", json={"messages": messages} | fields)).json()
     vocab = Tokenizer.load(agent_folder())
     tokens = vocab.encode(text)
     pieces = [vocab.piece(i).hex() for i in tokens]
     script(tokens, prompt=put["prompt"], pieces=pieces)
-    return script(tokens, prompt=put["ids"], pieces=pieces), put["prompt"]
+    return script(tokens, prompt=put["ids"], pieces=pieces, honours_stops=honours_stops), put[
+        "prompt"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -88,6 +90,18 @@ async def test_a_guide_in_thinking_mode_is_refused_with_the_way_out(triton, scri
         await answer_with(gateway, script, "{}", ASK, **way_out)
         reply = await gateway.sdk.chat.completions.create(**request, extra_body=way_out)
         assert reply.choices[0].message.content == "{}"
+
+
+async def test_an_errors_text_has_nothing_in_place_of_a_marker(triton, script):
+    async with running_gateway(
+        triton.address, tokenizer=agent_folder(), tool_parser="mistral"
+    ) as gateway:
+        await answer_with(gateway, script, "Hi[TOOL_CALLS] one two three", ASK, False, tools=TOOLS)
+        with pytest.raises(openai.InternalServerError) as error:
+            await gateway.sdk.chat.completions.create(
+                model="tensorrt_llm", messages=ASK, tools=TOOLS, stop=" two"
+            )
+    assert (error.value.code, error.value.body["generated_text"]) == ("stop_overrun", "Hi one")
 
 
 async def test_a_forced_choice_gives_arguments_that_fit_on_the_real_model(demo, tmp_path):

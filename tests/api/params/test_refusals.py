@@ -1,13 +1,8 @@
-import asyncio
 import json
-import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from gateway.api.http.body import _shape
-from gateway.tokenizer import Tokenizer, tokenizer
+from gateway.tokenizer import tokenizer
 from tests.support.gateway import running_gateway
 
 
@@ -32,6 +27,7 @@ def nested(depth):
         ({"inputs": ["a", "b"]}, "several prompts go in requests"),
         ({"inputs": [49152]}, "id 49152, outside the vocabulary"),
         ({"inputs": [5, True]}, "whole numbers"),
+        ({"inputs": [1, None, 3], "truncate": 1, "return_full_text": True}, "whole numbers"),
         ({"stop": 5}, "a string or a list"),
         ({"parameters": {"requests": []}}, "belongs at the top"),
         ({"inputs": [-1]}, "id -1, outside the vocabulary"),
@@ -69,7 +65,7 @@ def nested(depth):
         ({"requests": []}, "1 to 256"),
         ({"requests": [{}] * 257}, "1 to 256"),
         ({"requests": ["a"]}, "requests[0]: Give an object"),
-        ({"requests": [{"stream": True}]}, "stream is for the whole call"),
+        ({"requests": [{"stream": True}]}, "stream applies to the whole batch"),
     ],
 )
 async def test_a_bad_request_is_refused_with_its_cause(gateway, body, cause):
@@ -96,24 +92,6 @@ async def test_a_request_at_every_limit_is_taken(gateway, script):
     assert [result["generated_text"] for result in reply.json()["results"]] == [" ok"] * 256
 
 
-@given(st.integers(60, 68), st.text('[]{}"\\a'))
-def test_brackets_in_strings_are_not_nesting(depth, text):
-    value = text + "[" * 70
-    for level in range(depth):
-        value = {text: value} if level % 2 else [text, value]
-    assert _shape(json.dumps(value).encode()) == (depth, depth)
-
-
-@pytest.mark.parametrize("declared", [True, False])
-async def test_a_body_over_16_mib_is_too_large(gateway, declared):
-    async def chunks():
-        for _ in range(17):
-            yield b" " * 2**20
-
-    reply = await gateway.post("/generate", content=b" " * (2**24 + 1) if declared else chunks())
-    assert (reply.status_code, reply.json()["code"]) == (413, "too_large")
-
-
 async def test_an_unknown_model_is_refused_with_the_known_one(triton):
     async with running_gateway(triton.address, served_name=["small", "tiny"]) as gateway:
         reply = await gateway.post("/generate", json={"inputs": "a", "model": "big"})
@@ -134,25 +112,3 @@ async def test_a_huge_prompt_is_refused_without_tokenizing_it_all(gateway, monke
     reply = await gateway.post("/generate", json={"inputs": "word " * 800_000})
     assert "The prompt is too long" in reply.json()["error"]
     assert 0 < sum(sizes) < 100_000
-
-
-async def test_tokenize_refuses_a_text_whose_list_would_take_gigabytes(gateway):
-    reply = await gateway.post("/tokenize", json={"inputs": "a 1," * 1_000_000})
-    assert "more than 200000 tokens" in reply.json()["error"]
-
-
-async def test_streams_go_on_while_a_long_prompt_is_tokenized(gateway, script, monkeypatch):
-    long = script(" late", prompt="word " * 4000)
-    begun, may_end, encode = threading.Event(), threading.Event(), Tokenizer.encode_prompt
-
-    def held_up(*arguments, **options):
-        begun.set()
-        assert may_end.wait(10)
-        return encode(*arguments, **options)
-
-    monkeypatch.setattr(Tokenizer, "encode_prompt", held_up)
-    waiting = asyncio.create_task(gateway.generate(long, inputs="word " * 4000))
-    await asyncio.to_thread(begun.wait)
-    assert (await gateway.generate(script(" early"))).json()["generated_text"] == " early"
-    may_end.set()
-    assert (await waiting).json()["generated_text"] == " late"

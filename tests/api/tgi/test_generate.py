@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import folder, ids
+from tests.support.triton import eventually
 
 COUNT = " one two three four five six"
 
@@ -101,14 +102,15 @@ async def test_each_member_of_a_batch_keeps_its_own_limit(gateway, script):
 
 
 async def test_one_members_failure_leaves_the_others_running(gateway, script):
-    body = {
-        "requests": [
-            {"inputs": s.prompt} for s in (script([], then="fail"), script(COUNT, step_s=0.02))
-        ]
-    }
-    failed, finished = (await gateway.post("/generate", json=body)).json()["results"]
+    failing, running = script([], then="fail"), script(COUNT, gate_at=0)
+    requests = [{"inputs": failing.prompt}, {"inputs": running.prompt}]
+    stream = gateway.follow(failing, requests=requests)
+    await stream.reaches(1)
+    running.open_gate()
+    first, *_, last = await stream
+    reply = await gateway.post("/generate", json={"requests": requests})
+    failed, finished = reply.json()["results"]
     assert (failed["code"], finished["generated_text"]) == ("backend_error", COUNT)
-    first, *_, last = events_of(await gateway.post("/generate_stream", json=body))
     assert (first["request"], first["code"]) == (0, "backend_error")
     assert (last["request"], last["generated_text"]) == (1, COUNT)
 
@@ -171,10 +173,12 @@ async def test_truncating_keeps_the_bos_and_the_end_of_any_prompt(triton, script
 async def test_a_silent_stream_gets_comments_and_with_them_its_headers(
     gateway, script, monkeypatch
 ):
-    monkeypatch.setattr("gateway.api.http.reply.COMMENT_AFTER_S", 0.05)
-    reply = await gateway.generate(script(" one", step_s=0.3), stream=True)
-    assert reply.text.startswith(": waiting\n\n")
-    assert events_of(reply)[-1]["generated_text"] == " one"
+    monkeypatch.setattr("gateway.api.http.reply.KEEP_ALIVE_AFTER_S", 0.05)
+    played = script(" one", gate_at=0)
+    stream = gateway.follow(played)
+    await eventually(lambda: stream.lines[:2] == [": waiting", ""])
+    played.open_gate()
+    assert (await stream)[-1]["generated_text"] == " one"
 
 
 async def test_a_callers_request_id_is_kept_but_cannot_reach_anothers_generation(gateway, script):
@@ -189,12 +193,3 @@ async def test_a_callers_request_id_is_kept_but_cannot_reach_anothers_generation
 
     reply = await gateway.get("/nowhere", headers={"x-request-id": "<b>not plain"})
     assert (reply.status_code, reply.headers["x-request-id"].isalnum()) == (404, True)
-
-
-async def test_tokenize_locates_each_token(gateway):
-    assert (await gateway.post("/tokenize", json={"inputs": "Café two"})).json() == [
-        {"id": 51, "text": "C", "start": 0, "stop": 1},
-        {"id": 1939, "text": "af", "start": 1, "stop": 3},
-        {"id": 2756, "text": "é", "start": 3, "stop": 4},
-        {"id": 827, "text": " two", "start": 4, "stop": 8},
-    ]

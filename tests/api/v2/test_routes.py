@@ -98,6 +98,11 @@ async def test_the_bodies_that_people_send_today_work_before_the_engine(
     [
         ({"beam_width": 2}, "beam_width is not supported"),
         ({"text_input": ["a", "b"]}, "text_input"),
+        ({"guided_decoding_guide": "a+"}, "needs a guided_decoding_guide_type"),
+        (
+            {"guided_decoding_guide_type": "json", "guided_decoding": {"regex": "a"}},
+            "guided_decoding_guide and guided_decoding.regex ask for different",
+        ),
         ({"max_token": 5}, "nearest known one is max_tokens"),
         ({"parameters": "[" * 99 + "]" * 99}, "nested more than 64"),
         ({"sampling_parameters": "{"}, "must be a JSON object"),

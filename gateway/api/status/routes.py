@@ -1,29 +1,38 @@
-"""What probes and people ask about the gateway."""
+"""The health, metrics and info routes."""
 
 from typing import Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import Query, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from gateway import __version__
-from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
+from gateway.api.http.router import Router
 from gateway.errors import UnknownModel
 from gateway.model.model import Model
 from gateway.observability import metrics
 
+# Probes are polled constantly, so they are left out of traces and of the request log.
+PROBE_PATHS = {"/health", "/live", "/metrics", "/v2/health/ready", "/v2/health/live"}
+
 
 class Status(TypedDict):
+    """The body of a probe that succeeded."""
+
     status: Literal["ok"]
 
 
 class Limits(TypedDict):
+    """A model's token limits. Null means that none is known."""
+
     max_total_tokens: int | None
     max_input_tokens: int | None
 
 
 class ModelInfo(TypedDict):
+    """A served model. `dialect` is its kind of backend, and `abilities` what that supports."""
+
     name: str
     served_names: list[str]
     triton_model: str
@@ -36,23 +45,28 @@ class ModelInfo(TypedDict):
 
 
 class Info(TypedDict):
+    """The gateway's version and the models that it serves."""
+
     version: str
     models: list[ModelInfo]
 
 
-def probes(context: AppContext) -> APIRouter:
-    """These need no key."""
-    router = APIRouter(tags=["Status"])
+def routers(context: AppContext) -> list[Router]:
+    return [_info_router(context), _probe_router(context)]
+
+
+def _probe_router(context: AppContext) -> Router:
+    router = Router(tags=["Status"], needs_key=False)
 
     @router.get("/v2/health/ready", include_in_schema=False)
     @router.head("/health", include_in_schema=False)
-    @router.get("/health", responses=openapi.errors("unknown_model", "backend_unavailable"))
+    @router.get("/health", responses=router.error_responses("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
-        """200 while any model, or the one named, has a ready replica; else 503, with the reason."""
+        """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503."""
         if name is not None or not any(model.fleet.dialect for model in context.models):
             try:
                 context.models.named(name).fleet.ready_dialect()
-            except UnknownModel:  # The usual message lists the models, and this route has no key.
+            except UnknownModel:  # This route needs no key, so its error must not list the models.
                 raise UnknownModel("There is no such model. GET /info lists them.") from None
         return {"status": "ok"}
 
@@ -60,12 +74,12 @@ def probes(context: AppContext) -> APIRouter:
     @router.head("/live", include_in_schema=False)
     @router.get("/live")
     async def live() -> Status:
-        """200 while the process runs."""
+        """Liveness: 200 for as long as the process runs."""
         return {"status": "ok"}
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        """For Prometheus."""
+        """Metrics in the Prometheus text format, summed over all workers."""
         ready = {
             (model.names[0], replica.address): replica.dialect is not None
             for model in context.models
@@ -76,18 +90,18 @@ def probes(context: AppContext) -> APIRouter:
     return router
 
 
-def routes(context: AppContext) -> APIRouter:
-    router = APIRouter(tags=["Status"])
+def _info_router(context: AppContext) -> Router:
+    router = Router(tags=["Status"])
 
     @router.get("/info")
     async def info() -> Info:
-        """The version, and each model's dialect, limits and abilities."""
-        return {"version": __version__, "models": list(map(_described, context.models))}
+        """The gateway's version, and each model's backend, token limits and supported features."""
+        return {"version": __version__, "models": list(map(_model_info, context.models))}
 
     return router
 
 
-def _described(model: Model) -> ModelInfo:
+def _model_info(model: Model) -> ModelInfo:
     dialect = model.fleet.dialect
     return {
         "name": model.names[0],

@@ -1,4 +1,4 @@
-"""A guide for each request, compiled away from the running batch."""
+"""Compiling guides on a separate thread, so that the running batch does not wait for them."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
@@ -8,16 +8,19 @@ from transformers import AutoTokenizer
 
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.guides import Guide, GuideError
+from gateway.guides.guide import compile_guide
 from gateway.request import Grammar
 
-GUIDES_REMEMBERED = 32
+CACHED_GUIDES = 32
 
 
 class GuideCompiler:
+    """Gives each request its own copy of a guide, and caches the compiled ones."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._grammar_checker, self._thread = GrammarChecker(), ThreadPoolExecutor(1)
-        self._compiled = lru_cache(GUIDES_REMEMBERED)(self._compile)
+        self._compiled = lru_cache(CACHED_GUIDES)(self._compile)
 
     def new(self, grammar: Grammar) -> Future[Guide]:
         return self._thread.submit(lambda: self._compiled(grammar).copy())
@@ -31,15 +34,8 @@ class GuideCompiler:
         return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
     def _compile(self, grammar: Grammar) -> Guide:
-        # Callers other than the gateway have not checked that it is safe to compile here.
-        if fault := self._grammar_checker.grammar_error(grammar).result():
-            raise GuideError(fault)
-        match grammar.kind:
-            case "json":
-                return Guide.from_json_schema({"type": "object"}, self._tokenizer)
-            case "json_schema":
-                return Guide.from_json_schema(grammar.text, self._tokenizer)
-            case "regex":
-                return Guide.from_regex(grammar.text, self._tokenizer)
-            case "ebnf":
-                return Guide.from_ebnf(grammar.text, self._tokenizer)
+        # Check in a subprocess first. A request that did not come through the gateway could hold a
+        # grammar that hangs or crashes llguidance.
+        if error := self._grammar_checker.grammar_error(grammar).result():
+            raise GuideError(error)
+        return compile_guide(Guide, grammar, self._tokenizer)

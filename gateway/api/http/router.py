@@ -1,0 +1,46 @@
+"""The router class that every API uses, which knows that API's error envelope."""
+
+from itertools import chain
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.types import Scope
+
+from gateway.api.http.errors import DEFAULT_ENVELOPE, ERROR_KINDS, ErrorEnvelope
+
+
+class Router(APIRouter):
+    """A group of routes that share an error envelope and an authentication rule.
+
+    `claimed_paths` are path prefixes where a request for an unknown route gets this envelope too,
+    so that the API's own SDK can show the message of the 404.
+    """
+
+    def __init__(
+        self,
+        *,
+        envelope: ErrorEnvelope = DEFAULT_ENVELOPE,
+        needs_key: bool = True,
+        claimed_paths: tuple[str, ...] = (),
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        self.envelope, self.needs_key, self.claimed_paths = envelope, needs_key, claimed_paths
+
+    def error_responses(self, *codes: str) -> dict[int | str, dict[str, Any]]:
+        """The OpenAPI `responses` for these error codes, or for every code if none is given."""
+        by_status: dict[int, list[str]] = {}
+        for code in codes or ERROR_KINDS:
+            by_status.setdefault(self.envelope.status(code), []).append(code)
+        return {
+            status: {"model": self.envelope.body_type, "description": ", ".join(its_codes)}
+            for status, its_codes in by_status.items()
+        }
+
+
+def envelope_for(scope: Scope) -> ErrorEnvelope:
+    """The error envelope of the router that a request matched, or that claims its path."""
+    routers: list[Router] = scope["app"].state.routers
+    matched = (r for r in routers if any(route is scope.get("route") for route in r.routes))
+    claiming = (r for r in routers if scope["path"].startswith(r.claimed_paths))
+    return next((router.envelope for router in chain(matched, claiming)), DEFAULT_ENVELOPE)

@@ -1,0 +1,86 @@
+"""The request body of `/v1/chat/completions`, and its translation into a `ChatRequest`."""
+
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from gateway.api.openai.messages import read_message
+from gateway.api.openai.params import OpenAiParams
+from gateway.chat.request import ChatRequest, NamedTool, ToolChoice
+from gateway.errors import InvalidRequest
+from gateway.model.limits import INT32_MAX
+
+MAX_TOOLS = 256
+
+
+class ChatParams(OpenAiParams):
+    """A conversation to reply to, and how to generate the reply."""
+
+    default_max_tokens = INT32_MAX  # A chat reply may use all the room left in the context.
+
+    messages: list[Any] = Field(
+        min_length=1, description="The conversation. Each message has a role and text content."
+    )
+    tools: list[Any] = Field(
+        [], max_length=MAX_TOOLS, description="Functions that the model may call."
+    )
+    tool_choice: str | dict[str, Any] = Field(
+        "auto", description="auto, none, required, or an object that names the function to call."
+    )
+    parallel_tool_calls: bool = Field(
+        True, description="If false, a reply has at most one tool call."
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables to pass to the chat template, such as enable_thinking."
+    )
+    add_generation_prompt: bool = Field(
+        True, description="End the prompt with the header of the assistant's turn."
+    )
+    logprobs: bool = Field(False, description="Return each generated token's log probability.")
+
+    def conversation(self) -> ChatRequest:
+        """The part of the request that decides the prompt, which is all that `/tokenize` needs."""
+        return ChatRequest(
+            messages=[read_message(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
+            tools=self.tools,
+            tool_choice="none" if self.tool_choice == "none" else "auto",
+            add_generation_prompt=self.add_generation_prompt,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+    def to_chat_request(self) -> ChatRequest:
+        for position, tool in enumerate(self.tools):
+            _check_tool(tool, f"tools[{position}]")
+        return replace(
+            self.conversation(),
+            tool_choice=_read_tool_choice(self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=self.grammar(),
+        )
+
+    def _reserved_output_tokens(self) -> int:
+        return self.max_new_tokens or self.min_new_tokens or 1
+
+
+def _check_tool(tool: Any, where: str) -> None:
+    match tool:
+        case {"function": {"name": str(name)} as function} if name:
+            if isinstance(function.get("parameters") or {}, dict):
+                return
+    raise InvalidRequest(
+        f'{where} must be {{"type": "function", "function": {{"name": …, "parameters": SCHEMA}}}}.'
+    )
+
+
+def _read_tool_choice(choice: Any) -> ToolChoice:
+    match choice:
+        case "none" | "auto" | "required":
+            mode: ToolChoice = choice
+            return mode
+        case {"function": {"name": str(name)}}:
+            return NamedTool(name)
+    raise InvalidRequest(
+        'tool_choice must be "none", "auto", "required" or '
+        '{"type": "function", "function": {"name": …}}.'
+    )

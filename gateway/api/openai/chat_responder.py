@@ -1,0 +1,123 @@
+"""Rendering the chat layer's parts as the reply of `/v1/chat/completions`."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from typing import Any
+
+from gateway.api.openai import responses
+from gateway.api.openai.chat_params import ChatParams
+from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
+from gateway.chat.output import OutputParser
+from gateway.chat.parts import Part, Reasoning, Text, ToolCall
+from gateway.errors import InvalidRequest
+from gateway.generation.generation import Ending
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+from gateway.request import Request
+from gateway.stream import Finish, Token
+
+
+class ChatResponder(OpenAiResponder):
+    """Answers `/v1/chat/completions`."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
+        model, params = ChatParams.read(models, body)
+        if body.get("echo"):
+            raise InvalidRequest("echo is not supported in chat. Leave it out.")
+        chat = model.chat.prepare(params.to_chat_request())
+        request = params.request_for_chat(model, chat, logprobs=params.logprobs)
+        choices = [
+            ChatChoice(model, index, its_request, chat.output_parser())
+            for index, its_request in enumerate(params.for_each_choice([request]))
+        ]
+        super().__init__(model, params, choices)
+
+
+class ChatChoice(Choice):
+    """One assistant message, rendered as a stream of deltas or as a whole."""
+
+    def __init__(self, model: Model, index: int, request: Request, parser: OutputParser) -> None:
+        super().__init__(model, index, request)
+        self._parser = parser
+        self._call_indexes = count()
+
+    def opening_chunks(self) -> list[responses.ChatChoice]:
+        return [self._choice({"role": "assistant", "content": ""})]
+
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.ChatChoice]:
+        finish = ending if isinstance(ending, Finish) else None
+        for token in tokens:
+            its_finish = finish if token is tokens[-1] else None
+            logprobs = self._logprobs([token], its_finish) if self.request.logprobs else None
+            delta = self._delta(self._parser.feed(token))
+            if delta or (logprobs and logprobs["content"]):
+                yield self._choice(delta, logprobs)
+        if ending and (delta := self._delta(self._parser.flush(ending))):
+            yield self._choice(delta)
+        if finish:
+            yield self._choice({}, finish=finish)
+
+    def whole(self, tokens: list[Token], finish: Finish) -> responses.ChatChoice:
+        parts = [*chain.from_iterable(map(self._parser.feed, tokens)), *self._parser.flush(finish)]
+        message: responses.Message = {"role": "assistant"}
+        if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
+            message["reasoning_content"] = reasoning
+        message["content"] = "".join(part.text for part in parts if isinstance(part, Text))
+        if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
+            message["content"], message["tool_calls"] = message["content"] or None, calls
+        logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
+        choice = self._choice(message, logprobs, finish)
+        choice["message"] = choice.pop("delta")
+        return choice
+
+    def _delta(self, parts: Iterable[Part]) -> responses.Message:
+        delta: responses.Message = {}
+        for part in parts:
+            if isinstance(part, Text):
+                delta["content"] = (delta.get("content") or "") + part.text
+            elif isinstance(part, Reasoning):
+                delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
+            else:
+                call = _tool_call(part)
+                call["index"] = next(self._call_indexes)
+                delta.setdefault("tool_calls", []).append(call)
+        return delta
+
+    def _choice(
+        self,
+        delta: responses.Message,
+        logprobs: responses.ChatLogprobs | None = None,
+        finish: Finish | None = None,
+    ) -> responses.ChatChoice:
+        reason = finish_reason(finish) if finish else None
+        if reason == "stop" and self._parser.has_tool_calls:
+            reason = "tool_calls"
+        return {
+            "index": self.index,
+            "delta": delta,
+            "logprobs": logprobs,
+            "finish_reason": reason,
+            "stop_reason": stop_reason(finish) if finish else None,
+        }
+
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.ChatLogprobs:
+        return {
+            "content": [
+                {
+                    "token": piece.decode(errors="replace"),
+                    "logprob": logprob,
+                    "bytes": list(piece),
+                    "top_logprobs": [],
+                }
+                for piece, logprob in self.token_logprobs(tokens, finish)
+            ]
+        }
+
+
+def _tool_call(call: ToolCall) -> responses.ToolCall:
+    function: responses.Function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

@@ -1,0 +1,110 @@
+"""Turning a request body's fields, as callers spell them, into validated parameters."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from gateway.api.params.generation import GenerationParams
+from gateway.errors import InvalidRequest, quoted
+
+Params = TypeVar("Params", bound=GenerationParams)
+
+
+class Sent(NamedTuple):
+    """A field's value, with the name under which the caller sent it."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalizer(Generic[Params]):
+    """One API's rules for the names and special values of its fields. `null` means absent."""
+
+    params_type: type[Params]
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Other names, each with its field.
+    # Fields that the gateway cannot honour, each with its neutral values: those that ask for
+    # nothing. A neutral value is accepted, and any other is refused.
+    unsupported: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # For a field, a special value and what it stands for, such as -1 for "no limit".
+    sentinels: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    ignored: Collection[str] = ()  # Fields that never change the answer.
+    misplaced: Mapping[str, str] = field(default_factory=dict)  # Each with the error to give.
+    containers: Collection[str] = ()  # Fields that hold other fields, to suggest after a typo.
+    ignores_unknown: bool = False
+    # If false and a field is sent twice with different values, the later one wins.
+    refuses_conflicts: bool = False
+
+    def normalize(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Sent]:
+        """The fields in these name-value pairs, by their canonical names."""
+        fields: dict[str, Sent] = {}
+        for name, value in pairs:
+            canonical = self.aliases.get(name, name)
+            if value is None or not self._is_used(name, canonical, value):
+                continue
+            if canonical in self.sentinels and value == self.sentinels[canonical][0]:
+                value = self.sentinels[canonical][1]
+            earlier = fields.get(canonical)
+            if self.refuses_conflicts and earlier and earlier.value != value:
+                names = " and ".join(dict.fromkeys([earlier.name, name]))
+                raise InvalidRequest(f"There are two different values for {names}. Give one.")
+            fields[canonical] = Sent(name, value)
+        return fields
+
+    def validate(self, fields: Mapping[str, Sent]) -> Params:
+        """Check the fields' types and ranges. An error names a field as the caller sent it."""
+        values = {canonical: sent.value for canonical, sent in fields.items()}
+        sent_as = {canonical: sent.name for canonical, sent in fields.items()}
+        try:
+            params = self.params_type.model_validate(values, strict=True)
+        except ValidationError as errors:
+            raise _first_problem(errors, sent_as) from errors
+        params.remember_names(sent_as)
+        return params
+
+    def json_schema_properties(self) -> dict[str, Any]:
+        """The JSON schema of each field and each alias, for the OpenAPI page."""
+        fields: dict[str, Any] = self.params_type.model_json_schema()["properties"]
+        return fields | {
+            alias: fields[canonical] | {"title": alias, "description": f"An alias of {canonical}."}
+            for alias, canonical in self.aliases.items()
+        }
+
+    @cached_property
+    def _field_names(self) -> set[str]:
+        return {info.alias or name for name, info in self.params_type.model_fields.items()}
+
+    def _is_used(self, name: str, canonical: str, value: Any) -> bool:
+        """Whether a field is a parameter to keep. Raises if the field has to be refused."""
+        if canonical in self._field_names:
+            return True
+        if name in self.unsupported:
+            if value not in self.unsupported[name]:
+                raise InvalidRequest(f"{name} is not supported. Leave it out.")
+        elif name in self.misplaced:
+            raise InvalidRequest(self.misplaced[name])
+        elif not (name in self.ignored or self.ignores_unknown):
+            known = [*self._field_names, *self.aliases, *self.unsupported, *self.ignored]
+            known += self.containers
+            [nearest] = get_close_matches(name[:100].lower(), known, n=1, cutoff=0)
+            raise InvalidRequest(
+                f"Unknown parameter {quoted(name)}. The nearest known one is {nearest}."
+            )
+        return False
+
+
+def _first_problem(errors: ValidationError, sent_as: Mapping[str, str]) -> InvalidRequest:
+    error = errors.errors(include_url=False)[0]
+    canonical, *path = error["loc"]
+    name = sent_as.get(str(canonical), canonical)
+    if error["type"] == "missing":
+        return InvalidRequest(f"{name} is required.")
+    index = "".join(f"[{step}]" for step in path if isinstance(step, int))
+    problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    if not isinstance(error["input"], list | dict):
+        problem += f", not {quoted(error['input'])}"
+    return InvalidRequest(f"{name}{index}: {problem[0].lower()}{problem[1:]}.")

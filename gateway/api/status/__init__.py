@@ -1,0 +1,1 @@
+"""The routes that report on the gateway itself: health probes, metrics and `/info`."""

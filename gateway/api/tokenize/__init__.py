@@ -1,0 +1,1 @@
+"""`/tokenize`, which shows a prompt as the model would receive it."""

@@ -1,0 +1,80 @@
+"""The `/tokenize` route."""
+
+from functools import partial
+from typing import Any
+
+from fastapi import Request, Response
+from typing_extensions import TypedDict
+
+from gateway.api.http import openapi
+from gateway.api.http.context import AppContext
+from gateway.api.http.encoding import json_response
+from gateway.api.http.router import Router
+from gateway.api.openai.chat_params import ChatParams
+from gateway.api.params.generation import GenerationParams
+from gateway.api.tgi.params import body_schema, read_params
+from gateway.errors import InvalidRequest
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+
+MAX_TOKENS_LISTED = 200_000  # Each listed token takes nearly a kilobyte of memory.
+
+
+class InputToken(TypedDict):
+    """A token of the prompt. `start` and `stop` are character offsets into `inputs`."""
+
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class ChatPrompt(TypedDict):
+    """The text that the chat template makes of `messages`, and its token ids."""
+
+    prompt: str
+    ids: list[int]
+
+
+def routers(context: AppContext) -> list[Router]:
+    router = Router(tags=["Generate"])
+    either = {"anyOf": [body_schema(), openapi.inlined(ChatParams.model_json_schema())]}
+
+    @router.post(
+        "/tokenize",
+        response_model=list[InputToken] | ChatPrompt,
+        responses=router.error_responses("invalid_request", "too_large", "unknown_model"),
+        openapi_extra=openapi.request_body(either, {"inputs": "Hello, world"}),
+    )
+    async def tokenize(request: Request) -> Response:
+        """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids."""
+        return await context.bodies.read(request, partial(_tokenize, context.models))
+
+    return [router]
+
+
+def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
+    if body.get("messages") is not None:
+        model, chat = ChatParams.read(models, body)
+        prompt = model.chat.prompt(chat.conversation())
+        ids = [token["id"] for token in _tokens(model, prompt, chat)]
+        return json_response(ChatPrompt(prompt=prompt, ids=ids))
+    params = read_params(body)
+    if not isinstance(params.inputs, str):
+        raise InvalidRequest("On /tokenize, inputs must be text and not token ids.")
+    return json_response(_tokens(models.named(params.model), params.inputs, params))
+
+
+def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
+    most = max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
+    if model.tokenizer.tail_over(text, most):
+        raise InvalidRequest(
+            f"The text has more than {most} tokens, which is the limit of /tokenize."
+        )
+    located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
+    if located and params.truncate:
+        located = model.tokenizer.last_tokens(located, located[0][0], params.truncate)
+    return [
+        {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
+        for token_id, (start, stop) in located
+    ]

@@ -1,0 +1,5 @@
+"""Qwen 3, QwQ and DeepSeek-R1 write their reasoning between `<think>` and `</think>`."""
+
+from gateway.request import THINK_TAGS
+
+REASONING_TAGS = THINK_TAGS

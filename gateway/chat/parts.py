@@ -1,0 +1,32 @@
+"""The typed parts of a chat reply. Each chat API renders these in its own wire format."""
+
+import secrets
+from dataclasses import dataclass, field
+
+CALL_ID_LENGTH = 9  # Mistral's chat templates raise on a tool call id of any other length.
+
+
+@dataclass(slots=True)
+class Text:
+    """A non-empty fragment of the model's answer."""
+
+    text: str
+
+
+@dataclass(slots=True)
+class Reasoning:
+    """A non-empty fragment of the reasoning that the model writes before its answer."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A complete tool call, either in a reply or in an earlier message of the conversation."""
+
+    name: str
+    arguments: str  # A JSON object, as text.
+    id: str = field(default_factory=lambda: secrets.token_hex()[:CALL_ID_LENGTH])
+
+
+Part = Text | Reasoning | ToolCall

@@ -1,0 +1,106 @@
+"""Turning a `ChatRequest` into a prompt, and into the settings with which to generate the reply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gateway.chat.output import OutputParser
+from gateway.chat.request import ChatRequest
+from gateway.chat.template import ChatTemplate
+from gateway.chat.tool_format import ToolFormat
+from gateway.chat.tool_use import ToolUse, choose_tool_use
+from gateway.errors import InvalidRequest
+from gateway.request import Grammar, ReasoningTags, Rules, ThinkingMode
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedChat:
+    """A chat that is ready to generate: its prompt, its grammar, and how to read the reply."""
+
+    prompt: str
+    grammar: Grammar | None
+    thinking: ThinkingMode | None
+    reasoning_tags: ReasoningTags | None
+    tool_use: ToolUse | None
+
+    def extend_rules(self, rules: Rules) -> Rules:
+        """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""
+        return replace(
+            rules,
+            thinking=self.thinking,
+            reasoning_tags=self.reasoning_tags or rules.reasoning_tags,
+            marked_ids=tuple(self.tool_use.special_markers.values()) if self.tool_use else (),
+        )
+
+    def output_parser(self) -> OutputParser:
+        """A new parser. Each generation of this chat needs its own."""
+        return OutputParser(self.tool_use)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """One model's chat conventions: its template, and how it writes tool calls and reasoning."""
+
+    template: ChatTemplate
+    special_tokens: Mapping[bytes, int]
+    tool_format: ToolFormat | None
+    reasoning_tags: ReasoningTags | None
+
+    def prepare(self, request: ChatRequest) -> PreparedChat:
+        """Everything needed to generate a reply. Raises if this model cannot serve the request."""
+        tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
+        prompt, grammar = self.prompt(request), request.response_format
+        if tool_use:
+            if grammar:
+                raise InvalidRequest(
+                    f"tools cannot be combined with {grammar.field_name}, which would leave the "
+                    "model no way to call them."
+                )
+            grammar = tool_use.grammar
+        thinking = self._thinking_after(prompt)
+        if grammar:
+            if self._expects_reasoning(request, prompt):
+                raise InvalidRequest(
+                    f"{grammar.field_name} constrains the output from its first token, so the "
+                    'model cannot reason first. Send "chat_template_kwargs": '
+                    '{"enable_thinking": false}.'
+                )
+            thinking = None
+        return PreparedChat(prompt, grammar, thinking, self.reasoning_tags, tool_use)
+
+    def prompt(self, request: ChatRequest) -> str:
+        """The text that the model is given for a request."""
+        prompt = self._render(request)
+        if request.offered_tools and prompt == self._render(request, tools=None):
+            raise InvalidRequest(
+                "This model's chat template ignores tools, so the model would not know of them. "
+                "Start the gateway with a --chat-template that lists them."
+            )
+        wants_no_reasoning = request.template_kwargs.get("enable_thinking") is False
+        if wants_no_reasoning and self.reasoning_tags and self._thinking_after(prompt) == "open":
+            # Some templates always open the reasoning tag, so only closing it turns reasoning off.
+            return f"{prompt}\n{self.reasoning_tags.close}\n\n"
+        return prompt
+
+    def _render(self, request: ChatRequest, **overrides: Any) -> str:
+        variables = {
+            "add_generation_prompt": request.add_generation_prompt,
+            "tools": request.offered_tools or None,
+        }
+        return self.template.render(
+            request.messages, {**variables, **request.template_kwargs, **overrides}
+        )
+
+    def _thinking_after(self, prompt: str) -> ThinkingMode | None:
+        """Whether the reply starts inside reasoning, may start some, or (None) cannot have any."""
+        tags, end = self.reasoning_tags, prompt.rstrip()
+        if tags is None or end.endswith(tags.close):
+            return None
+        return "open" if end.endswith(tags.open) else "may_open"
+
+    def _expects_reasoning(self, request: ChatRequest, prompt: str) -> bool:
+        thinking = self._thinking_after(prompt)
+        if thinking == "may_open":
+            # A template that reacts to `enable_thinking` is for a model that reasons by default.
+            return self._render(request, enable_thinking=False) != prompt
+        return thinking == "open"

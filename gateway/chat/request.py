@@ -1,0 +1,53 @@
+"""A chat request in no particular wire format. Each chat API translates its body into this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gateway.chat.parts import ToolCall
+from gateway.request import Grammar
+
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+# A tool as chat templates expect it, which is also how the model sees it:
+# {"type": "function", "function": {"name": …, "description": …, "parameters": SCHEMA}}
+Tool = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class NamedTool:
+    """The `tool_choice` that forces a call to one particular tool."""
+
+    name: str
+
+
+ToolChoice = Literal["none", "auto", "required"] | NamedTool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Message:
+    """One turn of a conversation."""
+
+    role: Role
+    content: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str | None = None  # In a tool's result, the id of the call that it answers.
+    # Further fields that are passed to the template unchanged, such as `name`.
+    extra: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChatRequest:
+    """A conversation, and the form that the reply to it must take."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Grammar | None = None
+    add_generation_prompt: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def offered_tools(self) -> Sequence[Tool]:
+        """The tools that the model is told about."""
+        return () if self.tool_choice == "none" else self.tools
