@@ -13,9 +13,9 @@ demo: .venv/demo-installed
 test: .venv/dev-installed browser
 	$(BIN)/pytest $(FLAGS)
 
-# For work in progress: everything but the tests that are marked slow.
+# For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
 test-fast: .venv/dev-installed
-	$(BIN)/pytest -m "not slow" $(FLAGS)
+	$(BIN)/pytest -m "not slow" --ignore tests/cpu --ignore tests/guides $(FLAGS)
 
 # For the playground's test: the machine's Chromium, or Debian's if we are root, or Playwright's.
 browser: .venv/dev-installed

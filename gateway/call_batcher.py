@@ -1,7 +1,7 @@
 """Deferring function calls, so that the same step runs for many streams back to back.
 
-An engine produces a token for all its streams at once. Taking each token alone from gRPC to its
-socket finds the CPU caches cold at every step, and costs about a quarter more.
+An engine produces a token for all its streams at once. Carrying one token at a time from gRPC to
+the client's socket finds the CPU caches cold at every step, and takes about a quarter more CPU.
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from typing import Any
 
 log = logging.getLogger(__name__)
 
-# A larger batch saves no more CPU, and delays the streams at its start.
+# How many deferred calls run together. More would save no CPU, and would delay the first ones.
 BATCH_SIZE = 24
 
 

@@ -90,7 +90,7 @@ class Request:
     # The prompt for a backend that tokenizes for itself. None if no text would give `prompt_ids`.
     prompt_text: str | None
     rules: Rules
-    sampling: Sampling | None = None  # None means greedy decoding.
+    sampling: Sampling | None = None  # The sampling parameters, or None for greedy decoding.
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None

@@ -25,7 +25,7 @@ def _split(value: Any) -> Any:
     kept = [stripped for item in items if (stripped := item.strip().strip('"'))]
     # With $KEY unset, --api-key "$KEY" must be an error and not turn authentication off.
     if texts and not kept:
-        raise ValueError("it is empty")
+        raise ValueError("the value is empty")
     return kept
 
 
@@ -172,7 +172,7 @@ class ServerSettings(CommandSettings):
 
 
 class Settings(ServerSettings, ModelSettings, BackendSettings):
-    """The settings of `serve` for one model, together with the server's."""
+    """All the settings of `serve` that apply to one model: its own, and the HTTP server's."""
 
     config: Path | None = Field(
         None, description="a TOML file of these settings, with a [[models]] table for each model"

@@ -9,6 +9,8 @@ import pytest
 from tests.support.gateway import Client, command, events_of
 from tests.support.tokenizers import folder
 
+pytestmark = pytest.mark.slow
+
 
 def serve(*flags, **variables):
     defaults = {"GATEWAY_TOKENIZER": str(folder("smollm2")), "GATEWAY_PORT": "0"}
@@ -64,7 +66,7 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
         (["--tritn", "a:1"], {}, "the nearest is --triton"),
         (["--tokenizer", "/"], {}, "has no tokenizer.json"),
         (["--triton", "host:port"], {}, "--triton: 'host:port' is not HOST:PORT"),
-        (["--api-key", ""], {}, "--api-key: it is empty"),
+        (["--api-key", ""], {}, "--api-key: the value is empty"),
         (["--triton-cert", "a.pem"], {}, "needs both"),
         (["--triton-ca", "nowhere.pem"], {}, "Cannot use nowhere.pem"),
         ([], {"GATEWAY_WORKERS": "many"}, "GATEWAY_WORKERS: input should be a valid integer"),

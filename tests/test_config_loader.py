@@ -78,6 +78,7 @@ def test_a_mistake_in_the_file_is_named_with_its_place(config, text, sentence):
         load(Settings, {"config": config})
 
 
+@pytest.mark.slow
 async def test_each_model_has_its_own_tokenizer_and_replicas(config, triton, script):
     config.write_text(
         V1.replace("localhost:8001", triton.address)

@@ -11,6 +11,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 
 
 @pytest.mark.parametrize("page", ["stops.md", "guides.md"])
+@pytest.mark.slow
 def test_the_python_examples_hold(page):
     examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert examples

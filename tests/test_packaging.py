@@ -39,6 +39,7 @@ def test_the_gpu_config_streams_and_has_the_keys_without_which_it_does_not_load(
     assert set(config.parameters) > {"gpt_model_type", "gpt_model_path"} | guides
 
 
+@pytest.mark.slow
 def test_the_wheel_has_the_model_repository(tmp_path):
     build = [
         sys.executable,

@@ -11,18 +11,18 @@ from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
 
 
-def for_template(message: Message, *, has_developer_role: bool) -> dict[str, Any]:
+def for_template(message: Message, position: int, *, has_developer_role: bool) -> dict[str, Any]:
     """One message for the template. `developer` becomes `system` if the template lacks it."""
     role = "system" if message.role == "developer" and not has_developer_role else message.role
     fields = {"role": role, "content": message.content, **message.extra}
     if message.tool_calls:
-        fields["tool_calls"] = list(map(_tool_call, message.tool_calls))
+        fields["tool_calls"] = [_tool_call(call, position) for call in message.tool_calls]
     if message.tool_call_id is not None:
         fields["tool_call_id"] = _call_id(message.tool_call_id)
     return fields
 
 
-def _tool_call(call: ToolCall) -> dict[str, Any]:
+def _tool_call(call: ToolCall, position: int) -> dict[str, Any]:
     # Templates print `arguments` with `tojson`, which would quote JSON text a second time.
     # Text that does not parse is a model's own malformed output, and is passed on as it is.
     arguments: Any = call.arguments
@@ -30,7 +30,7 @@ def _tool_call(call: ToolCall) -> dict[str, Any]:
         arguments = orjson.loads(call.arguments)
     if not isinstance(arguments, dict | str):
         raise InvalidRequest(
-            f"The arguments of the earlier tool call to {quoted(call.name)} must be a JSON object."
+            f"In messages[{position}], the arguments of {quoted(call.name)} must be a JSON object."
         )
     function = {"name": call.name, "arguments": arguments}
     return {"id": _call_id(call.id), "type": "function", "function": function}

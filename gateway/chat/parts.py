@@ -25,7 +25,7 @@ class ToolCall:
     """A complete tool call, either in a reply or in an earlier message of the conversation."""
 
     name: str
-    arguments: str  # A JSON object, as text.
+    arguments: str  # The call's arguments: a JSON object, serialized as text.
     id: str = field(default_factory=lambda: secrets.token_hex()[:CALL_ID_LENGTH])
 
 

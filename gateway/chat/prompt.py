@@ -92,7 +92,10 @@ class ChatFormat:
         )
 
     def _thinking_after(self, prompt: str) -> ThinkingMode | None:
-        """Whether the reply starts inside reasoning, may start some, or (None) cannot have any."""
+        """Whether the prompt has opened the reasoning tag or leaves that to the model.
+
+        None if the prompt has closed the tag, or the model does not reason.
+        """
         tags, end = self.reasoning_tags, prompt.rstrip()
         if tags is None or end.endswith(tags.close):
             return None

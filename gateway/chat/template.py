@@ -44,8 +44,8 @@ class ChatTemplate:
                 "with --chat-template."
             )
         conversation = [
-            history.for_template(message, has_developer_role=self._has_developer_role)
-            for message in messages
+            history.for_template(message, position, has_developer_role=self._has_developer_role)
+            for position, message in enumerate(messages)
         ]
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:

@@ -1,6 +1,7 @@
 """The description of a tool-call syntax, and JSON helpers that the model families share."""
 
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,22 +9,33 @@ from typing import Any
 from gateway import strict_json
 from gateway.chat.parts import ToolCall
 
-ParsedCalls = tuple[list[ToolCall], str]  # The calls in a block, and any text that follows them.
+# The tool calls that were parsed, and any text that follows them.
+ParsedCalls = tuple[list[ToolCall], str]
 # Not strict, because models write raw line breaks inside JSON strings.
 DECODER = strict_json.decoder(strict=False)
+ESCAPES = re.compile(r"\\.", re.DOTALL)
+
+
+def ends_inside_json_string(text: str) -> bool:
+    return ESCAPES.sub("", text).count('"') % 2 == 1
 
 
 @dataclass(frozen=True)
 class ToolFormat:
     """How a model family delimits and spells a block of tool calls."""
 
-    # Reads the text between the opener and the closer. Raises ValueError if it is malformed.
+    # Parses the text between the opening and closing delimiters. Raises ValueError if malformed.
     parse: Callable[[str], ParsedCalls]
     opener: str | None = None
-    closer: str | None = None  # Without a closer, the block runs to the end of the reply.
-    inner_markers: tuple[str, ...] = ()  # Tokens inside a block that `parse` needs to see.
-    # A reply that starts with this text is a block even without the opener. "" fits any reply.
+    # With no closing delimiter, the tool calls run to the end of the reply.
+    closer: str | None = None
+    # Special tokens that occur within the calls, and that must be kept in the text given to
+    # `parse`.
+    inner_markers: tuple[str, ...] = ()
+    # A reply that starts with this text is read as tool calls even with no opener. "" means always.
     bare_start: str | None = None
+    # Given a block's text up to a closer, says whether that closer is only part of an argument.
+    is_inside_value: Callable[[str], bool] = ends_inside_json_string
 
     @property
     def markers(self) -> list[str]:

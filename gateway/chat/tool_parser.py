@@ -1,6 +1,5 @@
 """Finding tool calls in a streamed answer, for any model family's format."""
 
-import re
 from collections.abc import Iterator
 
 from gateway.chat.parts import Text, ToolCall
@@ -8,22 +7,25 @@ from gateway.chat.tool_use import ToolUse
 from gateway.stream.events import Marker
 from gateway.stream.scanner import Scanner
 
-ESCAPES = re.compile(r"\\.", re.DOTALL)
-
 
 class ToolCallParser:
     """Splits one answer into text and tool calls, however it is cut into segments.
 
-    A block of calls is held until it is complete, because a malformed one is returned as text.
-    A delimiter that is a special token counts only as a `Marker`, never when spelled out in text.
+    A block of calls is held until it is complete, because a malformed one is returned as text. If
+    the opener or closer is a special token, only its `Marker` opens or closes a block.
     """
 
     def __init__(self, tool_use: ToolUse) -> None:
         self._tool_use, self._format = tool_use, tool_use.format
-        self._held = ""  # The open block so far, or else text that may be the start of an opener.
-        self._opened_by: str | None = None  # The open block's opener. None outside a block.
-        self._last_opener_marker = -1  # Where in the open block an opener came again as a Marker.
-        self._whitespace = ""  # Trailing whitespace, which is dropped if it only surrounds calls.
+        # The text of an unfinished tool-call block, or else text that may begin an opening
+        # delimiter.
+        self._held = ""
+        # The delimiter that opened the current tool-call block, or None outside a block.
+        self._opened_by: str | None = None
+        # The position in `_held` of the last opener that came as a special token, or -1.
+        self._last_opener_marker = -1
+        # Whitespace is held back, and dropped if it turns out to be next to a tool call.
+        self._whitespace = ""
         self._after_call = False
         self._may_start_bare = self._format.bare_start is not None
         self._restart_scanner()
@@ -85,13 +87,12 @@ class ToolCallParser:
         self._held += text
 
     def _on_delimiter(self, delimiter: str) -> Iterator[Text | ToolCall]:
-        """Open or close a block, now that the held text ends with `delimiter`."""
+        """Start or finish a tool-call block, now that its `delimiter` has arrived."""
         before = self._held.removesuffix(delimiter)
         if self._opened_by is None:
             yield from self._text(before)
             self._held, self._opened_by, self._last_opener_marker = "", delimiter, -1
-        # After an odd number of quotes, a closer is part of a string argument and closes nothing.
-        elif ESCAPES.sub("", self._held).count('"') % 2 == 0:
+        elif not self._format.is_inside_value(before):
             yield from self._block(self._opened_by, before, delimiter)
             self._held, self._opened_by = "", None
 

@@ -17,7 +17,7 @@ class ToolUse:
     format: ToolFormat
     names: frozenset[str]
     parallel: bool
-    grammar: Grammar | None  # Set if `tool_choice` forces a call.
+    grammar: Grammar | None  # The grammar that enforces a call, if `tool_choice` forces one.
     # The format's delimiters that are special tokens of this model, with their token ids.
     special_markers: Mapping[str, int]
 

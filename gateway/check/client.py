@@ -27,7 +27,7 @@ class Output:
     responses_left: int
     ids: list[int] = field(default_factory=list)
     pieces: list[bytes] = field(default_factory=list)
-    counted: int | None = None  # The number of tokens, if the backend reveals it.
+    counted: int | None = None  # The number of generated tokens, if the backend reveals it.
     responses: int = 0  # The number of responses that had ids or text.
     begun: asyncio.Event = field(default_factory=asyncio.Event)
     over: asyncio.Event = field(default_factory=asyncio.Event)

@@ -71,8 +71,8 @@ async def stop(client: ReplicaClient) -> Outcome:
         )
     free, vocab = await client.run(COUNTING, Rules(max_new_tokens=16)), client.dialect.tokenizer
     ids = free.ids or vocab.encode(free.text)
-    # Stop on a single alphanumeric token. It cannot match partly in the prompt, and every backend
-    # decodes it the same way.
+    # As the test's stop, choose a single alphanumeric token of the output. A one-token stop cannot
+    # begin in the prompt, and every backend decodes it the same way.
     usable = [n for n in range(1, len(ids) - 2) if vocab.piece(ids[n]).strip().isalnum()]
     if not usable:
         return Outcome("skip", f"the model's output {free.text!r} has nothing to stop on")
@@ -106,8 +106,8 @@ async def cancel(client: ReplicaClient) -> Outcome:
     was_over, told = output.over.is_set(), monotonic()
     await rpc.task
     seconds = monotonic() - told
-    # Responses after a stop request are only counted, so estimate their tokens from the earlier
-    # responses.
+    # After a stop request, responses are counted but not parsed, so estimate their tokens from the
+    # earlier responses.
     went_on = rpc.unwanted_responses * max(len(output.ids) // max(output.responses, 1), 1)
     reached_limit = len(output.ids) + output.responses + went_on >= LONG_OUTPUT_TOKENS
     if was_over or (reached_limit and seconds < ROUND_TRIP_S):

@@ -14,7 +14,7 @@ from gateway.cpu.sequence import ResponseSender, Sequence
 MAX_RUNNING = 64
 # Chunked prefill: a long prompt is spread over many passes, so other streams keep moving.
 TOKENS_PER_PASS = 128
-# Up to this many tokens that a guide forces enter the KV cache in one pass, even a full one.
+# Tokens that a guide forces are not split over passes, unless there are more than this many.
 MAX_FORCED_TOKENS = 512
 
 

@@ -46,14 +46,15 @@ class Request:
     stop_words: list[list[int]]
     bad_words: list[list[int]]
     temperature: float
-    top_k: int  # 1 means greedy decoding, and 0 means no limit.
+    top_k: int  # A top_k of 1 means greedy decoding, and 0 means no limit.
     top_p: float
     seed: int
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
     log_probs: bool
-    tokens_per_response: int | None  # None means one response for the whole output.
+    # Tokens per streamed response, or None to send the whole output in one response.
+    tokens_per_response: int | None
     echo: bool
     grammar: Grammar | None
 

@@ -1,1 +1,1 @@
-"""What lives for one request: its generations, their failover, and admission control."""
+"""Running requests: one generation, its failover, batches, and admission control."""

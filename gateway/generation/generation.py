@@ -43,7 +43,8 @@ class Generation:
         self._failover = Failover(model, request, self._stream)
         self._has_started = self._is_waiting_for_end = self._has_ended = False
         self._output_check: asyncio.Task[None] | None = None
-        self._last_tokens: list[Token] = []  # Held here while the output is being checked.
+        # The final tokens, which are held while the output is checked against its grammar.
+        self._last_tokens: list[Token] = []
 
     async def check_grammar(self) -> None:
         """Refuse a grammar that does not compile. Call this before `start`.
@@ -107,7 +108,8 @@ class Generation:
             ):
                 self._watchdog.reset()
             elif self._failover.has_resumed and isinstance(error, InvalidRequest):
-                # A resume's longer prompt was refused, which is not the caller's mistake.
+                # The backend refused the prompt plus the output so far, which is not the caller's
+                # mistake.
                 self.fail(
                     BackendUnavailable(
                         "The connection to Triton was lost, and no other replica could continue "

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 CPU_SECONDS = 1.0
 CACHED_GRAMMARS = 128
-# A worker that dies of one of these ran out of CPU time or stack because of its grammar.
+# The signals that kill a checking subprocess when a grammar exhausts its CPU time or stack.
 TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 

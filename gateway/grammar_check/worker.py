@@ -83,7 +83,7 @@ def _validator(schema: str) -> Any:
                 offline=True,
                 pattern_options=jsonschema_rs.RegexOptions(),  # The linear-time regex engine.
             )
-    raise ValueError("the schema fits no draft")
+    raise ValueError("the schema is not valid under any draft of JSON Schema")
 
 
 def main() -> None:

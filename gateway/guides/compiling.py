@@ -38,7 +38,8 @@ def compile_matcher(grammar: Grammar, vocabulary: LLTokenizer, *, exact: bool = 
         raise GuideError(_brief(str(error))) from error
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(vocabulary, source, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # A grammar that matches no text at all fails only at this step.
+    # A grammar that matches no text at all fails only when its first token mask is computed.
+    matcher.compute_bitmask()
     check(matcher)
     return matcher
 

@@ -50,7 +50,7 @@ class Guide:
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, token_ids: list[int]) -> None:
         self._vocabulary, self.eos_token_id = vocabulary, vocabulary.eos_token
-        self._matcher = matcher  # It has consumed `_token_ids`, except for a final EOS.
+        self._matcher = matcher  # The matcher has consumed `_token_ids`, except for a final EOS.
         self._token_ids = token_ids
 
     def copy(self) -> Self:

@@ -1,1 +1,1 @@
-"""What lives as long as the process: a served model, its token limits, and the registry."""
+"""The served models, which are loaded once at start: their token limits, and lookup by name."""

@@ -48,10 +48,15 @@ class Limits:
         """The longest prompt that leaves room for this many output tokens, if there is a limit."""
         if self.max_total_tokens is None or self.max_input_tokens is None:
             return self.max_input_tokens
-        return max(min(self.max_input_tokens, self.max_total_tokens - output_tokens), 1)
+        if output_tokens >= self.max_total_tokens:
+            raise InvalidRequest(
+                f"{output_tokens} new tokens would leave no room for the prompt in this model's "
+                f"{self.max_total_tokens}-token context. Ask for fewer."
+            )
+        return min(self.max_input_tokens, self.max_total_tokens - output_tokens)
 
     def output_limit(self, prompt_tokens: int, asked: int | None, default: int) -> int:
-        """The token limit that was `asked` for, which must fit; or else what fits of `default`."""
+        """A request's token limit: `asked` if it fits, or `default` lowered to the room left."""
         room = (self.max_total_tokens or INT32_MAX) - prompt_tokens
         if self.max_total_tokens and asked is not None and asked > room:
             raise InvalidRequest(
@@ -76,9 +81,9 @@ def _engine_limits(path: Path) -> tuple[int, int | None]:
     plugins = _section(build, "plugin_config")
     packed = plugins.get("context_fmha") and plugins.get("remove_input_padding")
     if packed and "max_seq_len" in build:
-        # With these plugins the runtime ignores max_input_len, which is usually left at 1024. Its
-        # real input limit depends on Triton's chunked-context setting, and it reports a prompt that
-        # is over that limit itself.
+        # With context FMHA and packed input, TensorRT-LLM ignores max_input_len, which is usually
+        # left at 1024. The real input limit then depends on Triton's chunked-context setting, and
+        # TensorRT-LLM refuses a longer prompt itself.
         return total, None
     return total, max_input
 

@@ -66,8 +66,7 @@ class Model:
 
         TensorRT-LLM does not check ids, and a bad one can fail every request on the engine.
         """
-        if not set(map(type, ids)) <= {int}:
-            raise InvalidRequest(f"{field_name} must hold only whole numbers, as token ids.")
+        _check_are_integers(ids, field_name)
         size = self.tokenizer.vocab_size
         for token_id in (min(ids), max(ids)) if ids else ():
             if not 0 <= token_id < size:
@@ -88,7 +87,9 @@ class Model:
         ids = self.tokenizer.last_tokens(whole, whole[0], truncate) if truncate else whole
         self.limits.check_prompt(len(ids))
         if not isinstance(prompt, str):
-            self.check_ids(whole, "The prompt")  # The truncated part too, as it may be echoed.
+            # Check the ids that truncation removes too, since a reply may echo them.
+            _check_are_integers(whole, "The prompt")
+            self.check_ids(ids, "The prompt")
             return tuple(ids), None
         if len(ids) < len(whole):
             prompt = b"".join(map(self.tokenizer.piece, ids)).decode(errors="replace")
@@ -117,13 +118,18 @@ class Model:
             )
 
     def _tokenize(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
-        """Tokenize a prompt, without paying for text that must be refused or truncated."""
+        """Tokenize a prompt, skipping text that would be refused or truncated anyway."""
         most = self.limits.max_input_tokens
         if truncate and (most is None or truncate <= most):
             text = self.tokenizer.tail_over(text, truncate) or text
         elif most is not None and self.tokenizer.tail_over(text, most):
             raise self.limits.prompt_too_long()
         return self.tokenizer.encode_prompt(text, add_special_tokens=add_special_tokens)
+
+
+def _check_are_integers(ids: Sequence[Any], field_name: str) -> None:
+    if not set(map(type, ids)) <= {int}:
+        raise InvalidRequest(f"{field_name} must hold only whole numbers, as token ids.")
 
 
 def _load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:

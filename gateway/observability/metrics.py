@@ -88,8 +88,8 @@ class ModelMetrics:
 def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
     """The body of `/metrics`, with the values of all workers added up.
 
-    `replicas_ready` is keyed by model and replica. Every worker probes every replica, so the worker
-    that answers can report those alone.
+    `replicas_ready` is keyed by model and replica. It needs no adding up, because every worker
+    probes every replica.
     """
     own = prometheus.CollectorRegistry()
     ready = GaugeMetricFamily(

@@ -3,8 +3,7 @@
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
-from importlib.util import find_spec
-from pkgutil import iter_modules
+from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
@@ -41,7 +40,8 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
         title="triton-gateway",
         version=__version__,
         redoc_url=None,
-        openapi_tags=[{"name": "Generate"}],  # Listed so that /docs shows these routes first.
+        # Naming the Generate tag here makes /docs show its routes first.
+        openapi_tags=[{"name": "Generate"}],
         lifespan=lifespan,
         exception_handlers={GatewayError: _on_refusal, HTTPException: _on_unknown_route},
         telemetry={
@@ -67,10 +67,8 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
 
 def _routers(context: AppContext) -> Iterator[Router]:
     """The routers of every folder in `api/` that has a `routes.py`."""
-    for folder in iter_modules(api.__path__):
-        name = f"{api.__name__}.{folder.name}.routes"
-        if folder.ispkg and find_spec(name):
-            yield from import_module(name).routers(context)
+    for file in sorted(Path(api.__file__).parent.glob("*/routes.py")):
+        yield from import_module(f"{api.__name__}.{file.parent.name}.routes").routers(context)
 
 
 async def _on_refusal(request: Request, error: GatewayError) -> Response:

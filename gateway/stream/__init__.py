@@ -1,4 +1,4 @@
-"""The rules of a stream, with no I/O: token ids go in, and text and a true ending come out."""
+"""Stops, limits and finish reasons for one stream, with no I/O: token ids in, text out."""
 
 from gateway.request import Rules
 from gateway.stream.events import Finish, Next, Step, StopOverrun, Token

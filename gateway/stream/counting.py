@@ -22,7 +22,7 @@ class TokenCounter:
         return self._settled + len(self._ids(self._tail + text)) if text else self.total
 
     def prefix_up_to(self, text: bytes, total: int) -> bytes:
-        """The start of `text` that would bring the count to `total`."""
+        """The longest start of `text` that keeps the output's token count within `total`."""
         ids = self._ids(self._tail + text)[: max(total - self._settled, 0)]
         return text[: max(self._size(ids) - len(self._tail), 0)]
 
@@ -35,7 +35,7 @@ class TokenCounter:
             self._settle()
 
     def _settle(self) -> None:
-        """Stop recounting the older part of the tail, cutting at a token and character boundary."""
+        """Fix the token count of older text, so that only the last bytes are tokenized again."""
         ids = self._ids(self._tail)
         kept = 0
         while ids and (kept < UNSETTLED_BYTES or self._tail[-kept:][0] & 0xC0 == 0x80):

@@ -39,9 +39,10 @@ class Detokenizer:
         return data
 
     def without_skipped_tokens(self, text: bytes) -> bytes:
-        """A text backend's output, without the special tokens that the caller wants skipped.
+        """A text-only backend's output, without the special tokens that should be skipped.
 
-        To get markers from such a backend, the gateway has to ask it for all special tokens.
+        To see tool-call markers in such a backend's text, the gateway has to ask it for all special
+        tokens.
         """
         if self._markers and self._rules.skip_special_tokens:
             for spelling, token_id in self._tokenizer.special_by_piece.items():
@@ -56,11 +57,11 @@ class Detokenizer:
         return self._add_pieces(self._splitter.split(Piece(token_id, data, may_stop)))
 
     def end_input(self) -> Match | None:
-        """Say that no more bytes will come. What the splitter still held may contain a stop."""
+        """Mark the end of the output. Text held as a possible reasoning tag may contain a stop."""
         return self._add_pieces(self._splitter.flush()) if self._splitter else None
 
     def release(self, token_id: int, logprob: float | None = None) -> Token:
-        """A token with all the text that cannot be part of a stop."""
+        """The `Token` to emit now, carrying all pending text that cannot be part of a stop."""
         # With include_stop the stop is sent anyway, so nothing needs to be held back.
         hold = 0 if self._rules.include_stop else self.stops.undecided_bytes
         return self._token(token_id, logprob, *self._buffer.release(hold=hold))
@@ -80,7 +81,8 @@ class Detokenizer:
         return next(filter(None, matches), None)
 
     def _add_to_answer(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:
-        # Where there are token ids, ordinary tokens that spell a marker are only text.
+        # If the backend gives token ids, only the special token itself is a tool-call marker, and
+        # ordinary tokens with the same spelling stay text.
         if self._markers and (token_id == NO_ID or token_id in self._rules.marked_ids):
             segments = self._markers.split(data)
             for segment in segments:

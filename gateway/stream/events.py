@@ -15,14 +15,15 @@ NO_ID = -1  # The id of text that belongs to no known token, such as a text back
 class Marker:
     """A special token that delimits tool calls, such as `[TOOL_CALLS]`.
 
-    A marker travels beside the text and not inside it, so no ordinary text can imitate one.
+    A marker travels beside the text and not inside it, so a parser can tell it from ordinary tokens
+    that spell the same characters. A backend that returns no token ids cannot show that difference.
     """
 
     token_id: int
     spelling: str
 
 
-# Each marker with its position, as an index into the text that it accompanies.
+# Tool-call marker tokens, each with its position as an index into a token's text.
 PlacedMarkers = tuple[tuple[int, Marker], ...]
 
 
@@ -41,7 +42,7 @@ class Token:
     markers: PlacedMarkers = ()
 
     def segments(self) -> Iterator[str | Marker]:
-        """The text and the markers in the order generated, with no empty strings."""
+        """This token's text and its tool-call markers, interleaved in the order generated."""
         start = 0
         for position, marker in self.markers:
             if start < position:

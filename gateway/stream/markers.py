@@ -20,12 +20,12 @@ class MarkerTable:
         self._pattern = re.compile(b"(%b)" % b"|".join(map(re.escape, self._by_spelling)))
 
     def split(self, data: bytes) -> list[bytes | Marker]:
-        """`data` in segments, with a `Marker` in place of each marker's spelling."""
+        """Split `data` at each tool-call marker's spelling, and put a `Marker` in its place."""
         return [self._by_spelling.get(part, part) for part in self._pattern.split(data)]
 
 
 def symbols_of(segments: Iterable[bytes | Marker]) -> tuple[int, ...]:
-    """Segments as input for the stop scanner.
+    """Bytes and tool-call markers as one sequence of integers, for matching stop strings.
 
     A marker becomes one symbol that no byte can equal. A stop string therefore matches a whole
     marker or none of it: the stop "]" does not match inside `[TOOL_CALLS]`.

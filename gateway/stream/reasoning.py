@@ -14,7 +14,7 @@ class Piece(NamedTuple):
 
     token_id: int
     data: bytes
-    may_stop: bool  # False for the first `min_new_tokens` tokens.
+    may_stop: bool  # Whether this token may complete a stop: false before min_new_tokens.
 
 
 class ReasoningSplitter:
@@ -26,19 +26,20 @@ class ReasoningSplitter:
     def __init__(self, tags: ReasoningTags, *, is_open: bool) -> None:
         self._open, self._close = tags.open.encode(), tags.close.encode()
         self.state: State = "reasoning" if is_open else "undecided"
-        self.last_was_reasoning = False  # Whether any of the last piece was inside the tags.
-        # The first pieces, held while they could still turn out to be the opening tag.
+        # Whether the latest token was at least partly inside the reasoning tags.
+        self.last_was_reasoning = False
+        # The output's first tokens, held while they could still be the opening reasoning tag.
         self._leading: list[Piece] = []
         self._leading_text = b""
         self._close_scanner, self._buffer = Scanner([self._close]), TextBuffer()
         self._released = ""
 
     def awaits_tag(self, data: bytes) -> bool:
-        """Whether `data` is a reasoning tag that could still open or close the reasoning."""
-        return self.state != "answer" and data in (self._open, self._close)
+        """Whether a special token is all or part of a reasoning tag that may still come."""
+        return self.state != "answer" and (data in self._open or data in self._close)
 
     def split(self, piece: Piece) -> list[Piece]:
-        """Take the next piece, and return the pieces that are now known to be the answer."""
+        """Take one token's bytes. Returns those now known to be answer and not reasoning."""
         self.last_was_reasoning = self.state == "reasoning"
         match self.state:
             case "undecided":
@@ -61,7 +62,8 @@ class ReasoningSplitter:
         return released
 
     def _look_for_opening_tag(self, piece: Piece) -> list[Piece]:
-        if not (piece.data or self._leading):  # A token with no text can still be a stop id.
+        # Pass on a leading token that has no text at once, because it may be a stop id.
+        if not (piece.data or self._leading):
             return [piece]
         self._leading.append(piece)
         text = self._leading_text = (self._leading_text + piece.data).lstrip()

@@ -39,7 +39,8 @@ class Scanner(Generic[Pattern]):
     def __init__(self, patterns: Iterable[Pattern]) -> None:
         self._root: _State[Pattern] = _State(patterns, 0, None)
         self._state: _State[Pattern] = self._root
-        self.undecided = 0  # How many of the last symbols could still become a match.
+        # The length of the input's longest suffix that could still grow into a pattern.
+        self.undecided = 0
 
     def feed(self, symbols: Sequence[int]) -> list[tuple[int, Pattern]]:
         """Scan more input. Returns each offset where a match ends, with the longest match there."""

@@ -23,10 +23,10 @@ class StopMatcher:
     """Finds a request's stops in its output, and tracks how much text could still become one."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules, markers: MarkerTable | None) -> None:
-        # Both map a pattern to the stop as the caller gave it.
+        # These two dicts map each scanner pattern to the stop as the caller gave it.
         self._text_stops: dict[bytes | tuple[int, ...], Stop] = {}
         self._id_stops: dict[Ids, Stop] = {
-            tuple(ids): tuple(ids) for ids in rules.stop_token_sequences if ids
+            tuple(ids): tuple(ids) for ids in rules.stop_token_sequences if len(ids)
         }
         self.encodings: dict[str, Ids] = {}
         exact_encodings = []
@@ -40,7 +40,7 @@ class StopMatcher:
                 self._id_stops[ids] = text  # A skipped special token leaves no text to match.
             elif is_exact:
                 exact_encodings.append(ids)
-        # Id sequences that always mean a match, so the backend may use them as stop words.
+        # Token id sequences that always complete a stop, so the backend may use them as stop words.
         self.sequences = [*self._id_stops, *exact_encodings]
         self._text_scanner = Scanner(self._text_stops)
         self._id_scanner = Scanner(self._id_stops) if self._id_stops else None

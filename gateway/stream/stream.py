@@ -21,12 +21,13 @@ class _End(NamedTuple):
 
     token: Token
     finish: Finish
-    # Set if the output ends in a stop word that the backend was sent. Any more is an overrun.
+    # Set if the output ends in a stop word that the backend was sent. Any further token is an
+    # error.
     stop_sent: Stop | None = None
 
 
 class Stream:
-    """Turns one generation's backend responses into text and a single, true ending.
+    """Turns one generation's backend responses into text and exactly one finish or error.
 
     Send the backend `end_id` and `stop_words`, then pass each response to `feed`. For a backend
     that returns text and no token ids, send `stop_strings` and use `feed_text`.
@@ -154,7 +155,8 @@ class Stream:
         stops = self._detokenizer.stops
         sequences, encodings = stops.sequences, stops.encodings
         if self._rules.thinking:
-            # Send no stop words while reasoning is on: the backend would match them inside it.
+            # Send no stop words if the model may reason, because the backend would match them in
+            # the reasoning.
             sequences, encodings = [], {}
         further_end_ids = [(token_id,) for token_id in self._end_ids[1:]]
         self.stop_words = list(filter(is_safe, dict.fromkeys([*sequences, *further_end_ids])))
@@ -185,7 +187,7 @@ class Stream:
         return detokenizer.release(token_id, logprob)
 
     def _add_text(self, text: bytes, total: int) -> Match | None:
-        """Add text that brings the token count to `total`, with no stop before min_new_tokens."""
+        """Add a text backend's new text. A stop within the first min_new_tokens is ignored."""
         least = self._rules.min_new_tokens
         if total <= least:
             return self._detokenizer.add(NO_ID, text, may_stop=False)
@@ -226,7 +228,7 @@ class Stream:
         return end
 
     def _end_at_backend_limit(self, last: Token) -> _End:
-        """End on a token that was already taken, by adding the held text to it."""
+        """End with `length` on the backend's last token, adding any held text to it."""
         held, finish, _ = self._end_with(last.id, last.logprob, "length")
         last.markers += tuple((len(last.text) + at, marker) for at, marker in held.markers)
         last.text += held.text
@@ -237,7 +239,7 @@ class Stream:
     def _conclude(
         self, end: _End, tokens: list[Token], final: bool, stray_ids: Sequence[int] = ()
     ) -> Step:
-        """The last step; or a WAIT, while the backend has yet to show that it obeyed a stop."""
+        """The stream's last `Step`, or `Next.WAIT` until the backend has ended at its stop word."""
         ending: Finish | StopOverrun = end.finish
         if end.stop_sent is not None:
             if stray_ids and stray_ids[0] != self.end_id:

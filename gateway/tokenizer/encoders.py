@@ -21,7 +21,7 @@ def load_encoder(folder: Path) -> tokenizers.Tokenizer:
 
 def encoder_from(spec: str) -> tokenizers.Tokenizer:
     encoder = tokenizers.Tokenizer.from_str(spec)
-    # tokenizer.json may have been saved with these on, and a prompt must not be cut or padded.
+    # tokenizer.json may have truncation or padding turned on, which must not apply to prompts.
     encoder.no_truncation()
     encoder.no_padding()
     return encoder
@@ -32,7 +32,8 @@ def for_mid_text(encoder: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
 
     If `encoder` already adds none, it is returned itself.
     """
-    # Inspect only these two stages, because serializing the whole tokenizer takes megabytes.
+    # Inspect only the normalizer and pre-tokenizer, because the whole tokenizer is megabytes of
+    # JSON.
     stages = {
         name: json.loads(stage.__getstate__())
         for name in ("normalizer", "pre_tokenizer")
@@ -53,7 +54,8 @@ def _without_dummy_space(stage: Any) -> Any:
             }
         case {"type": "Prepend"}:
             return {"type": "Sequence", "normalizers": []}
-        case {"type": "WhitespaceSplit"}:  # T5 drops real spaces here and relies on dummy ones.
+        # T5's WhitespaceSplit drops real spaces, which would be lost once no dummy space is added.
+        case {"type": "WhitespaceSplit"}:
             return {"type": "Sequence", "pretokenizers": []}
         case {"type": "Metaspace"}:
             return stage | {"prepend_scheme": "never", "add_prefix_space": False}
@@ -72,7 +74,8 @@ def _converted(folder: Path) -> str:
 
         converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         spec: str = converted.backend_tokenizer.to_str()
-    except Exception as error:  # Every kind of failure here has the same remedy.
+    # However the conversion fails, the remedy is to supply tokenizer.json.
+    except Exception as error:
         raise SetupError(
             f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): "
             "add the file, or install transformers and sentencepiece."

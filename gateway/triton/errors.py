@@ -27,7 +27,7 @@ NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready
 
 
 def reported(message: str) -> GatewayError:
-    """The client's error for an error message in one of Triton's responses."""
+    """Translate an error message from Triton into the error to show the client."""
     log.warning("Triton reported an error: %r", message)
     if QUEUE_FULL.search(message):
         return Overloaded("Triton's queue is full. Try again shortly.")
@@ -46,13 +46,13 @@ def reported(message: str) -> GatewayError:
 
 
 def malformed(error: Exception) -> GatewayError:
-    """The client's error for a response that cannot be read."""
+    """The error to show the client when a Triton response cannot be read."""
     log.warning("Triton sent a response that cannot be used: %s", error)
     return BackendError(f"Triton sent a response that cannot be used: {error}.")
 
 
 def lost(details: str | None) -> GatewayError:
-    """The client's error for an RPC that broke. `details` is gRPC's description."""
+    """The error to show the client when an RPC breaks. `details` is gRPC's description."""
     log.warning("Lost the connection to Triton during a generation: %r", details)
     never_sent = "failed to connect" in (details or "")
     return (BackendUnavailable if never_sent else ReplicaLost)(

@@ -40,11 +40,11 @@ class Fleet:
 
     @property
     def dialect(self) -> Dialect | None:
-        """The dialect of a ready replica, or None if no replica is ready."""
+        """The backend adapter (`Dialect`) of a ready replica, or None if no replica is ready."""
         return next((dialect for r in self.replicas if (dialect := r.dialect)), None)
 
     def ready_dialect(self) -> Dialect:
-        """The dialect of a ready replica. Raises with the reason if there is none."""
+        """The backend adapter (`Dialect`) of a ready replica. Raises a 503 if none is ready."""
         if (dialect := self.dialect) is None:
             errors = (replica.public_error for replica in self.replicas if replica.public_error)
             raise BackendUnavailable(next(errors, UNREACHABLE))
@@ -54,7 +54,8 @@ class Fleet:
         """The ready replica with the fewest of this worker's requests in flight."""
         ready = (r for r in self.replicas if r.dialect and r not in exclude)
         if chosen := min(ready, key=lambda replica: replica.in_flight, default=None):
-            # Move it to the end of the list, so that equally busy replicas take turns.
+            # Move the chosen replica to the end of the list, so that equally busy replicas take
+            # turns.
             self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
         return chosen
 

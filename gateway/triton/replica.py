@@ -35,15 +35,18 @@ class Replica:
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        # Unlike the stub's method, this has no deserializer, so it yields each response as bytes.
+        # Call ModelStreamInfer with no deserializer, so that each response arrives as raw bytes.
         self._infer: Any = channel.stream_stream(
             INFER, service_pb2.ModelInferRequest.SerializeToString
         )
         self._responses = CallBatcher()
         self._dialect_for = dialect_for
-        self.dialect: Dialect | None = None  # None while the model cannot be served.
-        self.public_error = ""  # Why it cannot be served, in words that are safe for clients.
-        self.operator_hint = ""  # The same reason with addresses and the remedy, for the log.
+        # The dialect is None while this replica cannot serve the model.
+        self.dialect: Dialect | None = None
+        # Why the model cannot be served, in words that are safe for clients.
+        self.public_error = ""
+        # Why the model cannot be served, with addresses and the remedy, for the log.
+        self.operator_hint = ""
         self.probed = asyncio.Event()
         self._rpcs: set[asyncio.Task[None]] = set()
         self._watching = asyncio.create_task(self._watch())
@@ -137,7 +140,7 @@ class Replica:
 
     async def _engine_model(self) -> str | None:
         """The name of a token-id engine model on the same server, if there is one."""
-        # Triton may restrict access to its model index, and this lookup only serves a warning.
+        # Triton may restrict access to its model index. That only costs the log a hint.
         with suppress(grpc.aio.AioRpcError):
             for name in await self._model_names():
                 config = await self._ready_config(name)

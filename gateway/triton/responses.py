@@ -24,7 +24,7 @@ class Response:
         try:
             message = service_pb2.ModelStreamInferResponse.FromString(data)
         except DecodeError as error:
-            raise MalformedResponse("it is not a Triton protobuf message") from error
+            raise MalformedResponse("the response is not a Triton protobuf message") from error
         body = message.infer_response
         self.error: str = message.error_message
         self.final: bool = body.parameters["triton_final_response"].bool_param
@@ -36,10 +36,11 @@ class Response:
         self._around_values: tuple[bytes, ...] = ()
 
     def refill(self, data: bytes) -> bool:
-        """Take the tensor values from `data` and return True, if nothing else in it differs."""
+        """Reuse this parse for the next response, if only tensor values changed. True if so."""
         if len(data) != len(self._data):
             return False
-        # Built only now, since in some streams no two responses have the same size.
+        # The layout is built on first use, since a stream whose responses all differ in size never
+        # needs it.
         if self._layout is None:
             self._layout = _layout(self._data, self._values)
             self._around_values = self._layout.unpack(self._data)[::2]
@@ -54,7 +55,9 @@ class Response:
         if (raw := self._raw(name, (datatype,))) is None:
             return None
         if len(raw) % 4:
-            raise MalformedResponse(f"{name} has a size that is not a multiple of 4 bytes")
+            raise MalformedResponse(
+                f"the size of the output tensor {name} is not a multiple of 4 bytes"
+            )
         return memoryview(raw).cast("i") if datatype == "INT32" else memoryview(raw).cast("f")
 
     def text(self, name: str) -> bytes | None:
@@ -72,19 +75,19 @@ class Response:
             return None
         position, datatype = self.outputs[name]
         if datatype not in datatypes:
-            raise MalformedResponse(f"{name} is {datatype}, not {datatypes[0]}")
+            raise MalformedResponse(f"the output tensor {name} is {datatype}, not {datatypes[0]}")
         try:
             return self._values[position]
         except IndexError:
-            raise MalformedResponse(f"{name} has no values") from None
+            raise MalformedResponse(f"the output tensor {name} has no data") from None
 
 
 def _layout(data: bytes, values: Sequence[bytes]) -> Struct:
-    """A `Struct` that cuts a message into alternating parts: other bytes, then a tensor's values.
+    """A `Struct` that cuts a serialized response into its tensors' values and the bytes between.
 
     Protobuf writes the tensors' values last, each after a one-byte tag and a varint length. A
-    message that ends in anything else is left in one part, so only an identical message can refill
-    it.
+    message that ends in anything else is left in one part, so its parse is reused only for
+    identical bytes.
     """
     sizes = []
     if data.endswith(

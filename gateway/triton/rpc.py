@@ -71,7 +71,7 @@ class Rpc:
         if self._listener is None:
             return
         self._listener = None
-        if not self._last_request.done():  # gRPC cancels this future if the call breaks.
+        if not self._last_request.done():  # gRPC cancels `_last_request` if the RPC breaks.
             self._last_request.set_result(last_request)
         self._cancel_timer = asyncio.get_running_loop().call_later(grace_s, self._call.cancel)
 
@@ -83,15 +83,18 @@ class Rpc:
 
     async def _read_to_end(self) -> None:
         details: str | None = "the RPC ended with no final response"
-        run_in_context = copy_context().run  # So that log lines carry this request's id.
+        # Run callbacks in this request's context, so that their log lines carry its request id.
+        run_in_context = copy_context().run
         try:
             async for message in self._call:
                 self._batcher.add(run_in_context, self._receive, message)
         except grpc.aio.AioRpcError as error:
             details = error.details()
-        except asyncio.CancelledError:  # gRPC raises this when the call is cancelled.
+        # gRPC raises CancelledError in the reader when the RPC is cancelled.
+        except asyncio.CancelledError:
             details, self.was_cancelled = "the RPC was cancelled", True
-        self._batcher.flush()  # This RPC's last responses may still be queued.
+        # Handle this RPC's queued responses before reporting how the RPC ended.
+        self._batcher.flush()
         if self._listener:
             self._fail(self._listener, errors.lost(details))
         if self._cancel_timer:

@@ -59,6 +59,7 @@ def read(parser, text, **fields):
 @pytest.mark.parametrize("parser", BOTH)
 @settings(max_examples=100)
 @given(data=st.data())
+@pytest.mark.slow
 def test_no_split_into_tokens_changes_the_reply(parser, data):
     model, both = model_for(parser, data.draw(st.booleans())), BOTH[parser]
     fragments = [

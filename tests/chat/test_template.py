@@ -8,6 +8,8 @@ from gateway.settings import Settings
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import folder, transformers_tokenizer
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
     {% if message.role == 'system' and not loop.first %}

@@ -9,6 +9,8 @@ from gateway.settings import CheckSettings
 from tests.support.gateway import command
 from tests.support.tokenizers import HUB, folder, ids
 
+pytestmark = pytest.mark.slow
+
 ONWARDS = "".join(f" {n}," for n in range(7, 200))
 DEAF = {"honours_stop_request": False, "gate_at": None}
 GOOD_STORY = {"tokens": " upon a time", "guided_tokens": ids("heads 123")}

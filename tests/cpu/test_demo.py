@@ -14,6 +14,8 @@ from gateway.errors import SetupError
 from tests.support.gateway import Client, command, events_of, texts
 from tests.support.triton import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def shared_memory(processes):
     paths = {region.path for process in processes for region in process.memory_maps()}

@@ -4,6 +4,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from gateway.cpu.model_runner import KvCache, ModelRunner
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"vocab_size": 300, "hidden_size": 32, "num_hidden_layers": 2, "initializer_range": 0.3}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
 

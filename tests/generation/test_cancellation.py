@@ -11,6 +11,8 @@ from tests.support.gateway import running_gateway
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("tokens", ["", " one two"], ids=["before the first token", "later"])

@@ -38,6 +38,7 @@ async def test_an_overrun_can_be_truncated_instead(triton, script):
     assert (last["generated_text"], last["details"]["finish_reason"]) == (" one", "stop_sequence")
 
 
+@pytest.mark.slow
 async def test_a_backend_that_is_silent_after_a_stop_is_stopped(gateway, script):
     played = script(" one two", honours_stops=False, then="hang")
     assert (await gateway.generate(played, stop=" two")).json()["generated_text"] == " one"

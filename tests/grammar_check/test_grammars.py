@@ -6,6 +6,8 @@ import pytest
 from tests.support.gateway import Client, command, running_gateway, texts
 from tests.support.tokenizers import folder
 
+pytestmark = pytest.mark.slow
+
 POINT = {
     "type": "object",
     "properties": {"x": {"type": "integer"}, "y": {"type": "string"}},

@@ -21,6 +21,8 @@ from gateway.guides import (
 )
 from tests.support.tokenizers import HUB, NAMES, folder, ids, tokenizer, transformers_tokenizer
 
+pytestmark = pytest.mark.slow
+
 EOS, SIZE = 2, 49152
 SENTENCE = "The answer is (yes|no), and the number is [0-9]{1,3}"
 

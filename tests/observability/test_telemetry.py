@@ -12,6 +12,8 @@ from tests.support.gateway import Client, command, running_gateway
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
 
+pytestmark = pytest.mark.slow
+
 COUNT = " one two three"
 TRACE = "0af7651916cd43dd8448eb211c80319c"
 

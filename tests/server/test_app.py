@@ -11,6 +11,7 @@ from tests.support.tokenizers import folder
 COUNT = " one two three four"
 
 
+@pytest.mark.slow
 async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     assert "://" not in (await gateway.get("/docs")).text
     document = (await gateway.get("/openapi.json")).json()
@@ -108,7 +109,6 @@ REASONING_TAGS = ReasoningTags("((", "))")
 async def test_a_new_api_is_one_folder_and_a_new_family_one_file(triton, script, tmp_path):
     copy = shutil.copytree(Path(__file__).parents[2] / "gateway", tmp_path / "gateway")
     (copy / "api" / "parts").mkdir()
-    (copy / "api" / "parts" / "__init__.py").touch()
     (copy / "api" / "parts" / "routes.py").write_text(NEW_API)
     (copy / "chat" / "parsers" / "brackets.py").write_text(NEW_FAMILY)
     flags = ["--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0]

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from tests.support.tokenizers import NAMES, tokenizer
         st.sampled_from([" the", "re", " 12", "漢", "🦜", ".\n", " un", "able"]), max_size=120
     ),
 )
+@pytest.mark.slow
 def test_text_is_counted_as_the_tokenizer_counts_all_of_it(name, pieces):
     vocab = tokenizer(name)
     stream = Stream(vocab, [5], Rules(max_new_tokens=10_000))

@@ -10,6 +10,8 @@ from gateway.stream.scanner import Scanner
 from tests.stream.oracle import Oracle
 from tests.support.tokenizers import NAMES, tokenizer
 
+pytestmark = pytest.mark.slow
+
 PIECES = ["a", "ab", "aba", " the", " then", "\n", "\n\n", "User", ":", " ", "##", "é", "漢", "🦜"]
 TAG_PIECES = ["<think>", "</think>", "</think>", "<", "</", "think", ">", "\n", " "]
 
@@ -149,7 +151,6 @@ def test_a_resumed_stream_ends_as_the_oracle_says(case, data):
     assert finish.generated_tokens == expected.generated_tokens
 
 
-@pytest.mark.slow
 @settings(max_examples=300)
 @given(any_cases)
 def test_no_grouping_of_tokens_changes_the_result(case):

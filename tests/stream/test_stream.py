@@ -3,6 +3,7 @@ import sys
 import numpy as np
 import pytest
 
+from gateway.request import ReasoningTags
 from gateway.stream import Finish, Next, Rules, StopOverrun, Stream, Token
 from tests.support.tokenizers import ids, tokenizer
 
@@ -104,6 +105,13 @@ def test_an_id_stop_matches_on_tokens_that_were_held_as_a_possible_think_tag():
     stream = stream_of(thinking="may_open", stop_token_sequences=(tuple(ids("\nNo")),))
     finish = stream.feed(ids("\nNo more")).ending
     assert (finish.reason, finish.text, finish.generated_tokens) == ("stop_sequence", "", 2)
+
+
+def test_a_reasoning_tag_may_be_a_special_token_followed_by_text():
+    tags = ReasoningTags("<|im_start|>think", "<|im_start|>answer")
+    stream = stream_of(thinking="may_open", reasoning_tags=tags)
+    step = stream.feed(ids(f"{tags.open} hm{tags.close} Hi<|im_start|>"), final=True)
+    assert ("".join(token.reasoning for token in step.tokens), step.ending.text) == (" hm", "Hi")
 
 
 def test_a_bare_string_is_not_taken_for_one_stop_a_character():

@@ -7,8 +7,9 @@ import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
 import openai
@@ -21,6 +22,7 @@ from gateway.server.app import create_app
 from gateway.server.serving import server_config
 from gateway.server.sockets import address_of, listen
 from gateway.settings import Settings
+from gateway.tokenizer import Tokenizer
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
 
@@ -94,10 +96,19 @@ def texts(events):
     return [event["token"]["text"] for event in events if "token" in event]
 
 
+_load_once = cache(Tokenizer.load)
+
+
+def _shared_tokenizer(name, eos_token_ids):
+    """Loading takes a second, and a tokenizer never changes, so gateways share them."""
+    return _load_once(name, eos_token_ids=tuple(eos_token_ids))
+
+
 @asynccontextmanager
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
-    model = Model(settings)
+    with patch.object(Tokenizer, "load", _shared_tokenizer):
+        model = Model(settings)
     app = partial(create_app, settings, ModelRegistry([model]))
     server = uvicorn.Server(server_config(settings, app))
     with listen("127.0.0.1", 0) as listener:

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from gateway.tokenizer import Tokenizer
 from tests.support.tokenizers import NAMES, folder, sentencepiece_model, tokenizer
 
+pytestmark = pytest.mark.slow
+
 
 def edited(tmp_path, name, file, **changes):
     shutil.copytree(folder(name), tmp_path, dirs_exist_ok=True)

@@ -12,6 +12,8 @@ from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import folder, ids
 from tests.support.triton import eventually
 
+pytestmark = pytest.mark.slow
+
 # Triton's model, its dialect, and how a generation that nobody wants is ended.
 ROWS = [
     ("tensorrt_llm", "engine", "stopped"),

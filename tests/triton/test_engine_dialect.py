@@ -9,6 +9,7 @@ SAMPLING = {"temperature", "runtime_top_k", "runtime_top_p", "seed"}
 
 
 @pytest.mark.parametrize("release", ENGINE_RELEASES)
+@pytest.mark.slow
 async def test_every_release_takes_every_parameter(triton, script, release):
     seed, minimum = ("seed", "min_tokens") if release == "1.x" else ("random_seed", "min_length")
     async with running_gateway(triton.address, model=release) as gateway:
@@ -75,6 +76,7 @@ async def test_sampling_always_sends_top_p_and_a_fresh_seed(gateway, script, par
 
 
 @pytest.mark.parametrize("model", ["burst", "burst_echoing", "burst_excluding"])
+@pytest.mark.slow
 async def test_a_model_that_is_not_decoupled_answers_in_one_burst(triton, script, caplog, model):
     async with running_gateway(triton.address, model=model) as gateway:
         assert "not decoupled" in caplog.text
@@ -110,6 +112,7 @@ async def test_a_request_that_needs_a_missing_input_is_refused_by_name(triton, s
         ("unknown", "fit none of the dialects that the gateway knows: engine ("),
     ],
 )
+@pytest.mark.slow
 async def test_a_model_that_cannot_be_served_is_explained(triton, caplog, model, hint):
     async with running_gateway(triton.address, model=model) as gateway:
         reply = await gateway.get("/health")

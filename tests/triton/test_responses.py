@@ -32,6 +32,7 @@ def contents_of(response):
 
 @settings(derandomize=True, max_examples=1000, deadline=None)
 @given(CONTENTS, CONTENTS)
+@pytest.mark.slow
 def test_a_response_is_refilled_just_when_only_its_values_differ(first, second):
     def form(outputs, final, error):
         return [(name, len(text)) for name, text in outputs.items()], final, error

@@ -92,7 +92,8 @@ def _parse(body: bytes) -> dict[str, Any]:
 def _depth_and_containers(body: bytes) -> tuple[int, int]:
     """The JSON's nesting depth and its number of arrays and objects, found without parsing it."""
     if (openings := body.count(b"[") + body.count(b"{")) <= MAX_DEPTH:
-        return openings, openings  # These are upper bounds, and already within the limits.
+        # The number of opening brackets bounds both results, and is within both limits.
+        return openings, openings
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
     marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
     changes = DEPTH_CHANGE[marks[~np.logical_xor.accumulate(marks == ord('"'))]]

@@ -30,7 +30,7 @@ class ChunkWriter:
         return self._transport.get_write_buffer_size()
 
     def flush(self) -> None:
-        """Write the queued chunks now. Call this before ASGI's `send`, or that overtakes them."""
+        """Write the queued chunks now, so that a later ASGI `send` cannot arrive before them."""
         self._writes.flush()
 
     def _send(self, chunk: bytes) -> None:
@@ -52,7 +52,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._start_deadline("request")
 
     def data_received(self, data: bytes) -> None:
-        # Any bytes between requests start the deadline, even blank lines.
+        # Any bytes between requests, even blank lines, start the deadline for receiving a request.
         if self.cycle is None or self.cycle.response_complete:
             data = _without_h2c(data)
             self._start_deadline("request")

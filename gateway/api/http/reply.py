@@ -47,7 +47,8 @@ class Reply(Response, ABC):
         super().__init__()
         self._responder, self._admission = responder, admission
         self._batch = Batch(responder.generations)
-        self._error: GatewayError | None = None  # The error that ended a request that fails fast.
+        # The generation error that ends the whole request, if `fails_fast` is set.
+        self._error: GatewayError | None = None
         self._client_left = False
         self._done: asyncio.Future[None] = asyncio.Future()
 
@@ -170,7 +171,8 @@ class StreamedReply(Reply):
                 events += self._ending_events(position, ending)
         except Exception:  # A bug in rendering must still end the stream with an error event.
             log.exception("Unexpected error while rendering a stream's events")
-            if ending is None:  # Failing the generation calls this method again, with an ending.
+            # `fail` calls `_take` again with the error, which then sends the error event.
+            if ending is None:
                 self._responder.generations[position].fail(InternalError())
             else:
                 self._write(self._ending_events(position, InternalError()))

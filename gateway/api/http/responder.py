@@ -34,7 +34,7 @@ class Responder(ABC):
     fails_fast = True
 
     def error_context(self, position: int) -> AbstractContextManager[None]:
-        """A context that adds to a validation error which of the generations it is about."""
+        """A context manager that prefixes a validation error with its generation's position."""
         return nullcontext()
 
     @abstractmethod
@@ -54,4 +54,4 @@ class Responder(ABC):
 
     @abstractmethod
     def body(self, results: list[Result]) -> Any:
-        """The JSON of an unstreamed reply. With `fails_fast`, no result is an error."""
+        """The JSON of an unstreamed reply. Results can be errors only if `fails_fast` is false."""

@@ -113,7 +113,8 @@ class TextChoice(Choice):
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.TextLogprobs:
         scored = self.token_logprobs(tokens, finish)
         texts = [piece.decode(errors="replace") for piece, _ in scored]
-        # Offsets count characters. A token that starts inside a character gets that one's offset.
+        # Offsets count characters. A token that starts inside a character gets that character's
+        # offset.
         lengths = (len(self._characters.decode(piece)) for piece, _ in scored)
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {

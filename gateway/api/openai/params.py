@@ -15,14 +15,15 @@ from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Grammar, Request
 
-# On /v1 these shared parameters go by vLLM's names only.
+# The generation parameters that have another name on /v1, where vLLM's names are used.
 RENAMED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "include_stop": "include_stop_str_in_output",
     "truncate": "truncate_prompt_tokens",
 }
-# Unknown fields are ignored on /v1, but these would change the answer. Each has its neutral values.
+# Unknown fields are ignored on /v1, but a field listed here would change the answer. It is refused
+# unless it has one of its listed values, which ask for nothing.
 UNSUPPORTED: dict[str, list[Any]] = {
     "allowed_token_ids": [],
     "audio": [],

@@ -124,5 +124,5 @@ class OpenAiResponder(Responder):
 
 
 def _finishes(endings: Iterable[Ending]) -> list[Finish]:
-    """Narrow the endings' type. OpenAI's requests fail fast, so none of them is an error."""
+    """The endings typed as `Finish`. On /v1 an error ends the request before this is called."""
     return [ending for ending in endings if isinstance(ending, Finish)]

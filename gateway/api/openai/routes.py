@@ -15,7 +15,7 @@ from gateway.api.openai.completions import CompletionParams, CompletionResponder
 from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.model.model import Model
 
-# The last three are what an OpenAI SDK requests if its base URL lacks /v1.
+# Unknown paths that get OpenAI's error format. Those without /v1 come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/models")
 
 

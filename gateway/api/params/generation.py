@@ -178,10 +178,12 @@ class GenerationParams(BaseModel):
         )
 
     def _field_names(self, prompt: str | list[int], grammar: Grammar | None) -> dict[str, str]:
-        """What to call each backend ability when refusing it: see `Request.field_names`."""
+        """For each optional backend feature, the request field to name if the model lacks it."""
         if not isinstance(prompt, str):
             needs_ids = "A prompt of token ids"
-        else:  # Text needs ids only if it has lost its BOS, which a text backend would add back.
+        # A text prompt needs token ids only if it must lack its BOS, which a text backend always
+        # adds.
+        else:
             needs_ids = self.name_of(
                 "truncate" if self.add_special_tokens else "add_special_tokens"
             )

@@ -29,7 +29,7 @@ def read_grammar(kind: Any, value: Any, field_name: str) -> Grammar:
     if kind not in TYPES:
         raise InvalidRequest(f"The type of {field_name} must be one of {', '.join(TYPES)}.")
     expected = EXPECTED_VALUES.get(kind, "a JSON schema")
-    raise InvalidRequest(f"{field_name} of type {kind} needs {expected} as its value.")
+    raise InvalidRequest(f"{field_name} needs {expected} as its value.")
 
 
 def read_structured_outputs(options: dict[str, Any], field_name: str) -> Grammar | None:

@@ -26,14 +26,16 @@ class Normalizer(Generic[Params]):
     """One API's rules for the names and special values of its fields. `null` means absent."""
 
     params_type: type[Params]
-    aliases: Mapping[str, str] = field(default_factory=dict)  # Other names, each with its field.
+    # Alternative field names, each mapped to the field's canonical name.
+    aliases: Mapping[str, str] = field(default_factory=dict)
     # Fields that the gateway cannot honour, each with its neutral values: those that ask for
     # nothing. A neutral value is accepted, and any other is refused.
     unsupported: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # For a field, a special value and what it stands for, such as -1 for "no limit".
     sentinels: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
     ignored: Collection[str] = ()  # Fields that never change the answer.
-    misplaced: Mapping[str, str] = field(default_factory=dict)  # Each with the error to give.
+    # Fields that belong to another route or level, each with the error message to give.
+    misplaced: Mapping[str, str] = field(default_factory=dict)
     containers: Collection[str] = ()  # Fields that hold other fields, to suggest after a typo.
     ignores_unknown: bool = False
     # If false and a field is sent twice with different values, the later one wins.
@@ -62,7 +64,7 @@ class Normalizer(Generic[Params]):
         try:
             params = self.params_type.model_validate(values, strict=True)
         except ValidationError as errors:
-            raise _first_problem(errors, sent_as) from errors
+            raise _first_problem(errors, sent_as, values) from errors
         params.remember_names(sent_as)
         return params
 
@@ -97,14 +99,19 @@ class Normalizer(Generic[Params]):
         return False
 
 
-def _first_problem(errors: ValidationError, sent_as: Mapping[str, str]) -> InvalidRequest:
+def _first_problem(
+    errors: ValidationError, sent_as: Mapping[str, str], sent_values: Mapping[str, Any]
+) -> InvalidRequest:
     error = errors.errors(include_url=False)[0]
     canonical, *path = error["loc"]
     name = sent_as.get(str(canonical), canonical)
     if error["type"] == "missing":
         return InvalidRequest(f"{name} is required.")
     index = "".join(f"[{step}]" for step in path if isinstance(step, int))
+    if len(path) == 1 and isinstance(parent := sent_values.get(str(canonical)), dict):
+        index = f".{path[0]}" if path[0] in parent else ""
     problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    problem = problem.partition(" or instance of ")[0]  # The rest names a class of ours.
     if not isinstance(error["input"], list | dict):
         problem += f", not {quoted(error['input'])}"
     return InvalidRequest(f"{name}{index}: {problem[0].lower()}{problem[1:]}.")

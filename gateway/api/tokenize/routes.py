@@ -61,7 +61,9 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
         return json_response(ChatPrompt(prompt=prompt, ids=ids))
     params = read_params(body)
     if not isinstance(params.inputs, str):
-        raise InvalidRequest("On /tokenize, inputs must be text and not token ids.")
+        raise InvalidRequest(
+            f"On /tokenize, {params.name_of('inputs')} must be text, not token ids."
+        )
     return json_response(_tokens(models.named(params.model), params.inputs, params))
 
 

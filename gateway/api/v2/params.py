@@ -54,7 +54,12 @@ class TritonParams(GenerationParams):
     def _grammar(self) -> Grammar | None:
         kind, guide, guided = self.guided_decoding_guide_type, self.guided_decoding_guide, None
         if kind:
-            guide = None if kind == "json" else guide  # To TensorRT-LLM, `json` is any JSON.
+            if kind.removesuffix("_grammar") not in grammars.TYPES:
+                raise InvalidRequest(
+                    "guided_decoding_guide_type must be json, json_schema, regex or ebnf_grammar."
+                )
+            # To TensorRT-LLM, the guide type `json` means any JSON, so a guide is not used.
+            guide = None if kind == "json" else guide
             kind = kind.removesuffix("_grammar")
             guided = grammars.read_grammar(kind, guide, "guided_decoding_guide")
         elif guide:
@@ -94,7 +99,7 @@ NORMALIZER = Normalizer(
         "return_perf_metrics": [False],
     },
     sentinels={"top_p": (0, None), "top_k": (-1, None)},
-    # The first four matter only to beam search, and every reply has a finish reason anyway.
+    # Beam-search options change nothing with one beam, and every reply has a finish reason.
     ignored=["early_stopping", "pad_id", "length_penalty", "len_penalty", "return_finish_reason"],
     containers=["parameters", "sampling_parameters"],
 )

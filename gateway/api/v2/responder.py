@@ -68,9 +68,9 @@ class TritonResponder(Responder):
 
 
 def _model_for(models: ModelRegistry, name: str) -> Model:
-    """The model that a path names. If only one is served, NVIDIA's stock names mean it too.
+    """The model that a path names. With one model served, names such as `ensemble` select it.
 
-    A caller of `ensemble` can then keep its URL while the gateway talks to the engine model.
+    A caller of `ensemble` can then keep its URL while the gateway talks to another Triton model.
     """
     try:
         return models.named(name)

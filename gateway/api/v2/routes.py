@@ -36,12 +36,12 @@ def routers(context: AppContext) -> list[Router]:
     # The versioned routes must be matched first, because a model name may contain slashes.
     @whole("/{name:path}/versions/{version:int}/generate")
     async def generate_with_version(request: Request, name: str, version: int) -> Response:
-        """Generate text. The version is copied into the reply, but Triton's newest one answers."""
+        """Generate text. The path's model version is echoed, but the latest is used."""
         return await reply(request, name, stream=False)
 
     @streamed("/{name:path}/versions/{version:int}/generate_stream")
     async def generate_stream_with_version(request: Request, name: str, version: int) -> Response:
-        """Stream text. The version is copied into each event, but Triton's newest one answers."""
+        """Stream text. The path's model version is echoed, but the latest is used."""
         return await reply(request, name, stream=True)
 
     @whole("/{name:path}/generate")

@@ -91,7 +91,8 @@ class EncodedRequest:
     """One generation as gRPC messages for a particular model, with the reader of its responses."""
 
     request: Any
-    # The message that ends the generation early, without its id. None if the model has no `stop`.
+    # The message that ends the generation early, with the request id left blank. None if the model
+    # has no input named `stop`.
     stop_request: Any | None
     read: Callable[[Response], Chunk]
 
@@ -106,8 +107,10 @@ class Dialect(ABC):
     # of them. Several names are one input that was renamed between releases, newest first.
     supports: ClassVar[dict[str, list[str]]]
     takes_stops: ClassVar[bool] = True
-    can_resume: ClassVar[bool] = False  # Whether it can continue from a prompt plus generated ids.
-    decodes_each_token_alone: ClassVar[bool] = False  # That can lose spaces and characters.
+    # Whether the backend can continue a failed stream, given its prompt and generated token ids.
+    can_resume: ClassVar[bool] = False
+    # Whether the backend decodes streamed tokens one by one, which can lose spaces and characters.
+    decodes_each_token_alone: ClassVar[bool] = False
 
     def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
         self.signature, self.tokenizer = signature, tokenizer
@@ -148,8 +151,8 @@ class Dialect(ABC):
             return f"{self.title} {ABILITIES[ability].if_missing}"
         if inputs and not self.signature.inputs.keys() & inputs:
             return f"its Triton config has no input {inputs[0]}"
-        # TensorRT-LLM declares the guide's inputs even when guided decoding is off. Only this
-        # parameter shows that it is off, by being empty or an unfilled template variable.
+        # TensorRT-LLM declares the guide's inputs even when guided decoding is off. It is off if
+        # the parameter guided_decoding_backend is empty or an unfilled template variable.
         backend = self.signature.parameters.get("guided_decoding_backend")
         if ability == "grammar" and backend is not None and backend[:2] in ("", "${"):
             return "its Triton config does not set guided_decoding_backend"

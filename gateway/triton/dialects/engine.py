@@ -12,7 +12,7 @@ from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 
-# The C++ backend fails a request that does not ask for both of these outputs.
+# TensorRT-LLM's C++ backend fails a request that lacks output_ids or sequence_length.
 OUTPUTS = ["output_ids", "sequence_length"]
 PADDING = -1
 
@@ -38,7 +38,8 @@ class Engine(Dialect):
         if tokenizer.fault:
             raise SetupError(tokenizer.fault)
         super().__init__(signature, tokenizer)
-        # Unstreamed output starts with the prompt, unless this input or parameter turns that off.
+        # Unstreamed output starts with the prompt, unless exclude_input_in_output is set, either as
+        # an input or as a config parameter.
         exclude = "exclude_input_in_output"
         self._echoes = not (exclude in signature.inputs or signature.is_set(exclude))
         self._stop_request = None
@@ -92,7 +93,7 @@ class Engine(Dialect):
         while ids and ids[-1] == PADDING:
             ids.pop()
         if ids and min(ids) < 0:
-            raise MalformedResponse(f"output_ids holds {min(ids)}")
+            raise MalformedResponse(f"output_ids holds the negative token id {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if request.logprobs and ids else None
         return IdChunk(ids, logprobs, response.final, not self.streams)
 

@@ -17,7 +17,8 @@ class LlmApi(Dialect):
         "presence_penalty": ["sampling_param_presence_penalty"],
         "frequency_penalty": ["sampling_param_frequency_penalty"],
     }
-    takes_stops = False  # The model passes stop strings to its tokenizer as bytes, and then fails.
+    # The LLM API model fails on stop strings, which it tokenizes as bytes, so it is sent none.
+    takes_stops = False
     release = "TensorRT-LLM 1.x"
 
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:

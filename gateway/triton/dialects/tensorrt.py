@@ -32,7 +32,7 @@ def release(signature: Signature) -> str:
 
 
 def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
-    """The tensors for sampling, penalties and guides. `prefix` starts the top_k and top_p names."""
+    """The tensors for sampling, penalties and guides. top_k and top_p are named with `prefix`."""
     inputs: dict[str, Any] = {
         signature.first_declared(*SUPPORTS["min_new_tokens"]): request.rules.min_new_tokens or None,
         "repetition_penalty": request.repetition_penalty,

@@ -12,7 +12,7 @@ REPLACEMENT = "\ufffd".encode()
 REASONS: dict[bytes | None, FinishReason | None] = {
     None: None,
     b"None": None,
-    # "stop" also covers stop strings, but the gateway finds those in the text itself.
+    # The finish reason "stop" means EOS or a stop string. The gateway finds the latter in the text.
     b"stop": "eos_token",
     b"length": "length",
 }

@@ -67,8 +67,8 @@ class Vllm(Dialect):
         )
 
     def _has_structured_outputs(self) -> bool:
-        # vLLM renamed guided_decoding to structured_outputs. No tensor shows that, but this input
-        # was added in the same month.
+        # vLLM renamed guided_decoding to structured_outputs. No tensor shows the rename, but the
+        # embedding_request input was added in the same month, so it serves as the sign.
         return "embedding_request" in self.signature.inputs
 
 

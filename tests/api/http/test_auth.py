@@ -1,5 +1,7 @@
 import logging
 
+import pytest
+
 from tests.support.gateway import command, running_gateway
 from tests.support.tokenizers import folder
 
@@ -50,6 +52,7 @@ async def test_cors_is_off_unless_the_origin_is_named(triton, gateway):
         assert await allowed(named, "https://b.example") is None
 
 
+@pytest.mark.slow
 async def test_listening_beyond_loopback_without_a_key_is_warned_of():
     with command(
         "serve",

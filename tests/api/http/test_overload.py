@@ -15,6 +15,8 @@ from tests.support.gateway import events_of, running_gateway
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
+pytestmark = pytest.mark.slow
+
 COUNT = " one two three"
 
 

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -5,6 +6,8 @@ from gateway.api.openai.chat_responder import ChatChoice
 from gateway.request import Request, Rules
 from tests.chat.families import BOTH
 from tests.chat.test_parsers import model_for, prepared, steps_of
+
+pytestmark = pytest.mark.slow
 
 
 def joined(messages, last_choice):

@@ -58,6 +58,7 @@ async def test_streamed_or_not_a_completion_ends_truly(
 
 @settings(max_examples=150)
 @given(case=cases(names=["smollm2"], further_end_ids=False))
+@pytest.mark.slow
 async def test_completions_and_generate_give_the_same_text_and_ending(gateway, repository, case):
     vocab, prompt, rules, tokens = case
     played = repository.script(tokens, prompt, burst=2, honours_stops=len(tokens) % 2 == 0)
@@ -121,6 +122,7 @@ async def test_truncating_to_minus_one_keeps_what_fits_beside_the_output(
     assert (await played.received())["request_output_len"] == [limit]
 
 
+@pytest.mark.slow
 async def test_the_defaults_are_16_tokens_and_the_models_own_sampling(
     triton, gateway, script, tmp_path
 ):
@@ -178,6 +180,9 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
         ({"prompt": [["a"]]}, "whole numbers"),
         ({"prompt": [1, None, 3], "truncate_prompt_tokens": 1, "echo": True}, "whole numbers"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens: must be at least 1, or -1"),
+        ({"truncate_prompt_tokens": -1, "max_tokens": 8192}, "no room for the prompt"),
+        ({"stream_options": {"include_usage": "x"}}, "stream_options.include_usage: input"),
+        ({"guided_choice": []}, "guided_choice needs a list of strings"),
         ({"truncate_prompt_tokens": -2}, "truncate_prompt_tokens"),
         ({"guided_regex": "a", "min_tokens": 1}, "guided_regex cannot be combined with min_tokens"),
         ({"prompt": 5}, "must be text"),

@@ -5,16 +5,18 @@ import jsonschema
 import openai
 import pytest
 
-from gateway.tokenizer import Tokenizer
 from tests.chat.families import BOTH, CALLS, TEMPLATE, TOOLS, agent_folder
+from tests.chat.test_parsers import model_for
 from tests.support.gateway import running_gateway
+
+pytestmark = pytest.mark.slow
 
 ASK = [{"role": "user", "content": "What is the weather in Paris?"}]
 
 
 async def answer_with(gateway, script, text, messages, honours_stops=True, **fields):
     put = (await gateway.post("/tokenize", json={"messages": messages} | fields)).json()
-    vocab = Tokenizer.load(agent_folder())
+    vocab = model_for("hermes").tokenizer
     tokens = vocab.encode(text)
     pieces = [vocab.piece(i).hex() for i in tokens]
     script(tokens, prompt=put["prompt"], pieces=pieces)
@@ -68,7 +70,7 @@ async def test_a_reply_ends_only_at_the_stop_in_its_answer(triton, script, model
         "Act.",
     )
     assert reply.usage.completion_tokens_details.reasoning_tokens == len(
-        Tokenizer.load(agent_folder()).encode(thinking)
+        model_for("hermes").tokenizer.encode(thinking)
     )
 
 

@@ -163,6 +163,7 @@ async def test_the_default_limit_is_1024_or_the_room_left(gateway, script):
         assert (await played.received())["request_output_len"] == [limit]
 
 
+@pytest.mark.slow
 async def test_truncating_keeps_the_bos_and_the_end_of_any_prompt(triton, script):
     async with running_gateway(triton.address, tokenizer=str(folder("mistral"))) as gateway:
         played = script([624], prompt=[1, 624, 989])

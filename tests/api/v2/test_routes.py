@@ -33,6 +33,7 @@ def events(reply):
         ),
     ],
 )
+@pytest.mark.slow
 async def test_the_wire_format_is_tritons_own_plus_a_finish_reason(
     triton, script, model, version, route, body
 ):
