@@ -9,7 +9,8 @@ services:
     build: !reset null
     image: ${TRITON_IMAGE:-nvcr.io/nvidia/tritonserver:26.07-vllm-python-py3}
     # Auto-complete stays on, because the backend declares its own tensors.
-    command: tritonserver --model-repository=/models
+    # The health check unloads a dead engine, which needs explicit model control.
+    command: tritonserver --model-repository=/models --model-control-mode=explicit --load-model=*
     environment: !override
       HF_HOME: /cache
       HF_TOKEN:
@@ -37,8 +38,15 @@ configs:
     content: |
       backend: "vllm"
       instance_group [ { count: 1 kind: KIND_MODEL } ]
+      parameters { key: "ENABLE_VLLM_HEALTH_CHECK" value { string_value: "true" } }
   model:
-    content: '{"model": "${HF_MODEL}", "gpu_memory_utilization": 0.9}'
+    # With the default guide backend, "auto", a grammar from another caller can kill the engine.
+    content: |
+      {
+        "model": "${HF_MODEL}",
+        "gpu_memory_utilization": 0.9,
+        "structured_outputs_config": {"backend": "guidance"}
+      }
 
 volumes:
   weights:

@@ -26,6 +26,15 @@ class InvalidRequest(GatewayError):
     code = "invalid_request"
 
 
+class PromptTooLong(InvalidRequest):
+    """The backend refused a prompt as too long. `limit` is its limit in tokens, if it said."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit = limit
+        size = f" of {limit} tokens" if limit else ""
+        super().__init__(f"The prompt is over the engine's input limit{size}. Shorten it.")
+
+
 class TooLarge(GatewayError):
     """The request body is over the size limit."""
 
@@ -70,6 +79,10 @@ class BackendUnavailable(GatewayError):
 
 class ReplicaLost(BackendUnavailable):
     """The connection to a replica broke after the request had been sent to it."""
+
+
+class EngineDead(BackendUnavailable):
+    """A replica's inference engine has crashed, although its Triton may still report ready."""
 
 
 class BackendTimeout(GatewayError):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Self
 
 Ids = tuple[int, ...]
@@ -10,6 +11,16 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
 # "open": the prompt ends inside the reasoning tags. "may_open": the model may open them itself.
 ThinkingMode = Literal["may_open", "open"]
+# The most likely tokens at one position, as pairs of a token id and its log probability.
+TopLogprobs = tuple[tuple[int, float], ...]
+
+
+class GrammarEngine(IntEnum):
+    """The library with which a backend compiles grammars. A later one accepts fewer constructs."""
+
+    LLGUIDANCE = 1
+    XGRAMMAR = 2
+    OLD_XGRAMMAR = 3  # Its releases up to 0.1.18 or so, whose parser cannot handle left recursion.
 
 
 class ReasoningTags(NamedTuple):
@@ -37,6 +48,7 @@ class Rules:
     # If set, text between `reasoning_tags` goes to `Token.reasoning`, and no stop matches there.
     thinking: ThinkingMode | None = None
     reasoning_tags: ReasoningTags = THINK_TAGS
+    has_special_tags: bool = False  # Whether `reasoning_tags` contain any special token.
     # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
 
@@ -68,6 +80,8 @@ class Grammar:
     text: str = ""
     # The request field that asked for this grammar, so that an error can name it.
     field_name: str = field(default="grammar", compare=False)
+    # Once the grammar has been rewritten for sending: the strictest engine that it is safe for.
+    safe_for: GrammarEngine | None = field(default=None, compare=False)
 
     @classmethod
     def of_schema(cls, schema: Any, field_name: str) -> Self:
@@ -96,6 +110,8 @@ class Request:
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
     logprobs: bool = False
+    top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
+    streamed: bool = True  # Whether the client reads the output as it is generated.
     grammar: Grammar | None = None
     # Maps a backend ability to the request field that needs it, where their names differ, so
     # that a refusal names what the caller sent.

@@ -98,6 +98,11 @@ class BackendSettings(CommandSettings):
         None, description="the gateway's client certificate (PEM), for mutual TLS with Triton"
     )
     triton_key: Path | None = Field(None, description="the private key (PEM) of --triton-cert")
+    llmapi_streaming_fixed: bool = Field(
+        False,
+        description="declare that an LLM API model of TensorRT-LLM 1.2.1 or older has been patched "
+        "to stream",
+    )
 
 
 class ModelSettings(CommandSettings):

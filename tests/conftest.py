@@ -46,14 +46,18 @@ def repository(tmp_path_factory):
     repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
     repository.add("unknown", "vllm", without=("sampling_parameters",))
     repository.add("useless", without=("sequence_length",))
-    repository.add("llmapi", "llmapi")
-    repository.add("llmapi_burst", "llmapi", decoupled=False)
+    repository.add("llmapi", "llmapi", also=("lora_id", "image_url"))
+    repository.add("llmapi_unfixed", "llmapi")
+    repository.add("llmapi_mended", "llmapi", mended="by hand")
+    repository.add("llmapi_burst", "llmapi", also=("lora_id",), decoupled=False)
     repository.add("bls", "bls")
     repository.add("bls_accumulating", "bls", accumulate_tokens="true")
+    repository.add("bls_unguided", "bls", tensorrt_llm_model_name="unguided")
     repository.add_ensemble("ensemble", step="bls")
     repository.add("vllm", "vllm")
     reports = [
-        f"return_{name}" for name in ("finish_reason", "num_input_tokens", "num_output_tokens")
+        f"return_{name}"
+        for name in ("finish_reason", "num_input_tokens", "num_output_tokens", "logprobs")
     ]
     repository.add("vllm_old", "vllm", without=reports)
     return repository

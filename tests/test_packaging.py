@@ -10,6 +10,7 @@ from tritonclient.grpc import model_config_pb2
 
 from gateway.settings import Settings
 from gateway.triton.dialects import dialect_for
+from gateway.triton.tensors import Signature
 from tests.support.tokenizers import tokenizer
 from tests.support.triton import RELEASES, data_type
 
@@ -34,7 +35,8 @@ def test_the_shipped_configs_have_the_real_engines_tensors(side):
 
 def test_the_gpu_config_streams_and_has_the_keys_without_which_it_does_not_load():
     config = config_of("tensorrt_llm")
-    assert (config.backend, dialect_for(config, tokenizer()).streams) == ("tensorrtllm", True)
+    dialect = dialect_for(Signature(config), tokenizer(), Settings(tokenizer="any"))
+    assert (config.backend, dialect.streams) == ("tensorrtllm", True)
     guides = {"tokenizer_dir", "guided_decoding_backend", "xgrammar_tokenizer_info_path"}
     assert set(config.parameters) > {"gpt_model_type", "gpt_model_path"} | guides
 

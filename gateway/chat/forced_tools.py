@@ -12,8 +12,8 @@ from gateway.chat.tool_format import (
     parse_json_calls,
     read_json,
 )
+from gateway.json_schema import Schema, transform
 
-Schema = dict[str, Any]
 # Keywords that can allow properties which the schema's own `properties` does not list.
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
@@ -48,13 +48,13 @@ def _closed_object(schema: Schema) -> Schema:
     return {"type": "object"} | closed | schema
 
 
-def _relocated(node: Any, pointer: str) -> Any:
+def _relocated(schema: Schema, pointer: str) -> Any:
     """A schema with each local `$ref` rewritten, so it can be embedded at `pointer` in another."""
-    if isinstance(node, list):
-        return [_relocated(item, pointer) for item in node]
-    if not isinstance(node, dict):
+
+    def relocate(node: Schema) -> Schema:
+        node.pop("$id", None)
+        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
+            node["$ref"] = pointer + target[1:]
         return node
-    moved = {key: _relocated(value, pointer) for key, value in node.items() if key != "$id"}
-    if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-        moved["$ref"] = pointer + target[1:]
-    return moved
+
+    return transform(schema, relocate)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from gateway.chat.output import OutputParser
@@ -21,6 +22,7 @@ class PreparedChat:
     grammar: Grammar | None
     thinking: ThinkingMode | None
     reasoning_tags: ReasoningTags | None
+    has_special_tags: bool
     tool_use: ToolUse | None
 
     def extend_rules(self, rules: Rules) -> Rules:
@@ -29,6 +31,7 @@ class PreparedChat:
             rules,
             thinking=self.thinking,
             reasoning_tags=self.reasoning_tags or rules.reasoning_tags,
+            has_special_tags=self.has_special_tags,
             marked_ids=tuple(self.tool_use.special_markers.values()) if self.tool_use else (),
         )
 
@@ -66,7 +69,14 @@ class ChatFormat:
                     '{"enable_thinking": false}.'
                 )
             thinking = None
-        return PreparedChat(prompt, grammar, thinking, self.reasoning_tags, tool_use)
+        return PreparedChat(
+            prompt,
+            grammar,
+            thinking,
+            self.reasoning_tags,
+            bool(thinking) and self._has_special_tags,
+            tool_use,
+        )
 
     def prompt(self, request: ChatRequest) -> str:
         """The text that the model is given for a request."""
@@ -81,6 +91,11 @@ class ChatFormat:
             # Some templates always open the reasoning tag, so only closing it turns reasoning off.
             return f"{prompt}\n{self.reasoning_tags.close}\n\n"
         return prompt
+
+    @cached_property
+    def _has_special_tags(self) -> bool:
+        tags = [tag.encode() for tag in self.reasoning_tags or ()]
+        return any(token in tag for token in self.special_tokens for tag in tags)
 
     def _render(self, request: ChatRequest, **overrides: Any) -> str:
         variables = {

@@ -59,6 +59,9 @@ class Output:
         self.begun.set()
         self.over.set()
 
+    def on_replica_frozen(self) -> None:
+        self.on_failure(BackendTimeout("Triton stopped answering."))
+
 
 class ReplicaClient:
     """Sends test generations to one replica."""
@@ -75,7 +78,8 @@ class ReplicaClient:
         return output, self.replica.start(encoded, output)
 
     async def run(self, prompt: str, rules: Rules, **fields: Any) -> Output:
-        output, rpc = self.start(prompt, rules, **fields)
+        """A whole generation. It is unstreamed by default, as an ensemble's text is then exact."""
+        output, rpc = self.start(prompt, rules, **{"streamed": False} | fields)
         await self.wait(output, output.over, rpc)
         return output
 

@@ -25,9 +25,10 @@ class Outcome(NamedTuple):
 
 
 async def streaming(client: ReplicaClient) -> Outcome:
-    if not client.dialect.streams:
-        return Outcome("fail", "the model is not decoupled", "Set decoupled to true in its config.")
-    if (await client.run(COUNTING, Rules(max_new_tokens=16))).responses < 2:
+    if problem := client.dialect.streaming_problem:
+        detail, _, fix = problem.partition(". ")
+        return Outcome("fail", detail, fix)
+    if (await client.run(COUNTING, Rules(max_new_tokens=16), streamed=True)).responses < 2:
         return Outcome(
             "fail", "the whole output came in one response", "Use in-flight batching, not V1."
         )

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.guides import Guide, GuideError
 from gateway.guides.guide import compile_guide
-from gateway.request import Grammar
+from gateway.request import Grammar, GrammarEngine
 
 CACHED_GUIDES = 32
 
@@ -36,6 +36,6 @@ class GuideCompiler:
     def _compile(self, grammar: Grammar) -> Guide:
         # Check in a subprocess first. A request that did not come through the gateway could hold a
         # grammar that hangs or crashes llguidance.
-        if error := self._grammar_checker.grammar_error(grammar).result():
+        if error := self._grammar_checker.prepare(grammar, GrammarEngine.LLGUIDANCE).result().error:
             raise GuideError(error)
         return compile_guide(Guide, grammar, self._tokenizer)

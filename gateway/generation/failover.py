@@ -4,11 +4,19 @@ import secrets
 from dataclasses import replace
 
 from gateway import logs
-from gateway.errors import BackendUnavailable, GatewayError, InvalidRequest, Overloaded, ReplicaLost
+from gateway.errors import (
+    BackendTimeout,
+    BackendUnavailable,
+    EngineDead,
+    GatewayError,
+    InvalidRequest,
+    Overloaded,
+    ReplicaLost,
+)
 from gateway.model.model import Model
 from gateway.observability import tracing
 from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Request
+from gateway.request import Grammar, Request
 from gateway.stream import Stream
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.replica import Replica
@@ -38,26 +46,35 @@ class Failover:
     def __init__(self, model: Model, request: Request, stream: Stream) -> None:
         self._model, self._request, self._stream = model, request, stream
         self._backend_request = backend_request_for(request, stream)
-        dialect = model.fleet.ready_dialect()
-        self._encoded: dict[Dialect, EncodedRequest] = {
-            dialect: dialect.encode(self._backend_request)
-        }
+        self._encoded = self._encode_for_any_replica()
         self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
         self._replicas_lost = 0
         self._rpc: Rpc | None = None
         self._can_resume = self.has_resumed = False
+        self.tokens_per_response = 1  # As in the `EncodedRequest` that was last sent.
+
+    def use_grammar(self, grammar: Grammar) -> None:
+        """Send this rewritten grammar in place of the caller's own."""
+        self._request = replace(self._request, grammar=grammar)
+        self._backend_request = replace(self._backend_request, request=self._request)
+        self._encoded = {}
 
     def send(self, listener: Listener, telemetry: RequestTelemetry) -> bool:
         """Send the request to the least busy untried replica. False if none can take it."""
+        unable: list[Replica] = []
         while len(self._tried) < MAX_REPLICAS_TRIED:
-            replica = self._model.fleet.least_busy(exclude=self._tried)
+            replica = self._model.fleet.least_busy(exclude=[*self._tried, *unable])
             if not (replica and (dialect := replica.dialect)):
                 break
-            self._tried.append(replica)
             try:
                 encoded = self._encoded.pop(dialect, None) or dialect.encode(self._backend_request)
             except InvalidRequest:
-                continue  # Skip a replica whose model lacks a feature that this request needs.
+                # Skip a replica whose model lacks a feature that this request needs.
+                unable.append(replica)
+                continue
+            self._tried.append(replica)
+            self._stream.stop_words = list(encoded.stop_words)
+            self.tokens_per_response = encoded.tokens_per_response
             self._rpc = replica.start(encoded, listener, tracing.headers_for(telemetry.span))
             self._can_resume = dialect.can_resume and not self._request.grammar
             telemetry.replicas.append(replica.address)
@@ -73,7 +90,10 @@ class Failover:
         """
         if isinstance(error, ReplicaLost):
             self._replicas_lost += 1
-        is_retriable = isinstance(error, BackendUnavailable | Overloaded)
+        # A request that saw an engine die may be what killed it, and must not reach the next one.
+        is_retriable = isinstance(error, BackendUnavailable | Overloaded) and not isinstance(
+            error, EngineDead
+        )
         if not is_retriable or self._replicas_lost >= MAX_REPLICAS_LOST:
             return False
         if started:
@@ -84,10 +104,35 @@ class Failover:
             (self._model.metrics.resumes if started else self._model.metrics.retries).inc()
         return sent
 
+    def leave_frozen_replica(self, listener: Listener, telemetry: RequestTelemetry) -> bool:
+        """Move a request that has no output yet to another replica. Returns whether it moved."""
+        frozen_rpc = self._rpc
+        if self._replicas_lost + 1 >= MAX_REPLICAS_LOST or not self.send(listener, telemetry):
+            return False
+        self._replicas_lost += 1
+        self._model.metrics.retries.inc()
+        if frozen_rpc:
+            frozen_rpc.stop()
+        return True
+
+    def report_timeout(self, error: BackendTimeout) -> None:
+        if self._rpc:
+            self._rpc.report(error)
+
     def stop(self) -> None:
         """Stop the backend's generation, if it is still running."""
         if self._rpc:
             self._rpc.stop()
+
+    def _encode_for_any_replica(self) -> dict[Dialect, EncodedRequest]:
+        """Encode the request for the first release in the fleet that supports it, or raise."""
+        refusals: list[str] = []
+        for dialect in self._model.fleet.dialects:
+            try:
+                return {dialect: dialect.encode(self._backend_request)}
+            except InvalidRequest as refusal:
+                refusals.append(str(refusal))
+        raise InvalidRequest(refusals[0]) if refusals else self._model.fleet.unavailable()
 
     def _prepare_resume(self) -> None:
         prompt_ids, rules = self._stream.resume()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from gateway.errors import (
     BackendTimeout,
@@ -17,7 +18,7 @@ from gateway.generation.failover import Failover
 from gateway.generation.watchdog import Watchdog
 from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Grammar, Request
+from gateway.request import Grammar, GrammarEngine, Request
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
 from gateway.triton.dialects.base import Chunk, IdChunk
 
@@ -42,19 +43,25 @@ class Generation:
         self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
         self._failover = Failover(model, request, self._stream)
         self._has_started = self._is_waiting_for_end = self._has_ended = False
+        self._grammar_to_check: Grammar | None = None
         self._output_check: asyncio.Task[None] | None = None
         # The final tokens, which are held while the output is checked against its grammar.
         self._last_tokens: list[Token] = []
 
-    async def check_grammar(self) -> None:
-        """Refuse a grammar that does not compile. Call this before `start`.
-
-        On TensorRT-LLM, one bad grammar fails every request that is running.
-        """
+    async def prepare(self) -> None:
+        """Refuse a request that could harm the backend. This must be called before `start`."""
+        await self._model.check_minimum_fits(self.request)
         if grammar := self.request.grammar:
-            checking = asyncio.wrap_future(self._model.grammar_checker.grammar_error(grammar))
-            if error := await asyncio.shield(checking):
+            dialects = [d for d in self._model.fleet.dialects if "grammar" in d.abilities]
+            engine = max((d.grammar_engine for d in dialects), default=max(GrammarEngine))
+            preparing = asyncio.wrap_future(self._model.grammar_checker.prepare(grammar, engine))
+            text, error = await asyncio.shield(preparing)
+            if error:
                 raise InvalidRequest(f"{grammar.field_name} cannot be enforced: {error}.")
+            safe = replace(grammar, text=text, safe_for=engine)
+            self._failover.use_grammar(safe)
+            # A rewritten regex or GBNF grammar is equivalent, but a schema may have lost keywords.
+            self._grammar_to_check = grammar if grammar.kind == "json_schema" else safe
 
     def start(self, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
@@ -63,7 +70,9 @@ class Generation:
         self._telemetry = RequestTelemetry(model.names[0], model.metrics, prompt_tokens)
         self._watchdog = Watchdog(model.settings.token_timeout, self._on_timeout)
         with self._ending_on_exception():
-            if not self._failover.send(self, self._telemetry):
+            if self._failover.send(self, self._telemetry):
+                self._restart_timeout()
+            else:
                 self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
 
     def cancel(self) -> None:
@@ -78,12 +87,17 @@ class Generation:
 
     def on_chunk(self, chunk: Chunk) -> None:
         stream = self._stream
+        stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
         if isinstance(chunk, IdChunk):
             step = stream.feed(
-                chunk.ids, logprobs=chunk.logprobs, final=chunk.final, whole=chunk.whole
+                chunk.ids,
+                logprobs=chunk.logprobs,
+                final=chunk.final,
+                whole=chunk.whole,
+                reason=chunk.reason,
+                top_logprobs=chunk.top_logprobs,
             )
         else:
-            stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
             step = stream.feed_text(
                 chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason
             )
@@ -106,7 +120,7 @@ class Generation:
             if not self._is_waiting_for_end and self._failover.retry(
                 error, self, self._telemetry, started=self._has_started
             ):
-                self._watchdog.reset()
+                self._restart_timeout()
             elif self._failover.has_resumed and isinstance(error, InvalidRequest):
                 # The backend refused the prompt plus the output so far, which is not the caller's
                 # mistake.
@@ -119,9 +133,28 @@ class Generation:
             else:
                 self.fail(error)
 
+    def on_replica_frozen(self) -> None:
+        with self._ending_on_exception():
+            self._leave_frozen_replica()
+
+    def _leave_frozen_replica(self) -> bool:
+        if self._has_started or not self._failover.leave_frozen_replica(self, self._telemetry):
+            return False
+        self._restart_timeout()
+        return True
+
+    def _restart_timeout(self) -> None:
+        """Allow --token-timeout for each token that the backend may generate before it responds."""
+        seconds = self._model.settings.token_timeout * self._failover.tokens_per_response
+        self._watchdog.restart(seconds)
+
     def _on_timeout(self) -> None:
-        seconds = self._model.settings.token_timeout
-        self.fail(BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again."))
+        with self._ending_on_exception():
+            seconds = self._watchdog.seconds
+            error = BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again.")
+            self._failover.report_timeout(error)
+            if not self._leave_frozen_replica():
+                self.fail(error)
 
     def _assume_backend_ended(self) -> None:
         with self._ending_on_exception():
@@ -150,7 +183,7 @@ class Generation:
             self._model.metrics.stop_overruns.inc()
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
-        grammar = self.request.grammar
+        grammar = self._grammar_to_check
         if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
             self._last_tokens = tokens
             self._output_check = asyncio.create_task(self._check_output(grammar, ending))

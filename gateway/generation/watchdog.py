@@ -13,7 +13,7 @@ class Watchdog:
     """
 
     def __init__(self, seconds: float, on_silence: Callable[[], object]) -> None:
-        self._seconds = seconds
+        self.seconds = seconds
         self._last = monotonic()
         # The callback is stored only in the timer, so `cancel` leaves no reference cycle.
         self._timer = asyncio.get_running_loop().call_later(seconds, self._check, on_silence)
@@ -21,12 +21,17 @@ class Watchdog:
     def reset(self) -> None:
         self._last = monotonic()
 
+    def restart(self, seconds: float) -> None:
+        """Reset, and wait for this long from now on. A pending check is not brought forward."""
+        self.seconds = seconds
+        self.reset()
+
     def cancel(self) -> None:
         self._timer.cancel()
 
     def _check(self, on_silence: Callable[[], object]) -> None:
-        left = self._last + self._seconds - monotonic()
-        wait = left if left > 0 else self._seconds
+        left = self._last + self.seconds - monotonic()
+        wait = left if left > 0 else self.seconds
         self._timer = asyncio.get_running_loop().call_later(wait, self._check, on_silence)
         if left <= 0:
             on_silence()

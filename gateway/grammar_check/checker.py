@@ -14,8 +14,9 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any, NamedTuple
 
-from gateway.request import Grammar
+from gateway.request import Grammar, GrammarEngine
 
 log = logging.getLogger(__name__)
 
@@ -25,11 +26,18 @@ CACHED_GRAMMARS = 128
 TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 
-class GrammarChecker:
-    """Checks grammars in subprocesses, because llguidance can hang or crash.
+TOO_COMPLEX = f"it is too complex to check in {CPU_SECONDS:g} s"
 
-    Each check returns a future of an error message, or of None if the check passed.
-    """
+
+class Prepared(NamedTuple):
+    """The text to send to the backend for a grammar, or else the reason that it is refused."""
+
+    text: str = ""
+    error: str | None = None
+
+
+class GrammarChecker:
+    """Checks grammars and outputs in subprocesses, because either check can hang or crash."""
 
     def __init__(self) -> None:
         # Each of these threads talks to a subprocess of its own. Output checks have a separate
@@ -37,26 +45,30 @@ class GrammarChecker:
         self._grammar_threads, self._output_thread = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
         self._local = threading.local()
         self._processes: set[subprocess.Popen[bytes]] = set()
-        self._cached_check = lru_cache(CACHED_GRAMMARS)(self._check_grammar)
+        self._cached_prepare = lru_cache(CACHED_GRAMMARS)(self._prepare)
 
-    def grammar_error(self, grammar: Grammar) -> Future[str | None]:
-        """Check that a grammar compiles. The future is cached and shared, so do not cancel it."""
-        result = self._cached_check(grammar)
+    def prepare(self, grammar: Grammar, engine: GrammarEngine) -> Future[Prepared]:
+        """Rewrite a grammar for a backend, and compile it. Do not cancel the shared future."""
+        result = self._cached_prepare(grammar, engine)
         if result.done() and result.exception():  # The checker failed, not the grammar: try again.
-            self._cached_check.cache_clear()
-            return self._cached_check(grammar)
+            self._cached_prepare.cache_clear()
+            return self._cached_prepare(grammar, engine)
         return result
 
     def output_error(self, grammar: Grammar, text: str) -> Future[str | None]:
-        """Check that a finished output fits its grammar. It passes if the check cannot be made."""
+        """Why a finished output does not fit its grammar, or None if it does."""
 
         def check() -> str | None:
-            answer = {}
-            with suppress(OSError):  # No subprocess could be started, but the stream must end.
-                answer = self._ask_worker(grammar, text)
+            answer: dict[str, Any] | None = {}
+            # If no subprocess can be started, the stream must still end.
+            with suppress(OSError, RuntimeError):
+                answer = self._ask_worker(grammar, output=text)
+            # The backend may not have enforced all of a schema, so an unchecked output is unsafe.
+            if answer is None and grammar.kind == "json_schema":
+                return TOO_COMPLEX
             if not answer:
                 log.warning("Could not check an output against its grammar, so it was accepted.")
-            return answer.get("error")
+            return answer["error"] if answer else None
 
         return self._output_thread.submit(contextvars.copy_context().run, check)
 
@@ -66,28 +78,27 @@ class GrammarChecker:
         for process in list(self._processes):
             self._kill(process)
 
-    def _check_grammar(self, grammar: Grammar) -> Future[str | None]:
-        too_complex = f"it is too complex to compile in {CPU_SECONDS:g} s"
+    def _prepare(self, grammar: Grammar, engine: GrammarEngine) -> Future[Prepared]:
         return self._grammar_threads.submit(
-            lambda: self._ask_worker(grammar, None).get("error", too_complex)
+            lambda: Prepared(**self._ask_worker(grammar, engine=engine) or {"error": TOO_COMPLEX})
         )
 
-    def _ask_worker(self, grammar: Grammar, text: str | None) -> dict[str, str | None]:
-        """The worker's answer, `{"error": …}`. It is empty if the worker died or could not tell."""
+    def _ask_worker(self, grammar: Grammar, **question: Any) -> dict[str, Any] | None:
+        """The answer of `worker.answer`, or None if the worker ran out of CPU time or stack."""
+        question |= {"cpu_seconds": CPU_SECONDS, "kind": grammar.kind, "text": grammar.text}
         process = self._worker()
         assert process.stdin
         assert process.stdout
         with suppress(BrokenPipeError):
-            process.stdin.write(
-                json.dumps([CPU_SECONDS, grammar.kind, grammar.text, text]).encode() + b"\n"
-            )
+            process.stdin.write(json.dumps(question).encode() + b"\n")
             process.stdin.flush()
         if not (line := process.stdout.readline()):
             process.wait()
             self._kill(process)
-            if text is None and -process.returncode not in TOO_COMPLEX_SIGNALS:
+            if -process.returncode not in TOO_COMPLEX_SIGNALS:
                 raise RuntimeError(f"The grammar worker exited with status {process.returncode}.")
-        answer: dict[str, str | None] = json.loads(line or b"{}")
+            return None
+        answer: dict[str, Any] = json.loads(line)
         return answer
 
     def _worker(self) -> subprocess.Popen[bytes]:

@@ -1,89 +1,38 @@
-"""The subprocess of `GrammarChecker`, which compiles grammars and validates outputs."""
+"""The subprocess of `GrammarChecker`, which prepares grammars and validates outputs."""
 
 import json
 import signal
 import sys
-from contextlib import suppress
-from decimal import Decimal
-from functools import lru_cache
+from dataclasses import replace
 from typing import Any
 
-import jsonschema_rs
-from llguidance import LLMatcher, LLTokenizer
-
-from gateway import strict_json
-from gateway.guides import schemas
-from gateway.guides.compiling import GuideError, ascii_classes, check, compile_matcher
-from gateway.request import Grammar
-
-# A vocabulary of single bytes, so that checks need no model's tokenizer.
-BYTES = LLTokenizer("byte")
+from gateway.grammar_check.rewrite.grammar import safe_text
+from gateway.grammar_check.validation import BYTES, output_error, schema_validator
+from gateway.guides.compiling import GuideError, compile_matcher
+from gateway.request import Grammar, GrammarEngine
 
 
-def grammar_error(grammar: Grammar) -> str | None:
-    """Why a grammar does not compile, or None if it does."""
+def prepare(grammar: Grammar, engine: GrammarEngine) -> str:
+    """The text to send to a backend, once it has compiled here. Raises `GuideError` otherwise."""
+    text = safe_text(grammar, engine)
+    compile_matcher(replace(grammar, text=text), BYTES)
+    if grammar.kind == "json_schema" and text != grammar.text:
+        schema_validator(grammar.text)  # It must be able to enforce what was left out.
+    return text
+
+
+def answer(question: dict[str, Any]) -> dict[str, str | None]:
+    """The answer to one of `GrammarChecker`'s questions. It is empty if there is none."""
+    grammar = Grammar(question["kind"], question["text"])
     try:
-        compile_matcher(grammar, BYTES)
-    except GuideError as error:
-        return str(error)
-    return None
-
-
-def output_error(grammar: Grammar, text: str) -> str | None:
-    """Why `text` does not fit a grammar, or None if it does. Raises if that cannot be decided.
-
-    The backend's grammar engine differs from llguidance in details, so the text passes if it fits
-    either reading of the grammar.
-    """
-    if grammar.kind in ("json", "json_schema"):
-        return _json_error(grammar, text)
-    readings = [grammar]
-    if grammar.kind == "regex":  # In xgrammar, `.` also matches a newline, and \W also matches é.
-        readings.append(Grammar("regex", "(?s)" + ascii_classes(grammar.text)))
-    data = list(text.encode())
-    for reading in readings:
-        matcher = _matcher(reading).deep_copy()
-        taken = matcher.try_consume_tokens(data)
-        check(matcher)
-        if taken == len(data) and matcher.is_accepting():
-            return None
-    return "it is incomplete" if taken == len(data) else f"it leaves the grammar at byte {taken}"
-
-
-def _json_error(grammar: Grammar, text: str) -> str | None:
-    # JSON is checked by a schema validator. llguidance would reject valid JSON that has reordered
-    # keys, other spacing or some escapes.
-    try:
-        value = strict_json.decoder(parse_float=Decimal).decode(text)
-    except json.JSONDecodeError as error:
-        return f"it is not JSON ({error})"
-    if grammar.kind == "json_schema":
-        for violation in _validator(grammar.text).iter_errors(value):
-            return f"at /{'/'.join(map(str, violation.instance_path))}, {violation.message}"[:300]
-    return None
-
-
-@lru_cache(32)
-def _matcher(grammar: Grammar) -> LLMatcher:
-    return compile_matcher(grammar, BYTES, exact=True)
-
-
-@lru_cache(32)
-def _validator(schema: str) -> Any:
-    # Try older drafts too, since many schemas use one without declaring it in $schema.
-    for make in (
-        jsonschema_rs.validator_for,
-        jsonschema_rs.Draft7Validator,
-        jsonschema_rs.Draft4Validator,
-    ):
-        with suppress(jsonschema_rs.ValidationError):
-            return make(
-                schemas.for_validator(json.loads(schema, parse_float=Decimal)),
-                validate_formats=False,
-                offline=True,
-                pattern_options=jsonschema_rs.RegexOptions(),  # The linear-time regex engine.
-            )
-    raise ValueError("the schema is not valid under any draft of JSON Schema")
+        if "output" in question:
+            return {"error": output_error(grammar, question["output"])}
+        try:
+            return {"text": prepare(grammar, GrammarEngine(question["engine"]))}
+        except GuideError as error:
+            return {"error": str(error)}
+    except (ValueError, RecursionError):
+        return {}
 
 
 def main() -> None:
@@ -92,17 +41,11 @@ def main() -> None:
     A check that exceeds its CPU time kills this process with SIGPROF, which the parent detects.
     """
     for line in sys.stdin:
-        cpu_seconds, kind, source, text = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        grammar = Grammar(kind, source)
-        try:
-            answer = {
-                "error": grammar_error(grammar) if text is None else output_error(grammar, text)
-            }
-        except (ValueError, RecursionError, jsonschema_rs.ReferencingError):
-            answer = {}
+        question = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, question["cpu_seconds"])
+        result = answer(question)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,14 @@ CONTROLS = dict(zip("abfnrtv0", "\a\b\f\n\r\t\v\0", strict=True))
 CHARACTER = re.compile(r"\\x..|.", re.DOTALL)
 
 
+def parse(gbnf: str) -> dict[str, syntax.RuleNode]:
+    """The rules of a GBNF grammar by name. Raises if `root` or a rule that is used is missing."""
+    rules = syntax.GrammarParser().parse(_plain(gbnf))
+    if missing := {"root"}.union(*map(_references, rules.values())) - rules.keys():
+        raise ValueError(f"there is no rule named {min(missing)}")
+    return rules
+
+
 def to_lark(gbnf: str, *, exact: bool = False) -> str:
     """Translate a GBNF grammar. Each non-recursive rule becomes one lexeme, so masks are quick.
 
@@ -20,7 +28,7 @@ def to_lark(gbnf: str, *, exact: bool = False) -> str:
     `exact`, each character is its own lexeme. That rejects no valid text, but is too slow for
     masks.
     """
-    rules = syntax.GrammarParser().parse(_plain(gbnf))
+    rules = parse(gbnf)
     regular = _regular_rules(rules)
     by_character = exact and "root" not in regular
     names = {
@@ -49,8 +57,6 @@ def to_lark(gbnf: str, *, exact: bool = False) -> str:
 def _regular_rules(rules: dict[str, syntax.RuleNode]) -> set[str]:
     """The names of the rules that lead to no recursion, and so describe a regular language."""
     uses = {name: _references(rule) for name, rule in rules.items()}
-    if missing := {"root"}.union(*uses.values()) - rules.keys():
-        raise ValueError(f"there is no rule named {min(missing)}")
     regular: set[str] = set()
     while more := {name for name in rules.keys() - regular if uses[name] <= regular}:
         regular |= more
@@ -70,9 +76,11 @@ def _plain(gbnf: str) -> str:
         if lexeme[0][0] not in '"[':
             return " "
         escaped = ESCAPE.sub(_plain_escape, lexeme[0])
-        return re.sub("[&~\x7f]", lambda odd: f"\\x{ord(odd[0]):02x}", escaped)
+        return re.sub("[&~\x7f\n]", lambda odd: f"\\x{ord(odd[0]):02x}", escaped)
 
+    # Every line break that is left ends a rule, but the parser would read on after a `|`.
     text = LEXEME.sub(plain, gbnf) + "\n"
+    text = re.sub(r"\|[ \t]*\n", '| ""\n', text)
     if twice := [name for name, count in Counter(RULE.findall(text)).items() if count > 1]:
         raise ValueError(f"the rule {twice[0]} is defined twice")
     return text

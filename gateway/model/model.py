@@ -14,7 +14,7 @@ from gateway.errors import InvalidRequest, SetupError
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.model.limits import Limits
 from gateway.observability.metrics import ModelMetrics
-from gateway.request import Ids
+from gateway.request import Ids, Request
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import chat_templates, read_json_if_present, tokenizer_config
@@ -23,6 +23,7 @@ from gateway.triton.fleet import Fleet
 log = logging.getLogger(__name__)
 
 SAMPLING_KEYS = ["temperature", "top_k", "top_p", "repetition_penalty"]
+LARGE_CONTEXT = 2**17  # The size to probe a backend with, if the model's files give none.
 
 
 class Model:
@@ -52,14 +53,28 @@ class Model:
 
     @property
     def abilities(self) -> list[str]:
-        """The features that the backend supports. Empty while no replica is ready."""
-        return dialect.abilities if (dialect := self.fleet.dialect) else []
+        """The features that any replica supports. Empty while none has the model loaded."""
+        return list(dict.fromkeys(name for d in self.fleet.dialects for name in d.abilities))
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Sampling defaults from generation_config.json, without those the backend would refuse."""
         if "repetition_penalty" in self.abilities:
             return self._sampling_defaults
         return self._sampling_defaults | {"repetition_penalty": 1}
+
+    async def check_minimum_fits(self, request: Request) -> None:
+        """Refuse a min_new_tokens that would hang a backend whose context is smaller than ours."""
+        if not request.rules.min_new_tokens or self.settings.max_total_tokens:
+            return
+        needed = len(request.prompt_ids) + request.rules.min_new_tokens
+        for replica in self.fleet.replicas:
+            if replica.dialect and replica.dialect.hangs_if_minimum_does_not_fit:
+                size = await replica.context_size(self.limits.max_total_tokens or LARGE_CONTEXT)
+                if size and needed > size:
+                    raise InvalidRequest(
+                        f"The prompt and {request.field_names['min_new_tokens']} need {needed} "
+                        f"tokens, which do not fit in the backend's {size}-token context."
+                    )
 
     def check_ids(self, ids: Sequence[Any], field_name: str) -> None:
         """Refuse anything that is not an id of the vocabulary.

@@ -44,7 +44,7 @@ class Detokenizer:
         To see tool-call markers in such a backend's text, the gateway has to ask it for all special
         tokens.
         """
-        if self._markers and self._rules.skip_special_tokens:
+        if (self._markers or self._rules.has_special_tags) and self._rules.skip_special_tokens:
             for spelling, token_id in self._tokenizer.special_by_piece.items():
                 if spelling in text:
                     text = text.replace(spelling, self.bytes_of(token_id))

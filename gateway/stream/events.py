@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from gateway.errors import GatewayError
-from gateway.request import FinishReason, Ids
+from gateway.request import FinishReason, Ids, TopLogprobs
 
 Stop = str | Ids
 NO_ID = -1  # The id of text that belongs to no known token, such as a text backend's output.
@@ -40,6 +40,7 @@ class Token:
     special: bool = False
     reasoning: str = ""
     markers: PlacedMarkers = ()
+    top_logprobs: TopLogprobs = ()
 
     def segments(self) -> Iterator[str | Marker]:
         """This token's text and its tool-call markers, interleaved in the order generated."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gateway.request import FinishReason, Ids, Rules
+from gateway.request import FinishReason, Ids, Rules, TopLogprobs
 from gateway.stream.counting import TokenCounter
 from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, Token
@@ -61,11 +61,13 @@ class Stream:
         logprobs: Sequence[float] | NDArray[Any] | None = None,
         final: bool = False,
         whole: bool = False,
+        reason: FinishReason | None = None,
+        top_logprobs: Sequence[TopLogprobs] = (),
     ) -> Step:
         """Take the new token ids of one backend response, as a list or a numpy array.
 
-        `final` marks the backend's last response. `whole` marks the only response of a model that
-        does not stream.
+        `final` marks the backend's last response, and `reason` is the backend's own finish reason
+        if it gives one. `whole` marks the only response of a model that does not stream.
         """
         self._check_not_ended()
         if self._tokenizer.fault:
@@ -76,18 +78,20 @@ class Stream:
         taken = 0
         while self._end is None and taken < len(ids):
             outcome = self._add_token(ids[taken], scores[taken] if scores else None)
-            taken += 1
             if isinstance(outcome, Token):
-                tokens.append(outcome)
+                tokens.append(token := outcome)
             else:
-                self._end = outcome
+                self._end, token = outcome, outcome.token
+            if top_logprobs:
+                token.top_logprobs = top_logprobs[taken]
+            taken += 1
         if self._end is None:
             if not final:
                 return Step(tokens)
-            # The backend signals EOS by a last response with no ids. A last response with a
-            # single id means that the backend reached a length limit of its own.
-            if len(tokens) == 1 and not whole:
-                self._end = self._end_at_backend_limit(tokens.pop())
+            # TensorRT-LLM gives no reason. It signals EOS by a last response with no ids, so a
+            # last response with a single id means that it reached a length limit of its own.
+            if reason == "length" or (reason is None and len(tokens) == 1 and not whole):
+                self._end = self._end_at_backend_limit(tokens.pop() if tokens else Token(NO_ID, ""))
             else:
                 eos_id = next(iter(self._end_ids or self._tokenizer.end_ids), NO_ID)
                 self._end = self._end_at_eos(eos_id, None)
@@ -164,7 +168,8 @@ class Stream:
 
     def _add_token(self, token_id: int, logprob: float | None) -> Token | _End:
         rules, detokenizer = self._rules, self._detokenizer
-        if token_id == self.end_id:  # Old TensorRT-LLM releases include EOS in their output.
+        # vLLM and old TensorRT-LLM releases include EOS in their output.
+        if token_id == self.end_id:
             return self._end_at_eos(token_id, logprob)
         self._ids.append(token_id)
         may_stop = len(self._ids) > rules.min_new_tokens

@@ -9,9 +9,11 @@ import re
 from gateway.errors import (
     BackendError,
     BackendUnavailable,
+    EngineDead,
     GatewayError,
     InvalidRequest,
     Overloaded,
+    PromptTooLong,
     ReplicaLost,
 )
 
@@ -21,8 +23,20 @@ log = logging.getLogger(__name__)
 # of its text.
 QUEUE_FULL = re.compile(r"maximum queue size", re.IGNORECASE)
 TOO_LONG = re.compile(
-    r"(?:exceeds maximum input length|longer than the maximum model length)(?: (?:\(|of )(\d+))?"
+    "(?:exceeds maximum input length"  # TensorRT-LLM's engine
+    "|should not exceed max_(?:num_tokens|input_len|seq_len)"  # The LLM API
+    "|longer than the maximum model length|maximum context length is"  # vLLM
+    r")(?: (?:\(|of )?(\d+))?"
 )
+# vLLM's refusals of one request's grammar. On TensorRT-LLM a bad grammar fails every request.
+BAD_GRAMMAR = re.compile(
+    "Grammar error|Invalid (?:JSON )?grammar specification|not supported by xgrammar"
+    "|Failed to (?:transform (?:regex|json schema|choices)|convert the grammar)"
+)
+# Triton's vLLM backend reports a sampling parameter that vLLM rejects as this unrelated error.
+BAD_SAMPLING = "'NoneType' object has no attribute 'lora_name'"
+TOO_MANY_LOGPROBS = re.compile(r"Requested sample logprobs of \d+.* max allowed: (\d+)")
+ENGINE_DEAD = re.compile("EngineCore encountered an issue|EngineDeadError|unhealthy vLLM engine")
 NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready|stopping|exiting)")
 
 
@@ -32,8 +46,18 @@ def reported(message: str) -> GatewayError:
     if QUEUE_FULL.search(message):
         return Overloaded("Triton's queue is full. Try again shortly.")
     if too_long := TOO_LONG.search(message):
-        limit = f" of {too_long[1]} tokens" if too_long[1] else ""
-        return InvalidRequest(f"The prompt is over the engine's input limit{limit}. Shorten it.")
+        return PromptTooLong(int(too_long[1]) if too_long[1] else None)
+    if ENGINE_DEAD.search(message):
+        return EngineDead("The inference engine behind Triton has crashed. Try again shortly.")
+    if BAD_GRAMMAR.search(message):
+        return InvalidRequest(
+            "The backend cannot compile this request's schema, regex or grammar. Simplify it; the "
+            "gateway's log has the backend's reason, under this x-request-id."
+        )
+    if BAD_SAMPLING in message:
+        return InvalidRequest("vLLM rejected a sampling parameter. Triton's log says which.")
+    if too_many := TOO_MANY_LOGPROBS.search(message):
+        return InvalidRequest(f"This model allows top_logprobs of at most {too_many[1]}.")
     if "GuidedDecoder is not setup" in message:
         return InvalidRequest(
             "Structured output is not supported by this model: guided decoding is off in Triton."

@@ -14,7 +14,8 @@ from gateway.tokenizer import Tokenizer
 from gateway.triton import channels
 from gateway.triton.dialects import dialect_for
 from gateway.triton.dialects.base import Dialect
-from gateway.triton.replica import UNREACHABLE, Replica
+from gateway.triton.replica import CANNOT_GENERATE, UNREACHABLE, Replica
+from gateway.triton.tensors import Signature
 
 log = logging.getLogger(__name__)
 
@@ -33,26 +34,37 @@ class Fleet:
         self.replicas: list[Replica] = []
 
         @lru_cache(8)  # Replicas with identical configs share one Dialect object.
-        def shared_dialect(config: bytes) -> Dialect:
-            return dialect_for(model_config_pb2.ModelConfig.FromString(config), tokenizer)
+        def shared_dialect(config: bytes, engine_config: bytes) -> Dialect:
+            parse = model_config_pb2.ModelConfig.FromString
+            signature = Signature(parse(config), parse(engine_config) if engine_config else None)
+            return dialect_for(signature, tokenizer, settings)
 
         self._dialect_for = shared_dialect
 
     @property
-    def dialect(self) -> Dialect | None:
-        """The backend adapter (`Dialect`) of a ready replica, or None if no replica is ready."""
-        return next((dialect for r in self.replicas if (dialect := r.dialect)), None)
+    def dialects(self) -> list[Dialect]:
+        """The backend adapters of the replicas that have the model loaded. Releases may differ."""
+        return list(dict.fromkeys(r.dialect for r in self.replicas if r.dialect))
 
-    def ready_dialect(self) -> Dialect:
-        """The backend adapter (`Dialect`) of a ready replica. Raises a 503 if none is ready."""
-        if (dialect := self.dialect) is None:
-            errors = (replica.public_error for replica in self.replicas if replica.public_error)
-            raise BackendUnavailable(next(errors, UNREACHABLE))
-        return dialect
+    def ready_replica(self) -> Replica:
+        """Any ready replica. Raises `BackendUnavailable`, with the reason, if there is none."""
+        if replica := next((replica for replica in self.replicas if replica.is_ready), None):
+            return replica
+        raise self.unavailable()
+
+    def unavailable(self) -> BackendUnavailable:
+        """The error that says why no replica is ready."""
+        reasons = (CANNOT_GENERATE if r.dialect else r.public_error for r in self.replicas)
+        return BackendUnavailable(next(filter(None, reasons), UNREACHABLE))
 
     def least_busy(self, exclude: Collection[Replica] = ()) -> Replica | None:
-        """The ready replica with the fewest of this worker's requests in flight."""
-        ready = (r for r in self.replicas if r.dialect and r not in exclude)
+        """The healthy replica with the fewest of this worker's requests in flight.
+
+        If none is healthy, those that were set aside are used, as the alternative is to fail.
+        """
+        loaded = [replica for replica in self.replicas if replica.dialect]
+        healthy = [replica for replica in loaded if replica.breaker.state == "healthy"]
+        ready = (replica for replica in healthy or loaded if replica not in exclude)
         if chosen := min(ready, key=lambda replica: replica.in_flight, default=None):
             # Move the chosen replica to the end of the list, so that equally busy replicas take
             # turns.
@@ -64,7 +76,7 @@ class Fleet:
         """Connect to the replicas, and wait until one is ready or all have been probed once."""
         await self._update_replicas()
         for replica in self.replicas:
-            if self.dialect is None:
+            if not self.dialects:
                 await replica.probed.wait()
         updating = asyncio.create_task(self._keep_updating())
         try:

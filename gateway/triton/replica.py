@@ -10,9 +10,11 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.call_batcher import CallBatcher
-from gateway.errors import SetupError
+from gateway.errors import BackendUnavailable, InvalidRequest, Overloaded, PromptTooLong, SetupError
+from gateway.triton.dialects import is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
-from gateway.triton.dialects.engine import Engine
+from gateway.triton.health import CircuitBreaker
+from gateway.triton.own_requests import error_from_prompt
 from gateway.triton.rpc import Listener, Metadata, Rpc
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE_EVERY_S = 1.0
 PROBE_TIMEOUT_S = 5.0
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
+CANNOT_GENERATE = "Triton is up, but its engine fails every request. Try again shortly."
+CANARY_PROMPT = "Say something."
 
 
 class Replica:
@@ -31,7 +35,7 @@ class Replica:
         address: str,
         channel: grpc.aio.Channel,
         model: str,
-        dialect_for: Callable[[bytes], Dialect],
+        dialect_for: Callable[[bytes, bytes], Dialect],
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
@@ -48,22 +52,48 @@ class Replica:
         # Why the model cannot be served, with addresses and the remedy, for the log.
         self.operator_hint = ""
         self.probed = asyncio.Event()
-        self._rpcs: set[asyncio.Task[None]] = set()
+        self.config: Any = None  # The model's Triton config, as of the last successful probe.
+        self.breaker = CircuitBreaker(address, self._run_canary)
+        self._context_probe: asyncio.Task[int | None] | None = None
+        self._rpcs: dict[asyncio.Task[None], Rpc] = {}
         self._watching = asyncio.create_task(self._watch())
 
     @property
     def in_flight(self) -> int:
         return len(self._rpcs)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether Triton reports the model as ready, and the model has not been set aside."""
+        return self.dialect is not None and self.breaker.state != "sick"
+
     def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._infer, self._responses, request, listener, metadata)
-        self._rpcs.add(rpc.task)
-        rpc.task.add_done_callback(self._rpcs.discard)
+        rpc = Rpc(self._infer, self._responses, request, listener, metadata, self.breaker.record)
+        self._rpcs[rpc.task] = rpc
+        rpc.task.add_done_callback(self._rpcs.pop)
         return rpc
+
+    async def metadata(self) -> Any:
+        """Triton's `ModelMetadata` for the model."""
+        request = service_pb2.ModelMetadataRequest(name=self._model)
+        try:
+            return await self._stub.ModelMetadata(request, timeout=PROBE_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            raise BackendUnavailable(UNREACHABLE) from error
+
+    async def context_size(self, at_most: int) -> int | None:
+        """The backend's own context size if it is `at_most` or less, which Triton does not report.
+
+        It is read, once for each load of the model, from the refusal of a prompt that is too long.
+        """
+        if self._context_probe is None:
+            self._context_probe = asyncio.create_task(self._probe_context_size(at_most))
+        return await asyncio.shield(self._context_probe)
 
     async def retire(self) -> None:
         """Stop probing, let the running RPCs finish, and close the channel."""
         self._watching.cancel()
+        self.breaker.close()
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
         await self._channel.close()
@@ -81,7 +111,9 @@ class Replica:
             # Read the config at every probe, because Triton can reload a model without dropping the
             # connection.
             config = await self._ready_config(self._model) or await self._raise_not_ready()
-            await self._mark_ready(self._dialect_for(config.SerializeToString(deterministic=True)))
+            engine = await self._engine_among(wrapped_models(config))
+            self.config = config
+            await self._mark_ready(self._dialect_for(_serialized(config), _serialized(engine)))
         except SetupError as error:
             self._mark_unready(str(error), str(error))
         except grpc.aio.AioRpcError as error:
@@ -90,6 +122,9 @@ class Replica:
                 f"Waiting for Triton at {self.address}: check that it is running, and that this is "
                 f"its gRPC port, usually 8001 (gRPC says {error.details()!r}).",
             )
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                for rpc in list(self._rpcs.values()):
+                    rpc.notify_frozen()
         except Exception as error:  # An escaping exception would end the probing for good.
             self._mark_unready(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
 
@@ -124,16 +159,14 @@ class Replica:
         if self.public_error:
             log.info("Triton at %s is ready, with model %r.", self.address, self._model)
         self.dialect, self.public_error, self.operator_hint = dialect, "", ""
-        if not dialect.streams:
-            log.warning(
-                "Triton's model %r is not decoupled, so each reply comes in one burst: make it "
-                "decoupled in its config to stream.",
-                self._model,
-            )
+        self._context_probe = None
+        self.breaker.reset()
+        if dialect.streaming_problem:
+            log.warning("%s", dialect.streaming_problem)
         if dialect.decodes_each_token_alone and (engine := await self._engine_model()):
             log.warning(
-                "Triton's model %r decodes each token alone, which can lose spaces and characters: "
-                "the engine model behind it is the better target (--model %s).",
+                "Triton's model %r decodes each streamed token alone, which can lose spaces and "
+                "characters: the engine model behind it is the better target (--model %s).",
                 self._model,
                 engine,
             )
@@ -142,13 +175,40 @@ class Replica:
         """The name of a token-id engine model on the same server, if there is one."""
         # Triton may restrict access to its model index. That only costs the log a hint.
         with suppress(grpc.aio.AioRpcError):
-            for name in await self._model_names():
-                config = await self._ready_config(name)
-                if config and Engine.identified_by <= {tensor.name for tensor in config.input}:
-                    return name
+            if engine := await self._engine_among(await self._model_names()):
+                name: str = engine.name
+                return name
+        return None
+
+    async def _engine_among(self, names: list[str]) -> Any:
+        """The config of the first of these models that is a ready token-id engine, or None."""
+        for name in names:
+            if (config := await self._ready_config(name)) and is_engine(config):
+                return config
+        return None
+
+    async def _run_canary(self) -> bool:
+        if self.dialect is None:
+            return False
+        error = await error_from_prompt(self.start, self.dialect, CANARY_PROMPT)
+        return isinstance(error, InvalidRequest | Overloaded | None)  # A refusal shows life too.
+
+    async def _probe_context_size(self, at_most: int) -> int | None:
+        error = None
+        if self.dialect:
+            error = await error_from_prompt(self.start, self.dialect, " a" * (at_most + 1))
+        if isinstance(error, PromptTooLong):
+            return error.limit
+        if error:  # The probe showed nothing, so the next caller tries again.
+            self._context_probe = None
         return None
 
     def _mark_unready(self, public_error: str, operator_hint: str) -> None:
         if public_error != self.public_error:
             log.warning("%s", operator_hint)
         self.dialect, self.public_error, self.operator_hint = None, public_error, operator_hint
+
+
+def _serialized(config: Any) -> bytes:
+    data: bytes = config.SerializeToString(deterministic=True) if config else b""
+    return data

@@ -1,13 +1,14 @@
-"""One generation's RPC, and the only place that cancels one.
+"""One generation's gRPC call, which is ended early without cancelling it wherever possible.
 
 Cancelling an RPC just as its generation ends can crash Triton, and `grpc.aio` cancels an RPC
-whenever a task that reads it is cancelled. So a task of its own reads each RPC to its end, nobody
-cancels that task, and a generation is ended early by a `stop` request.
+whenever a task that reads it is cancelled. So each RPC is read to its end by a task that nobody
+cancels, and a generation is ended early by a `stop` request. The RPC is cancelled only if it is
+still open after a grace period.
 """
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
@@ -35,6 +36,8 @@ class Listener(Protocol):
 
     def on_chunk(self, chunk: Chunk) -> None: ...
     def on_failure(self, error: GatewayError) -> None: ...
+    def on_replica_frozen(self) -> None:
+        """The replica has stopped answering probes. The RPC is still open, and may yet go on."""
 
 
 class Rpc:
@@ -47,10 +50,12 @@ class Rpc:
         encoded: EncodedRequest,
         listener: Listener,
         metadata: Metadata,
+        report: Callable[[GatewayError | None], None],
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
         self._encoded, self._batcher = encoded, batcher
         self._listener: Listener | None = listener
+        self.report = report  # Tells the replica's circuit breaker how the generation went.
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
@@ -65,6 +70,10 @@ class Rpc:
             stop_request = copy(self._encoded.stop_request)
             stop_request.id = self._encoded.request.id
             self._detach(stop_request, GRACE_AFTER_STOP_S)
+
+    def notify_frozen(self) -> None:
+        if self._listener:
+            self._listener.on_replica_frozen()
 
     def _detach(self, last_request: Any = None, grace_s: float = GRACE_AFTER_STOP_S) -> None:
         """Stop calling the listener, close the request stream, and start the timer for a cancel."""
@@ -113,11 +122,12 @@ class Rpc:
                 return
             chunk = self._encoded.read(response)
             if chunk.final:
+                self.report(None)
                 self._detach()
             listener.on_chunk(chunk)
         except MalformedResponse as error:
             self.stop()
-            listener.on_failure(errors.malformed(error))
+            self._fail(listener, errors.malformed(error))
         except Exception:  # A bug here must neither cancel the RPC nor leave the client waiting.
             log.exception("Unexpected error while handling a response")
             self.stop()
@@ -125,4 +135,5 @@ class Rpc:
 
     def _fail(self, listener: Listener, error: GatewayError) -> None:
         self._detach()
+        self.report(error)
         listener.on_failure(error)

@@ -22,8 +22,11 @@ FORMATS = {
 class Signature:
     """A model's declared inputs and outputs. Triton refuses a tensor that differs from these."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, engine_config: Any = None) -> None:
         self.model: str = config.name
+        self.platform: str = config.platform
+        # For an ensemble or BLS model, the token-id engine model that it wraps.
+        self.engine = Signature(engine_config) if engine_config else None
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.inputs = {tensor.name: _datatype(tensor) for tensor in config.input}
         self.outputs = {tensor.name for tensor in config.output}

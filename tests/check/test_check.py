@@ -62,6 +62,13 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
         ("v0.9.0", {}, {}, {"guide": "skip"}),
         ("llmapi", {}, {}, {"tokenizer": "skip", "stop": "skip", "guide": "skip"}),
         (
+            "llmapi_unfixed",
+            {"gate_at": None},
+            {},
+            {"streaming": "fail"} | dict.fromkeys(["tokenizer", "stop", "cancel", "guide"], "skip"),
+        ),
+        ("bls_unguided", {}, {}, {"tokenizer": "skip", "cancel": "skip", "guide": "skip"}),
+        (
             "ensemble",
             {"honours_stops": False},
             {},

@@ -60,6 +60,10 @@ async def test_a_backend_that_fails_after_a_stop_is_an_error_and_the_stop_stays_
         ("Maximum queue size of 256 has been reached (/opt/engine/run.cpp:7)", 429, "overloaded"),
         ("Exceeds maximum queue size", 429, "overloaded"),
         ("Prompt length (9) exceeds maximum input length (8). /opt/engine", 422, "invalid_request"),
+        ("/opt/engine: This model's maximum context length is 8 tokens.", 422, "invalid_request"),
+        ("/opt/engine: 9 should not exceed max_num_tokens (8)", 422, "invalid_request"),
+        ("Grammar error: Unimplemented keys, in /opt/engine", 422, "invalid_request"),
+        ("/opt/engine: 'NoneType' object has no attribute 'lora_name'", 422, "invalid_request"),
         ("Request for unknown model: 'x' has no available versions", 503, "backend_unavailable"),
     ],
 )

@@ -14,6 +14,7 @@ POINT = {
     "required": ["x"],
 }
 COMPACT = json.dumps(POINT, separators=(",", ":"))
+OPEN = ',"additionalProperties":true}'
 
 
 def grammar(kind, value):
@@ -29,6 +30,8 @@ def grammar(kind, value):
         ({"type": "json_schema", "schema": POINT}, "json_schema", COMPACT),
         ({"type": "json"}, "json", None),
         (grammar("regex", "é+"), "regex", "é+"),
+        (grammar("regex", "(?i)no"), "regex", "[Nn][Oo]"),
+        (grammar("json", POINT | {"minProperties": 0}), "json_schema", COMPACT[:-1] + OPEN),
         (grammar("ebnf", 'root ::= "a"'), "ebnf_grammar", 'root ::= "a"'),
         (grammar("choice", ["a", 'b"']), "ebnf_grammar", 'root ::= "a" | "b\\""'),
     ],
@@ -42,15 +45,15 @@ async def test_a_grammar_reaches_the_backend_in_its_own_terms(gateway, script, g
     assert inputs.get("guided_decoding_guide") == (guide and [guide])
 
 
-CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {}}
+CHAIN = {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(5000)} | {"5000": {}}
 
 
 @pytest.mark.parametrize(
     ("fields", "reason"),
     [
-        ({"grammar": grammar("regex", "(a")}, "unclosed group"),
+        ({"grammar": grammar("regex", "(a")}, "unterminated subpattern at position 0"),
         ({"grammar": grammar("regex", "a" * 262_145)}, "256 KiB"),
-        ({"grammar": grammar("regex", "(?i)yes")}, "takes no flags"),
+        ({"grammar": grammar("regex", "a(?=b)")}, "look-around at position 1"),
         ({"grammar": grammar("ebnf", 'root ::= "a"\nroot ::= "b"')}, "defined twice"),
         ({"grammar": grammar("regex", 5)}, "needs a pattern"),
         ({"grammar": grammar("choice", [])}, "list of strings"),
@@ -60,7 +63,7 @@ CHAIN = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(8000)} | {"8000": {
         ({"grammar": grammar("json", "{nope")}, "Expecting"),
         (
             {"grammar": grammar("json", {"type": "integer", "minimum": 2, "maximum": 1})},
-            "Unsatisfiable",
+            "no value can fit",
         ),
         ({"grammar": grammar("json", {"$ref": "http://127.0.0.1:9/a"})}, "does not fetch"),
         ({"grammar": grammar("json", {"$ref": "#/$defs/0", "$defs": CHAIN})}, "too complex"),
@@ -106,6 +109,7 @@ async def test_a_model_that_cannot_guide_says_so(triton, script, model, reason):
         (grammar("json", POINT), '{"x": 1, "y": "\\ud800"}'),
         (grammar("json", {"multipleOf": 0.01, "type": "number"}), "19.99"),
         (grammar("json", {"type": "number"}), "1e999"),
+        (grammar("json", {"enum": [0.1]}), "0.10000000000000001"),
         (grammar("json", {"type": "string", "format": "path"}), '"a"'),
         (grammar("json", {"type": "array", "items": [{"type": "integer"}]}), "[1]"),
         ({"type": "json"}, "[1]"),
@@ -115,7 +119,7 @@ async def test_a_model_that_cannot_guide_says_so(triton, script, model, reason):
         (grammar("regex", r"\(?i\)\\p"), "(i)\\p"),
         (grammar("choice", ["a\x7f"]), "a\x7f"),
         (grammar("regex", r"a.b\W"), "a\nbé"),
-        (grammar("regex", r"\w+?"), "aé"),
+        (grammar("regex", r"\w+?"), "a_"),
         (
             grammar("ebnf", 'root ::= "(" root ")" | n "0" | "a" "bc" | "ab" "d"\nn ::= [0-9]+'),
             "(100)",
@@ -140,6 +144,8 @@ async def test_valid_output_is_never_failed(gateway, script, given, text):
             "does not match",
         ),
         (grammar("json", {"type": "array", "items": [{"type": "integer"}]}), '["a"]', "at /0"),
+        (grammar("json", {"type": "string", "pattern": "^(?!a)"}), '"a"', "does not match"),
+        (grammar("json", {"uniqueItems": True}), "[1, 1]", "unique"),
         ({"type": "json"}, "[NaN]", "not JSON"),
         (grammar("regex", "[0-9]{3}"), "12", "incomplete"),
         (grammar("regex", "[0-9]{3}"), "1234", "at byte 3"),
@@ -158,6 +164,15 @@ async def test_output_that_ends_off_its_grammar_is_a_violation(
     reply = await gateway.generate(script(text), grammar=given)
     assert (reply.status_code, reply.headers["x-should-retry"]) == (502, "false")
     assert reply.json()["generated_text"] == text
+
+
+async def test_output_that_cannot_be_checked_in_time_does_not_pass(gateway, script):
+    backtracking = {"items": {"not": {"pattern": r"^(a+)+\1b"}}}
+    text = json.dumps(["a" * 18] * 400)
+    reply = await gateway.generate(
+        script(text), grammar=grammar("json", backtracking), max_tokens=8000
+    )
+    assert "too complex to check" in reply.json()["error"]
 
 
 async def test_output_that_a_stop_cuts_short_is_not_checked(gateway, script):

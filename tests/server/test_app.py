@@ -44,6 +44,9 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
             reply = await gateway.request(
                 method, path.format(name="tensorrt_llm", version=1), json=body
             )
+            if path.endswith("/ready"):
+                assert (reply.status_code, reply.content) == (200, b"")
+                continue
             kind = reply.headers["content-type"].partition(";")[0]
             schema = operation["responses"][str(reply.status_code)]["content"][kind]["schema"]
             assert schema

@@ -13,6 +13,9 @@ A request plays the script that is filed under its prompt:
     afterwards      changes to the script for every request but the first
     guided_tokens   played in place of `tokens` if the request has a guide
 
+A prompt with no script gets a short answer. While the file `broken-PID` exists for this Triton,
+every request fails with the text in that file.
+
 A prompt that goes on with the first of `tokens`, as a resumed one does, gets the rest.
 """
 
@@ -29,6 +32,8 @@ import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 LONGEST_RESUMABLE_PROMPT = 64
+VLLM_CONTEXT = 500
+UNSCRIPTED = {"tokens": [5], "pieces": ["21"], "special_ids": []}
 TRACE = 'engine fault\nTraceback (most recent call last):\n  File "/opt/engine/run.py", line 7'
 
 
@@ -84,6 +89,10 @@ class Play:
         tensors = [pb.Tensor(name, a) for name, a in outputs.items() if name in self.wanted]
         self.sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
 
+    def fail(self, message):
+        self.sender.send(pb.InferenceResponse(error=pb.TritonError(message)), flags=FINAL)
+        return "failed"
+
     def run(self):
         """How it ended."""
         ids, ends_on_last = generate(self.script, self.inputs)
@@ -101,91 +110,166 @@ class Play:
         if ends_on_last:
             return "finished"
         if then == "fail":
-            error = pb.TritonError(self.script.get("error", TRACE))
-            self.sender.send(pb.InferenceResponse(error=error), flags=FINAL)
-            return "failed"
+            return self.fail(self.script.get("error", TRACE))
         interruption = self.pause(600) if then == "hang" else None
         self.send([], len(ids), final=True)
         return interruption or "finished"
 
 
 class TextPlay(Play):
-    def __init__(self, request, inputs, script, accumulates):
+    """What the text backends share. A subclass copies one real backend's habits."""
+
+    ends_with_bare_flag = False
+
+    def __init__(self, request, inputs, script, config):
         super().__init__(request, inputs, script, echoes=False)
-        self.is_llmapi, self.is_vllm = (
-            "sampling_param_max_tokens" in inputs,
-            "sampling_parameters" in inputs,
-        )
-        self.cumulative = accumulates or self.is_llmapi
-        options = json.loads(inputs.get("sampling_parameters", ["{}"])[0])
-        self.stops = [s.encode() for s in options.get("stop", [])] + inputs.get("stop_words", [])
-        [self.limit] = (
-            inputs.get("max_tokens")
-            or inputs.get("sampling_param_max_tokens")
-            or [options["max_tokens"]]
-        )
+        self.config, self.stops, self.stop_ids = config, [], []
+        self.streams = [True] in (inputs.get("stream"), inputs.get("streaming"))
+        self.set_up()
+
+    def refusal(self):
+        return None
+
+    def is_asked(self, output):
+        switch = f"return_{output.removeprefix('output_')}"
+        return output == "text_output" or self.inputs.get(switch) == [True]
+
+    def has_stopped(self, tokens):
+        return any(stop in b"".join(piece for _, piece in tokens) for stop in self.stops)
 
     def generate(self):
-        pieces = []
-        for piece in self.script["pieces"]:
-            pieces.append(bytes.fromhex(piece))
-            if self.script.get("honours_stops", True) and any(
-                s in b"".join(pieces) for s in self.stops
-            ):
-                break
-            if self.script.get("honours_limit", True) and len(pieces) == self.limit:
-                return pieces, b"length"
-        return pieces, b"stop"
+        """Pairs of a token id and its bytes, and the finish reason."""
+        tokens, honours_stops = [], self.script.get("honours_stops", True)
+        for token_id, piece in zip(self.script["tokens"], self.script["pieces"], strict=True):
+            is_hidden = token_id in self.script["special_ids"] and not self.shows_special_tokens
+            tokens.append((token_id, b"" if is_hidden else bytes.fromhex(piece)))
+            if honours_stops and (self.has_stopped(tokens) or token_id in self.stop_ids):
+                return tokens, b"stop"
+            if self.script.get("honours_limit", True) and len(tokens) == self.limit:
+                return tokens, b"length"
+        return tokens + self.end_of_text, b"stop"
 
     def run(self):
-        pieces, reason = self.generate()
-        streams = [True] in (self.inputs.get("stream"), self.inputs.get("streaming"))
-        burst, then = (
-            self.script.get("burst", 1) if streams else len(pieces) or 1,
-            self.script.get("then"),
-        )
-        flags_last = (self.is_vllm or self.is_llmapi) and then is None
-        echoes = self.is_llmapi and self.inputs.get("sampling_param_exclude_input_from_output") != [
-            True
-        ]
-        for sent in range(0, len(pieces) or flags_last, burst):
-            if interruption := self.wait_to_send(sent):
+        if refusal := self.refusal():
+            return self.fail(refusal)
+        tokens, reason = self.generate()
+        burst = self.script.get("burst", 1) if self.streams else len(tokens) or 1
+        then = self.script.get("then")
+        flags_last = then is None and not self.ends_with_bare_flag
+        for sent in range(0, len(tokens) or flags_last, burst):
+            steps = range(sent, sent + (1 if self.streams else burst))
+            if interruption := next(filter(None, map(self.wait_to_send, steps)), None):
                 self.sender.send(flags=FINAL)
                 return interruption
-            data = b"".join(pieces[0 if self.cumulative else sent : sent + burst])
-            text = data.decode(errors="replace").encode() if self.cumulative else data
-            final = flags_last and sent + burst >= len(pieces)
-            outputs = {
-                "text_output": np.array([self.inputs["text_input"][0] * echoes + text], object),
-                "finish_reason": np.array([reason if final else b"None"], object),
-                "num_input_tokens": np.array(77, np.uint32),
-                "num_output_tokens": np.array([len(pieces[sent : sent + burst])], np.uint32),
-            }
-            asked = [
-                n for n in outputs if n == "text_output" or self.inputs.get(f"return_{n}") == [True]
-            ]
-            shaped = (
-                outputs
-                if self.is_vllm or self.is_llmapi
-                else {n: a[None] for n, a in outputs.items()}
-            )
-            response = pb.InferenceResponse([pb.Tensor(name, shaped[name]) for name in asked])
-            self.sender.send(response, flags=FINAL if final else 0)
+            final = flags_last and sent + burst >= len(tokens)
+            outputs = self.outputs(tokens[: sent + burst], tokens[sent : sent + burst])
+            outputs["finish_reason"] = np.array([reason if final else b"None"], object)
+            tensors = [pb.Tensor(name, a) for name, a in outputs.items() if self.is_asked(name)]
+            self.sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
         if flags_last:
             return "finished"
         if then == "fail":  # As BLS does, with the flag apart.
-            self.sender.send(pb.InferenceResponse(error=pb.TritonError(TRACE)))
+            error = pb.TritonError(self.script.get("error", TRACE))
+            self.sender.send(pb.InferenceResponse(error=error))
         interruption = self.pause(600) if then == "hang" else None
         self.sender.send(flags=FINAL)
         return interruption or "finished"
 
 
+def joined(tokens):
+    return b"".join(piece for _, piece in tokens)
+
+
+def decoded(tokens):
+    return joined(tokens).decode(errors="replace").encode()
+
+
+class BlsPlay(TextPlay):
+    ends_with_bare_flag, shows_special_tokens, end_of_text = True, False, []
+
+    def set_up(self):
+        self.stops, [self.limit] = self.inputs.get("stop_words", []), self.inputs["max_tokens"]
+
+    def has_stopped(self, tokens):
+        """Besides the engine's stops, BLS has a check whose partial match all stops share."""
+        prefix = b""
+        for _, piece in tokens if self.streams else []:
+            for stop in self.stops:
+                prefix = prefix + piece if stop.startswith(prefix + piece) else b""
+                if prefix == stop:
+                    return True
+        return super().has_stopped(tokens)
+
+    def outputs(self, so_far, new):
+        """Streamed, each response is decoded alone, which breaks a character that spans two."""
+        text = decoded(so_far if "accumulate_tokens" in self.config["parameters"] else new)
+        return {
+            "text_output": np.array([[text]], object),
+            "output_log_probs": np.zeros((1, 1, len(so_far)), np.float32),
+        }
+
+
+class LlmApiPlay(TextPlay):
+    shows_special_tokens, end_of_text = False, []
+
+    def set_up(self):
+        [self.limit] = self.inputs["sampling_param_max_tokens"]
+
+    def refusal(self):
+        inputs = {tensor["name"] for tensor in self.config["input"]}
+        if self.streams and "lora_id" not in inputs and "mended" not in self.config["parameters"]:
+            return "The real model would not stream, and could crash Triton."
+        return None
+
+    def outputs(self, so_far, new):
+        echoes = self.inputs.get("sampling_param_exclude_input_from_output") != [True]
+        prompt = self.inputs["text_input"][0] if echoes else b""
+        return {"text_output": np.array([prompt + decoded(so_far)], object)}
+
+
+class VllmPlay(TextPlay):
+    def set_up(self):
+        self.options = options = json.loads(self.inputs["sampling_parameters"][0])
+        self.stops = [stop.encode() for stop in options.get("stop", [])]
+        self.stop_ids, self.limit = options.get("stop_token_ids", []), options["max_tokens"]
+        self.shows_special_tokens = options.get("skip_special_tokens") is False
+        # vLLM lists and counts EOS as a token. A script that fails or hangs never reaches it.
+        eos = (self.script.get("eos", 2), b"")
+        self.end_of_text = [] if self.script.get("then") or options.get("ignore_eos") else [eos]
+
+    def refusal(self):
+        penalties = [self.options.get(f"{name}_penalty", 0) for name in ("presence", "frequency")]
+        if self.options.get("temperature", 1) > 2 or max(map(abs, penalties)) > 2:
+            return "Error generating stream: 'NoneType' object has no attribute 'lora_name'"
+        prompt_tokens = len(self.inputs["text_input"][0].split())
+        if prompt_tokens >= VLLM_CONTEXT:
+            return f"This model's maximum context length is {VLLM_CONTEXT} tokens. However, …"
+        if prompt_tokens + self.options.get("min_tokens", 0) > VLLM_CONTEXT:
+            return "The real vLLM would hang."
+        return None
+
+    def outputs(self, so_far, new):
+        logprobs = None
+        if (count := self.options.get("logprobs")) is not None:
+            # The sampled token comes first, although it is not the most likely one.
+            likeliest = {1000 + k: {"logprob": -k / 8} for k in range(1, count + 1)}
+            if count > 2:
+                likeliest[1000 + count] = {"logprob": float("-inf")}
+            logprobs = [{token_id: {"logprob": -2.0}} | likeliest for token_id, _ in new]
+        return {
+            "text_output": np.array([joined(new)], object),
+            "logprobs": np.array([json.dumps(logprobs).encode()], object),
+            "num_input_tokens": np.array(77, np.uint32),
+            "num_output_tokens": np.array([len(new)], np.uint32),
+        }
+
+
 class TritonPythonModel:
     def initialize(self, args):
-        parameters = json.loads(args["model_config"])["parameters"]
+        self.config = json.loads(args["model_config"])
+        parameters = self.config["parameters"]
         self.folder = Path(parameters["scripts"]["string_value"])
         self.echoes = "exclude_input_in_output" not in parameters
-        self.accumulates = "accumulate_tokens" in parameters
         self.playing, self.requests = {}, 0
 
     def execute(self, requests):
@@ -197,14 +281,17 @@ class TritonPythonModel:
                 request.get_response_sender().send(pb.InferenceResponse([]), flags=FINAL)
                 continue
             file, script = self.find(inputs)
-            self.playing[request.request_id()] = (
-                TextPlay(request, inputs, script, self.accumulates)
-                if "text_input" in inputs
-                else Play(request, inputs, script, self.echoes)
-            )
+            self.playing[request.request_id()] = self.play_for(request, inputs, script)
             threading.Thread(
                 target=self.serve, args=(request.request_id(), request.parameters(), file)
             ).start()
+
+    def play_for(self, request, inputs, script):
+        if "input_ids" in inputs:
+            return Play(request, inputs, script, self.echoes)
+        kinds = {"sampling_parameters": VllmPlay, "sampling_param_max_tokens": LlmApiPlay}
+        kind = next((kind for name, kind in kinds.items() if name in inputs), BlsPlay)
+        return kind(request, inputs, script, self.config)
 
     def find(self, inputs):
         whole = inputs.get("input_ids") or inputs["text_input"][0].decode()
@@ -212,6 +299,8 @@ class TritonPythonModel:
             file = self.folder / str(zlib.crc32(str(whole[:end]).encode()))
             if file.with_suffix(".script").exists():
                 break
+        else:
+            return self.folder / "unscripted", UNSCRIPTED
         script = json.loads(file.with_suffix(".script").read_text())
         if file.with_suffix(".journal").exists():
             script |= script.get("afterwards", {})
@@ -237,5 +326,6 @@ class TritonPythonModel:
 
         play = self.playing[request_id]
         record()
-        record(ended=play.run())
+        broken = self.folder / f"broken-{os.getppid()}"
+        record(ended=play.fail(broken.read_text()) if broken.exists() else play.run())
         self.playing.pop(request_id, None)

@@ -63,8 +63,11 @@ class Repository:
         self._scripts.mkdir()
         self._numbers = count(1000)
 
-    def add(self, name, release="1.x", decoupled=True, without=(), **parameters):
-        signature = RELEASES[release]
+    def add(self, name, release="1.x", decoupled=True, without=(), also=(), **parameters):
+        """`without` names tensors to leave out, and `also` further optional inputs."""
+        extra = {"dtype": "BYTES", "dims": [1], "reshape": None, "optional": True}
+        signature = dict(RELEASES[release])
+        signature["inputs"] = [*signature["inputs"], *({"name": n} | extra for n in also)]
         lines = [
             'backend: "python"',
             f"max_batch_size: {64 if signature['batch_dimension'] else 0}",
@@ -91,6 +94,7 @@ class Repository:
             "max_tokens": "INT32",
             "stream": "BOOL",
             "stop_words": "STRING",
+            "exclude_input_in_output": "BOOL",
         }
         inputs |= {
             "top_p": "FP32",
@@ -118,6 +122,7 @@ class Repository:
         content = {
             "tokens": tokens,
             "pieces": [tokenizer().piece(i).hex() for i in tokens],
+            "special_ids": sorted(tokenizer().special_ids),
         } | behaviour
         if not isinstance(prompt, str):
             return self._file(prompt or [next(self._numbers), 999], content)
@@ -128,6 +133,12 @@ class Repository:
             by_text.unlink(missing_ok=True)
             by_text.symlink_to(script.file.with_suffix(suffix))
         return script
+
+    def break_replica(self, triton, error):
+        """Make every request to one Triton fail. Returns the function that mends it."""
+        file = self._scripts / f"broken-{triton.process.pid}"
+        file.write_text(error)
+        return file.unlink
 
     def _file(self, prompt, content):
         script = Script(self._scripts, prompt)

@@ -34,8 +34,9 @@ ASKS = {
     "repetition_penalty": {"repetition_penalty": 1.5},
     "presence_penalty": {"presence_penalty": 1},
     "frequency_penalty": {"frequency_penalty": 1},
-    "bad_words": {"bad_words": ["a"]},
+    "bad_words": {"bad_words": ["the"]},
     "logprobs": {"logprobs": True},
+    "top_logprobs": {"prompt": "Go", "logprobs": 2},
     "grammar": {"grammar": {"type": "regex", "value": ".*"}},
 }
 COUNT = " one two three four"
@@ -75,7 +76,7 @@ def test_every_dialect_has_a_row_and_every_ability_a_request():
         ),
         (COUNT, {}, {"stop": " four five"}, COUNT, "eos_token", 4),
         (COUNT, {}, {"stop": " two", "max_tokens": 2}, " one", "stop_sequence", 2),
-        ("a🦜b", {}, {}, "a🦜b", "eos_token", 5),
+        ("a🦜b", {"burst": 4}, {}, "a🦜b", "eos_token", 5),
     ],
 )
 async def test_text_ending_and_usage_are_the_same_on_every_route(
@@ -144,12 +145,14 @@ async def test_it_does_what_info_lists_and_refuses_the_rest_by_name(served, scri
     [model] = (await served.get("/info")).json()["models"]
     assert model["dialect"] == served.row[1]
     for ability, fields in ASKS.items():
-        reply = await served.post("/generate", json={"inputs": "Go"} | fields)
-        assert reply.status_code == (200 if ability in model["abilities"] else 422), ability
-        if reply.status_code == 422:
-            assert ("token ids" if "inputs" in fields else next(iter(fields))) in reply.json()[
-                "error"
-            ]
+        if "prompt" in fields:
+            reply = await served.post("/v1/completions", json=fields)
+        else:
+            reply = await served.post("/generate", json={"inputs": "Go"} | fields)
+        assert reply.is_success == (ability in model["abilities"]), ability
+        if not reply.is_success:
+            name = "token ids" if "inputs" in fields else next(k for k in fields if k != "prompt")
+            assert (reply.status_code in (400, 422), name in reply.text) == (True, True)
 
 
 async def test_a_refusal_names_the_field_that_the_caller_sent(triton):

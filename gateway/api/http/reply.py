@@ -41,7 +41,7 @@ EVENT_STREAM_HEADERS = [
 
 
 class Reply(Response, ABC):
-    """Checks a request's grammars, runs its generations, and cancels them if the client leaves."""
+    """Prepares and runs a request's generations, and cancels them if the client leaves."""
 
     def __init__(self, responder: Responder, admission: Admission) -> None:
         super().__init__()
@@ -56,7 +56,7 @@ class Reply(Response, ABC):
         self._envelope = envelope_for(scope)
         watching = asyncio.create_task(self._watch_for_disconnect(receive))
         try:
-            await self._check_grammars()
+            await self._prepare_generations()
             await self._respond(scope, receive, send)
         finally:
             watching.cancel()
@@ -67,12 +67,12 @@ class Reply(Response, ABC):
     @abstractmethod
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
 
-    async def _check_grammars(self) -> None:
+    async def _prepare_generations(self) -> None:
         generations = self._responder.generations
         for position, generation in enumerate(generations):
             self._admission.check(len(generations))
             with self._responder.error_context(position):
-                await generation.check_grammar()
+                await generation.prepare()
             self._raise_if_client_left()
 
     def _running(self) -> closing[Batch]:
@@ -171,7 +171,7 @@ class StreamedReply(Reply):
                 events += self._ending_events(position, ending)
         except Exception:  # A bug in rendering must still end the stream with an error event.
             log.exception("Unexpected error while rendering a stream's events")
-            # `fail` calls `_take` again with the error, which then sends the error event.
+            # Stop the generation. Its error ending then comes back here, and is sent as an event.
             if ending is None:
                 self._responder.generations[position].fail(InternalError())
             else:

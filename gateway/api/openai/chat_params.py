@@ -1,12 +1,13 @@
 """The request body of `/v1/chat/completions`, and its translation into a `ChatRequest`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field
 
 from gateway.api.openai.messages import read_message
 from gateway.api.openai.params import OpenAiParams
+from gateway.api.params import fields
 from gateway.chat.request import ChatRequest, NamedTool, ToolChoice
 from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
@@ -38,6 +39,10 @@ class ChatParams(OpenAiParams):
         True, description="End the prompt with the header of the assistant's turn."
     )
     logprobs: bool = Field(False, description="Return each generated token's log probability.")
+    top_logprobs: Annotated[fields.Count, Field(le=fields.MAX_TOP_LOGPROBS)] = Field(
+        0,
+        description="With logprobs, also return this many of each position's likeliest tokens.",
+    )
 
     def conversation(self) -> ChatRequest:
         """The part of the request that decides the prompt, which is all that `/tokenize` needs."""

@@ -6,7 +6,13 @@ from typing import Any
 
 from gateway.api.openai import responses
 from gateway.api.openai.chat_params import ChatParams
-from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
+from gateway.api.openai.responder import (
+    Choice,
+    OpenAiResponder,
+    ScoredToken,
+    finish_reason,
+    stop_reason,
+)
 from gateway.chat.output import OutputParser
 from gateway.chat.parts import Part, Reasoning, Text, ToolCall
 from gateway.errors import InvalidRequest
@@ -28,8 +34,12 @@ class ChatResponder(OpenAiResponder):
         model, params = ChatParams.read(models, body)
         if body.get("echo"):
             raise InvalidRequest("echo is not supported in chat. Leave it out.")
+        if params.top_logprobs and not params.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs to be true.")
         chat = model.chat.prepare(params.to_chat_request())
-        request = params.request_for_chat(model, chat, logprobs=params.logprobs)
+        request = params.request_for_chat(
+            model, chat, logprobs=params.logprobs, top_logprobs=params.top_logprobs
+        )
         choices = [
             ChatChoice(model, index, its_request, chat.output_parser())
             for index, its_request in enumerate(params.for_each_choice([request]))
@@ -107,15 +117,14 @@ class ChatChoice(Choice):
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.ChatLogprobs:
         return {
             "content": [
-                {
-                    "token": piece.decode(errors="replace"),
-                    "logprob": logprob,
-                    "bytes": list(piece),
-                    "top_logprobs": [],
-                }
-                for piece, logprob in self.token_logprobs(tokens, finish)
+                {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
+                for own, likeliest in self.token_logprobs(tokens, finish)
             ]
         }
+
+
+def _scored(token: ScoredToken) -> responses.TopLogprob:
+    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
 
 def _tool_call(call: ToolCall) -> responses.ToolCall:

@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator
 from gateway.api.openai import responses
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
-from gateway.api.params.fields import MAX_GENERATIONS
+from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Ending
 from gateway.model.model import Model
@@ -32,14 +32,17 @@ class CompletionParams(OpenAiParams):
     """One or more prompts to continue, and how to generate their completions."""
 
     default_max_tokens = 16
+    top_logprobs_name = "logprobs above 1"
 
     prompt: Annotated[
         list[str | list[int]],
         PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
     ] = Field(description="Text, a list of token ids, or a list of several such prompts.")
     echo: bool = Field(False, description="Start the returned text with the prompt.")
-    logprobs: Annotated[int, Field(ge=0)] | bool = Field(
-        False, description="0 or 1 returns each generated token's log probability."
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | bool = Field(
+        False,
+        description="Return each generated token's log probability, and this many of the likeliest "
+        "tokens at its position if the backend can.",
     )
 
 
@@ -54,11 +57,13 @@ class CompletionResponder(OpenAiResponder):
         if body.get("tools"):
             raise InvalidRequest("This route does not take tools. Use /v1/chat/completions.")
         logprobs, prompts = params.logprobs is not False, params.prompt
-        if params.logprobs > 1:
+        if body.get("top_logprobs"):
             raise InvalidRequest(
-                "logprobs above 1 is not supported: log probabilities are available only for the "
-                "generated tokens, not for their alternatives."
+                "This route does not take top_logprobs. Give the number in logprobs."
             )
+        # Clients send 1 just to get the generated tokens' scores, so any backend may serve that.
+        wants_top = params.logprobs > 1 or "top_logprobs" in model.abilities
+        top_logprobs = int(params.logprobs) if wants_top else 0
         if params.echo and logprobs:
             raise InvalidRequest(
                 "echo cannot be combined with logprobs: log probabilities are not available for "
@@ -70,7 +75,10 @@ class CompletionResponder(OpenAiResponder):
             )
         grammar = params.grammar()
         requests = [
-            params.request_for(model, p, grammar=grammar, logprobs=logprobs) for p in prompts
+            params.request_for(
+                model, p, grammar=grammar, logprobs=logprobs, top_logprobs=top_logprobs
+            )
+            for p in prompts
         ]
         echoes = [model.text_of(prompt) if params.echo else "" for prompt in prompts]
         choices = [
@@ -112,14 +120,15 @@ class TextChoice(Choice):
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.TextLogprobs:
         scored = self.token_logprobs(tokens, finish)
-        texts = [piece.decode(errors="replace") for piece, _ in scored]
         # Offsets count characters. A token that starts inside a character gets that character's
         # offset.
-        lengths = (len(self._characters.decode(piece)) for piece, _ in scored)
+        lengths = (len(self._characters.decode(token.data)) for token, _ in scored)
+        # As in OpenAI's API, the generated token is listed even if it is not among the likeliest.
+        tops = [{top.text: top.logprob for top in [*likeliest, own]} for own, likeliest in scored]
         *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {
-            "tokens": texts,
-            "token_logprobs": [logprob for _, logprob in scored],
+            "tokens": [token.text for token, _ in scored],
+            "token_logprobs": [token.logprob for token, _ in scored],
             "text_offset": offsets,
-            "top_logprobs": None,
+            "top_logprobs": tops if self.request.top_logprobs else None,
         }

@@ -37,7 +37,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "prompt_logprobs": [],
     "suffix": [""],
-    "top_logprobs": [0],
     "use_beam_search": [False],
     "web_search_options": [],
 }

@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from gateway.api.http.encoding import event
 from gateway.api.http.responder import Responder, Result
@@ -18,6 +18,17 @@ from gateway.stream import Finish, Token
 
 DONE = b"data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0  # What OpenAI reports for minus infinity, which JSON cannot hold.
+
+
+class ScoredToken(NamedTuple):
+    """A token's own bytes, even if its text was held back, and its log probability."""
+
+    data: bytes
+    logprob: float
+
+    @property
+    def text(self) -> str:
+        return self.data.decode(errors="replace")
 
 
 class Choice(ABC):
@@ -40,11 +51,15 @@ class Choice(ABC):
 
     def token_logprobs(
         self, tokens: list[Token], finish: Finish | None
-    ) -> list[tuple[bytes, float]]:
-        """Each token's own bytes, even if its text was held back, and its log probability."""
+    ) -> list[tuple[ScoredToken, list[ScoredToken]]]:
+        """Each generated token, with the most likely tokens at its position if they were asked."""
+
+        def scored(token_id: int, logprob: float) -> ScoredToken:
+            return ScoredToken(self.model.tokenizer.piece(token_id), max(logprob, MIN_LOGPROB))
+
         without_eos = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
         return [
-            (self.model.tokenizer.piece(token.id), max(token.logprob, MIN_LOGPROB))
+            (scored(token.id, token.logprob), [scored(*top) for top in token.top_logprobs])
             for token in without_eos
             if token.logprob is not None
         ]

@@ -35,7 +35,7 @@ class TextLogprobs(TypedDict):
     tokens: list[str]
     token_logprobs: list[float]
     text_offset: list[int]
-    top_logprobs: None
+    top_logprobs: list[dict[str, float]] | None
 
 
 class TextChoice(TypedDict):
@@ -48,13 +48,18 @@ class TextChoice(TypedDict):
     stop_reason: StopReason
 
 
-class TokenLogprob(TypedDict):
-    """One generated token and its log probability. `bytes` is exact even for half a character."""
+class TopLogprob(TypedDict):
+    """A token and its log probability. `bytes` is exact even for half a character."""
 
     token: str
     logprob: float
     bytes: list[int]
-    top_logprobs: list[None]
+
+
+class TokenLogprob(TopLogprob):
+    """A generated token, with the most likely tokens at its position."""
+
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(TypedDict):

@@ -20,6 +20,7 @@ class GenerationParams(BaseModel):
 
     # The token limit of a request that sets none. It is lowered to what fits in the context.
     default_max_tokens: ClassVar[int] = 1024
+    top_logprobs_name: ClassVar[str] = "top_logprobs"  # The field that asks for alternatives.
 
     model: str | None = Field(
         None, description="A served name, or Triton's name for the model. Default: the first model."
@@ -94,6 +95,7 @@ class GenerationParams(BaseModel):
         *,
         grammar: Grammar | None = None,
         logprobs: bool = False,
+        top_logprobs: int = 0,
     ) -> Request:
         """Tokenize `prompt`, and check it and these parameters against the model's limits."""
         if grammar:
@@ -115,15 +117,22 @@ class GenerationParams(BaseModel):
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(filter(None, self.bad_words)),
             logprobs=logprobs,
+            top_logprobs=top_logprobs,
+            streamed=self.stream,
             grammar=grammar,
             field_names=self._field_names(prompt, grammar),
         )
 
     def request_for_chat(
-        self, model: Model, chat: PreparedChat, *, logprobs: bool = False
+        self, model: Model, chat: PreparedChat, *, logprobs: bool = False, top_logprobs: int = 0
     ) -> Request:
-        request = self.request_for(model, chat.prompt, grammar=chat.grammar, logprobs=logprobs)
-        return replace(request, rules=chat.extend_rules(request.rules))
+        request = self.request_for(
+            model, chat.prompt, grammar=chat.grammar, logprobs=logprobs, top_logprobs=top_logprobs
+        )
+        names = dict(request.field_names)
+        if chat.has_special_tags:
+            names["special_tokens"] = "Reasoning (--reasoning-parser)"
+        return replace(request, rules=chat.extend_rules(request.rules), field_names=names)
 
     def _check_grammar(self, grammar: Grammar) -> None:
         if len(grammar.text.encode()) > MAX_GRAMMAR_BYTES:
@@ -193,5 +202,6 @@ class GenerationParams(BaseModel):
             "min_new_tokens": self.name_of("min_new_tokens"),
             "special_tokens": "tools" if self.skip_special_tokens else "skip_special_tokens: false",
             "sampling": "Sampling (temperature, top_k or top_p)",
+            "top_logprobs": self.top_logprobs_name,
             "grammar": grammar.field_name if grammar else "grammar",
         }

@@ -38,7 +38,8 @@ class Normalizer(Generic[Params]):
     misplaced: Mapping[str, str] = field(default_factory=dict)
     containers: Collection[str] = ()  # Fields that hold other fields, to suggest after a typo.
     ignores_unknown: bool = False
-    # If false and a field is sent twice with different values, the later one wins.
+    # Whether to refuse a field that has two different values, such as under two aliases. If false,
+    # the later value wins.
     refuses_conflicts: bool = False
 
     def normalize(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Sent]:

@@ -41,6 +41,7 @@ class ModelInfo(TypedDict):
     limits: Limits
     eos_token_ids: list[int]
     abilities: list[str]
+    warnings: list[str]
     replicas_ready: int
 
 
@@ -63,9 +64,11 @@ def _probe_router(context: AppContext) -> Router:
     @router.get("/health", responses=router.error_responses("unknown_model", "backend_unavailable"))
     async def health(name: str | None = Query(None, alias="model")) -> Status:
         """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503."""
-        if name is not None or not any(model.fleet.dialect for model in context.models):
+        if name is not None or not any(
+            r.is_ready for m in context.models for r in m.fleet.replicas
+        ):
             try:
-                context.models.named(name).fleet.ready_dialect()
+                context.models.named(name).fleet.ready_replica()
             except UnknownModel:  # This route needs no key, so its error must not list the models.
                 raise UnknownModel("There is no such model. GET /info lists them.") from None
         return {"status": "ok"}
@@ -81,7 +84,7 @@ def _probe_router(context: AppContext) -> Router:
     async def prometheus() -> Response:
         """Metrics in the Prometheus text format, summed over all workers."""
         ready = {
-            (model.names[0], replica.address): replica.dialect is not None
+            (model.names[0], replica.address): replica.is_ready
             for model in context.models
             for replica in model.fleet.replicas
         }
@@ -102,7 +105,8 @@ def _info_router(context: AppContext) -> Router:
 
 
 def _model_info(model: Model) -> ModelInfo:
-    dialect = model.fleet.dialect
+    dialects = model.fleet.dialects
+    dialect = dialects[0] if dialects else None
     return {
         "name": model.names[0],
         "served_names": model.names,
@@ -115,5 +119,6 @@ def _model_info(model: Model) -> ModelInfo:
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
         "abilities": model.abilities,
-        "replicas_ready": sum(replica.dialect is not None for replica in model.fleet.replicas),
+        "warnings": [d.streaming_problem for d in dialects if d.streaming_problem],
+        "replicas_ready": sum(replica.is_ready for replica in model.fleet.replicas),
     }

@@ -42,6 +42,7 @@ class GenerateParams(GenerationParams):
         return self.do_sample or super().wants_sampling()
 
     def to_request(self, model: Model, *, streamed: bool) -> Request:
+        self.stream = streamed
         if self.typical_p not in (None, 1):
             _warn_of_typical_p()
         details_have_logprobs = self.details and not streamed and "logprobs" in model.abilities

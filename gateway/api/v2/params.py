@@ -83,6 +83,16 @@ NORMALIZER = Normalizer(
         "streaming": "stream",
         "guided_decoding": "structured_outputs",
         "include_stop_str_in_output": "include_stop",
+        # The names of the LLM API's inputs.
+        "sampling_param_max_tokens": "max_new_tokens",
+        "sampling_param_stop": "stop",
+        "sampling_param_seed": "seed",
+        "sampling_param_temperature": "temperature",
+        "sampling_param_top_k": "top_k",
+        "sampling_param_top_p": "top_p",
+        "sampling_param_presence_penalty": "presence_penalty",
+        "sampling_param_frequency_penalty": "frequency_penalty",
+        "sampling_param_exclude_input_from_output": "exclude_input_in_output",
     },
     unsupported={
         "beam_width": [1],
@@ -97,6 +107,9 @@ NORMALIZER = Normalizer(
         "return_context_logits": [False],
         "return_generation_logits": [False],
         "return_perf_metrics": [False],
+        "return_stop_reason": [False],
+        "sampling_param_best_of": [1],
+        "sampling_param_return_perf_metrics": [False],
     },
     sentinels={"top_p": (0, None), "top_k": (-1, None)},
     # Beam-search options change nothing with one beam, and every reply has a finish reason.

@@ -35,8 +35,9 @@ class TritonResponder(Responder):
     def __init__(
         self, models: ModelRegistry, body: dict[str, Any], name: str, version: str, stream: bool
     ) -> None:
-        model, self.stream = _model_for(models, name), stream
+        model, self.stream = model_for(models, name), stream
         self._params = params = read_params(body)
+        params.stream = stream  # In Triton's API the route decides, and not the body.
         self.generations = [Generation(model, params.to_request(model))]
         self._name, self._version = name, version
         self._echo = "" if params.exclude_input_in_output else params.text_input
@@ -67,7 +68,7 @@ class TritonResponder(Responder):
         return output
 
 
-def _model_for(models: ModelRegistry, name: str) -> Model:
+def model_for(models: ModelRegistry, name: str) -> Model:
     """The model that a path names. With one model served, names such as `ensemble` select it.
 
     A caller of `ensemble` can then keep its URL while the gateway talks to another Triton model.

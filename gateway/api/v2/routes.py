@@ -1,19 +1,27 @@
-"""The routes of Triton's generate extension."""
+"""The routes of Triton's HTTP API: its generate extension, and model metadata and readiness."""
 
 from functools import partial
 from typing import Any
 
-from fastapi import Request, Response
+from fastapi import HTTPException, Request, Response
 
+from gateway import __version__
 from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
 from gateway.api.http.errors import Error
 from gateway.api.http.router import Router
+from gateway.api.v2.metadata import model_config, model_metadata
 from gateway.api.v2.params import body_schema
-from gateway.api.v2.responder import Output, TritonResponder
+from gateway.api.v2.responder import Output, TritonResponder, model_for
+from gateway.errors import UnknownModel
 
 
 def routers(context: AppContext) -> list[Router]:
+    # A model's name may contain slashes, so the metadata route fits any path and must come last.
+    return [_generate_router(context), _readiness_router(context), _metadata_router(context)]
+
+
+def _generate_router(context: AppContext) -> Router:
     router = Router(prefix="/v2/models", tags=["Triton"])
     body = openapi.request_body(body_schema(), {"text_input": "1, 2, 3, 4,", "max_tokens": 20})
     events: dict[int | str, Any] = {200: {"content": openapi.event_stream(Output | Error)}}
@@ -54,4 +62,48 @@ def routers(context: AppContext) -> list[Router]:
         """Stream text as Triton's own generate_stream route does, with an event per token."""
         return await reply(request, name, stream=True)
 
-    return [router]
+    return router
+
+
+def _readiness_router(context: AppContext) -> Router:
+    router = Router(prefix="/v2/models", tags=["Triton"], needs_key=False)
+    errors = router.error_responses("unknown_model", "backend_unavailable")
+
+    @router.get("/{name:path}/ready", response_class=Response, responses=errors)
+    @router.get("/{name:path}/versions/{version:int}/ready", include_in_schema=False)
+    async def model_ready(name: str) -> Response:
+        """200 with an empty body if the model has a ready replica. Otherwise 503."""
+        try:
+            model_for(context.models, name).fleet.ready_replica()
+        except UnknownModel:  # This route needs no key, so its error must not list the models.
+            raise UnknownModel("There is no such model. GET /info lists them.") from None
+        return Response()
+
+    return router
+
+
+def _metadata_router(context: AppContext) -> Router:
+    router = Router(prefix="/v2", tags=["Triton"])
+    errors = router.error_responses("unknown_model", "backend_unavailable")
+
+    @router.get("")
+    async def server_metadata() -> dict[str, Any]:
+        """The server's name and version, and which of Triton's protocol extensions it has."""
+        extensions = ["generate", "model_configuration"]
+        return {"name": "triton-gateway", "version": __version__, "extensions": extensions}
+
+    @router.get("/models/{name:path}/config", responses=errors)
+    @router.get("/models/{name:path}/versions/{version:int}/config", include_in_schema=False)
+    async def config(name: str) -> dict[str, Any]:
+        """The config of the Triton model behind the gateway, without its parameters."""
+        return model_config(model_for(context.models, name), name)
+
+    @router.get("/models/{name:path}", responses=errors)
+    @router.get("/models/{name:path}/versions/{version:int}", include_in_schema=False)
+    async def metadata(name: str) -> dict[str, Any]:
+        """The versions and tensors of the Triton model behind the gateway."""
+        if name.endswith(("/generate", "/generate_stream")):
+            raise HTTPException(405, headers={"allow": "POST"})
+        return await model_metadata(model_for(context.models, name), name)
+
+    return router

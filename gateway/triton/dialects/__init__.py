@@ -3,6 +3,7 @@
 from typing import Any
 
 from gateway.errors import InvalidRequest, SetupError
+from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.dialects.engine import Engine
@@ -14,19 +15,29 @@ from gateway.triton.tensors import Signature
 DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
 
 
-def dialect_for(config: Any, tokenizer: Tokenizer) -> Dialect:
-    """The dialect for a Triton model config. Raises if the gateway cannot serve that model."""
-    signature = Signature(config)
+def wrapped_models(config: Any) -> list[str]:
+    """The names of the other Triton models to which a model passes its requests."""
+    inputs = {tensor.name for tensor in config.input}
+    matching = (dialect for dialect in DIALECTS if dialect.identified_by <= inputs)
+    return next(matching, Dialect).wrapped_models(config)
+
+
+def is_engine(config: Any) -> bool:
+    return Engine.identified_by <= {tensor.name for tensor in config.input}
+
+
+def dialect_for(signature: Signature, tokenizer: Tokenizer, settings: BackendSettings) -> Dialect:
+    """The dialect of a Triton model. Raises if the gateway cannot serve that model."""
     for dialect in DIALECTS:
         if dialect.identified_by <= signature.inputs.keys():
             try:
-                return dialect(signature, tokenizer)
+                return dialect(signature, tokenizer, settings)
             except InvalidRequest as error:
                 raise SetupError(
-                    f"Triton's model {config.name!r} cannot be served. {error}"
+                    f"Triton's model {signature.model!r} cannot be served. {error}"
                 ) from error
     known = ", ".join(f"{d.name} ({' and '.join(sorted(d.identified_by))})" for d in DIALECTS)
     raise SetupError(
-        f"Triton's model {config.name!r} has the inputs {', '.join(signature.inputs)}, which fit "
-        f"none of the dialects that the gateway knows: {known}."
+        f"Triton's model {signature.model!r} has the inputs {', '.join(signature.inputs)}, "
+        f"which fit none of the dialects that the gateway knows: {known}."
     )

@@ -1,12 +1,14 @@
 """The interface between the gateway and one kind of Triton model, which is called a dialect."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 from gateway.errors import InvalidRequest
-from gateway.request import FinishReason, Ids, Request
+from gateway.request import FinishReason, GrammarEngine, Ids, Request, TopLogprobs
+from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.responses import Response
 from gateway.triton.tensors import Signature
@@ -32,8 +34,12 @@ ABILITIES = {
     ),
     "ignore_eos": Ability(lambda request: request.rules.ignore_eos, "always ends at EOS"),
     "special_tokens": Ability(
-        lambda request: request.rules.marked_ids or not request.rules.skip_special_tokens,
-        "leaves special tokens, such as tool-call markers, out of its output",
+        lambda request: (
+            request.rules.marked_ids
+            or request.rules.has_special_tags
+            or not request.rules.skip_special_tokens
+        ),
+        "leaves special tokens, such as tool-call markers and reasoning tags, out of its output",
     ),
     "sampling": Ability(lambda request: request.sampling, "has only greedy decoding"),
     "repetition_penalty": Ability(
@@ -47,6 +53,10 @@ ABILITIES = {
     ),
     "bad_words": Ability(lambda request: request.bad_words, "cannot ban words"),
     "logprobs": Ability(lambda request: request.logprobs, "returns no log probabilities"),
+    "top_logprobs": Ability(
+        lambda request: request.top_logprobs,
+        "reports only the generated tokens, and not their alternatives",
+    ),
     "grammar": Ability(lambda request: request.grammar, "has no guided decoding"),
 }
 
@@ -70,6 +80,9 @@ class IdChunk:
     logprobs: Sequence[float] | None = None
     final: bool = False
     whole: bool = False  # True for the only response of a model that does not stream.
+    reason: FinishReason | None = None
+    prompt_tokens: int | None = None
+    top_logprobs: Sequence[TopLogprobs] = ()
 
 
 @dataclass(slots=True)
@@ -95,6 +108,8 @@ class EncodedRequest:
     # has no input named `stop`.
     stop_request: Any | None
     read: Callable[[Response], Chunk]
+    stop_words: Sequence[Ids] = ()  # The sequences of token ids on which the backend must end.
+    tokens_per_response: int = 1  # How many tokens the backend may generate before it responds.
 
 
 class Dialect(ABC):
@@ -111,13 +126,27 @@ class Dialect(ABC):
     can_resume: ClassVar[bool] = False
     # Whether the backend decodes streamed tokens one by one, which can lose spaces and characters.
     decodes_each_token_alone: ClassVar[bool] = False
+    # Whether a request runs for ever if min_new_tokens does not fit in the backend's own context.
+    hangs_if_minimum_does_not_fit: ClassVar[bool] = False
 
-    def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
-        self.signature, self.tokenizer = signature, tokenizer
-        self.streams = signature.decoupled
+    def __init__(
+        self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
+    ) -> None:
+        self.signature, self.tokenizer, self.settings = signature, tokenizer, settings
+        self.streaming_problem = self._why_no_streaming()
+        self.streams = self.streaming_problem is None
         self.abilities = [name for name in ABILITIES if not self._why_missing(name)]
         if self.streams:
             self.abilities.insert(0, "streaming")
+
+    @classmethod
+    def wrapped_models(cls, config: Any) -> list[str]:
+        """The names of the other Triton models to which a model of this kind passes requests."""
+        return []
+
+    @property
+    def grammar_engine(self) -> GrammarEngine:
+        return GrammarEngine.XGRAMMAR
 
     @property
     @abstractmethod
@@ -132,8 +161,10 @@ class Dialect(ABC):
                 raise _unsupported(request.field_names.get(name, name), self._why_missing(name))
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
             raise _unsupported("end_id", "its Triton config has no input end_id")
+        if (grammar := request.grammar) and (grammar.safe_for or math.inf) < self.grammar_engine:
+            raise _unsupported(grammar.field_name, "it was prepared for another backend")
         encoded = self._encode(backend_request)
-        if self.streams:
+        if self.signature.decoupled:
             return encoded
 
         def read_only_response(response: Response) -> Chunk:
@@ -151,12 +182,22 @@ class Dialect(ABC):
             return f"{self.title} {ABILITIES[ability].if_missing}"
         if inputs and not self.signature.inputs.keys() & inputs:
             return f"its Triton config has no input {inputs[0]}"
-        # TensorRT-LLM declares the guide's inputs even when guided decoding is off. It is off if
-        # the parameter guided_decoding_backend is empty or an unfilled template variable.
-        backend = self.signature.parameters.get("guided_decoding_backend")
-        if ability == "grammar" and backend is not None and backend[:2] in ("", "${"):
-            return "its Triton config does not set guided_decoding_backend"
         return None
+
+    def _why_no_streaming(self) -> str | None:
+        """The reason that this model cannot stream, with the cure. None if it can."""
+        if self.signature.decoupled:
+            return None
+        return (
+            f"Triton's model {self.signature.model!r} is not decoupled, so each reply comes in one "
+            "burst. To stream, set decoupled to true in its config."
+        )
+
+
+def spellings(bad_words: Iterable[str]) -> list[str]:
+    """Each bad word with and without a leading space, because backends ban exact token ids."""
+    bare = [word.removeprefix(" ") for word in bad_words]
+    return list(dict.fromkeys(text for word in bare for text in (word, f" {word}") if text))
 
 
 def _unsupported(field_name: str, reason: str | None) -> InvalidRequest:

@@ -5,10 +5,11 @@ from itertools import accumulate
 from typing import Any, ClassVar
 
 from gateway.errors import SetupError
-from gateway.request import Ids, Request
+from gateway.request import GrammarEngine, Ids, Request
+from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk
+from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk, spellings
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 
@@ -34,10 +35,12 @@ class Engine(Dialect):
     }
     can_resume = True
 
-    def __init__(self, signature: Signature, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
+    ) -> None:
         if tokenizer.fault:
             raise SetupError(tokenizer.fault)
-        super().__init__(signature, tokenizer)
+        super().__init__(signature, tokenizer, settings)
         # Unstreamed output starts with the prompt, unless exclude_input_in_output is set, either as
         # an input or as a config parameter.
         exclude = "exclude_input_in_output"
@@ -52,9 +55,18 @@ class Engine(Dialect):
     def release(self) -> str:
         return tensorrt.release(self.signature)
 
+    @property
+    def grammar_engine(self) -> GrammarEngine:
+        return tensorrt.grammar_engine(self.signature)
+
+    def _why_missing(self, ability: str) -> str | None:
+        if ability == "grammar":
+            return tensorrt.why_no_guides(self.signature)
+        return super()._why_missing(ability)
+
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
-        bad_words = map(self.tokenizer.encode, tensorrt.spellings(request.bad_words))
+        bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
         inputs = self._required_inputs(request.prompt_ids, request.rules.max_new_tokens) | {
             "end_id": backend_request.end_id,
             "stop_words_list": _word_list(backend_request.stop_words),
@@ -67,6 +79,7 @@ class Engine(Dialect):
             signature.request(backend_request.id, inputs, outputs),
             self._stop_request,
             lambda response: self._read(response, request),
+            backend_request.stop_words,
         )
 
     def _required_inputs(self, prompt_ids: Ids, limit: int) -> dict[str, Any]:

@@ -1,9 +1,16 @@
 """TensorRT-LLM's `ensemble` and `tensorrt_llm_bls` models: text in, text out."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+from gateway.request import GrammarEngine
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, TextChunk
+from gateway.triton.dialects.base import (
+    BackendRequest,
+    Dialect,
+    EncodedRequest,
+    TextChunk,
+    spellings,
+)
 from gateway.triton.dialects.text import TextReader, report_tensors
 from gateway.triton.responses import Response
 
@@ -17,43 +24,82 @@ class Ensemble(Dialect):
     supports: ClassVar = tensorrt.SUPPORTS | {"sampling": ["top_p"], "bad_words": ["bad_words"]}
     decodes_each_token_alone = True
 
+    @classmethod
+    def wrapped_models(cls, config: Any) -> list[str]:
+        if steps := config.ensemble_scheduling.step:
+            return [step.model_name for step in steps]
+        parameters = {key: value.string_value for key, value in config.parameters.items()}
+        name = parameters.get("tensorrt_llm_model_name", "")
+        return [name if tensorrt.is_filled_in(name) else "tensorrt_llm"]
+
     @property
     def release(self) -> str:
         return tensorrt.release(self.signature)
 
+    @property
+    def grammar_engine(self) -> GrammarEngine:
+        return tensorrt.grammar_engine(self.signature.engine or self.signature)
+
+    def _why_missing(self, ability: str) -> str | None:
+        if (reason := super()._why_missing(ability)) or ability != "grammar":
+            return reason
+        if self.signature.engine is None:
+            return "the engine model behind it, which does the guided decoding, was not found"
+        return tensorrt.why_no_guides(self.signature.engine)
+
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
-        # The model takes only one end id, so further end ids are sent as stop words, in text.
-        further_ends = [(i,) for i in self.tokenizer.end_ids if (i,) in backend_request.stop_words]
-        stops = [self.tokenizer.piece(i).decode(errors="replace") for (i,) in further_ends]
+        limit = request.rules.max_new_tokens
+        # Streamed text loses spaces and characters, and unstreamed text does not. But releases
+        # that cannot exclude the prompt put it, imperfectly decoded, before unstreamed text.
+        can_exclude_prompt = "exclude_input_in_output" in signature.inputs
+        streams = self.streams and (request.streamed or not can_exclude_prompt)
         inputs, outputs = report_tensors(signature)
+        if not streams and "num_output_tokens" not in outputs and self._returns_logprobs():
+            inputs["return_log_probs"] = True  # Their number is the only count of the tokens.
+            outputs.append("output_log_probs")
         inputs |= tensorrt.decoding_inputs(signature, request, "")
         inputs |= {
             "text_input": request.prompt_text,
-            "max_tokens": request.rules.max_new_tokens,
-            "bad_words": tensorrt.spellings(request.bad_words) or None,
+            "max_tokens": limit,
+            "bad_words": spellings(request.bad_words) or None,
         }
         inputs |= signature.declared(
             {
-                "stream": self.streams,
+                "stream": streams,
                 "exclude_input_in_output": True,
                 "end_id": backend_request.end_id,
-                "stop_words": [*backend_request.stop_strings, *stops] or None,
+                "stop_words": self._stop_words(backend_request) or None,
             }
         )
-        may_echo = not (self.streams or "exclude_input_in_output" in signature.inputs)
         reader = _Reader(
-            request.rules.max_new_tokens,
+            limit,
             cumulative=signature.is_set("accumulate_tokens"),
-            echo=(request.prompt_text or "") if may_echo else "",
+            echo="" if streams or can_exclude_prompt else request.prompt_text or "",
         )
-        return EncodedRequest(signature.request(backend_request.id, inputs, outputs), None, reader)
+        message = signature.request(backend_request.id, inputs, outputs)
+        tokens_per_response = limit if self.streams and not streams else 1
+        return EncodedRequest(message, None, reader, tokens_per_response=tokens_per_response)
+
+    def _returns_logprobs(self) -> bool:
+        signature = self.signature
+        return "return_log_probs" in signature.inputs and "output_log_probs" in signature.outputs
+
+    def _stop_words(self, backend_request: BackendRequest) -> list[str]:
+        # The model takes only one end id, so further end ids are sent as stop words, in text.
+        # They come first, because the gateway cannot see special tokens in this model's output.
+        ends = [i for i in self.tokenizer.end_ids if (i,) in backend_request.stop_words]
+        words = [self.tokenizer.piece(i).decode(errors="replace") for i in ends]
+        words += backend_request.stop_strings
+        # BLS shares one partial match among its stop words, and so can end where there is no stop.
+        return words if self.signature.platform == "ensemble" else words[:1]
 
 
 class _Reader(TextReader):
-    """Infers a `length` finish, which these models do not report, by counting responses.
+    """Finds the token count and a `length` finish, which these models may not report.
 
-    Each response that has text stands for at least one token.
+    Unstreamed output has a log probability for each token. In a stream, each response that has
+    text stands for at least one token.
     """
 
     def __init__(self, limit: int, *, cumulative: bool, echo: str) -> None:
@@ -62,7 +108,10 @@ class _Reader(TextReader):
 
     def __call__(self, response: Response) -> TextChunk:
         chunk = super().__call__(response)
-        self._left -= bool(chunk.text)
+        if logprobs := response.numbers("output_log_probs", "FP32"):
+            chunk.tokens = len(logprobs)
+        if chunk.text:
+            self._left -= 1
         if self._left <= 0:
             chunk.reason = "length"
         return chunk

@@ -21,6 +21,26 @@ class LlmApi(Dialect):
     takes_stops = False
     release = "TensorRT-LLM 1.x"
 
+    def _why_no_streaming(self) -> str | None:
+        # The input lora_id came in the same change as the fix.
+        is_fixed = "lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed
+        if not is_fixed:
+            return (
+                f"Triton's model {self.signature.model!r} lacks the streaming fix of TensorRT-LLM "
+                "pull request 14079, so each reply comes in one burst; asking it to stream can "
+                "crash Triton. Use a release after 1.2.1, or pass streaming=streaming to "
+                "generate_async in its model.py and set --llmapi-streaming-fixed. The model must "
+                "also be decoupled."
+            )
+        return super()._why_no_streaming()
+
+    def _why_missing(self, ability: str) -> str | None:
+        # No tensor came with the penalties' fix (pull request 16485), but image_url came later.
+        is_penalty = ability in ("presence_penalty", "frequency_penalty")
+        if is_penalty and "image_url" not in self.signature.inputs:
+            return f"this release of {self.title} accepts that penalty but ignores it"
+        return super()._why_missing(ability)
+
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
         parameters: dict[str, Any] = {

@@ -1,10 +1,8 @@
 """What TensorRT-LLM's engine and the models that wrap it have in common."""
 
-import re
 from typing import Any
 
-from gateway.errors import InvalidRequest
-from gateway.request import Request
+from gateway.request import GrammarEngine, Request
 from gateway.triton.tensors import Signature
 
 SEED = ["seed", "random_seed"]
@@ -15,9 +13,6 @@ SUPPORTS = {
     "frequency_penalty": ["frequency_penalty"],
     "grammar": ["guided_decoding_guide_type"],
 }
-# Regex flags and \p classes. llguidance accepts them but xgrammar does not, and on TensorRT-LLM
-# that would fail every running request.
-BEYOND_XGRAMMAR = re.compile(r"(?<!\\)(?:\\\\)*(?:\(\?[a-zA-Z-]+[:)]|\\[pP])")
 # An input that a release introduced, with that release. The newest comes first.
 RELEASES = {
     "seed": "1.x",
@@ -31,6 +26,29 @@ def release(signature: Signature) -> str:
     return f"TensorRT-LLM {next(known, 'before v0.14')}"
 
 
+def is_filled_in(parameter: str) -> bool:
+    """Whether a config parameter has a value. NVIDIA's templates leave `${name}` for none."""
+    return bool(parameter) and not parameter.startswith("${")
+
+
+def why_no_guides(engine: Signature) -> str | None:
+    """The reason that an engine model has no guided decoding, or None if it has."""
+    if "guided_decoding_guide_type" not in engine.inputs:
+        return f"the Triton model {engine.model!r} has no input guided_decoding_guide_type"
+    # The inputs are declared even when guided decoding is off, which only this parameter shows.
+    if not is_filled_in(engine.parameters.get("guided_decoding_backend", "xgrammar")):
+        return (
+            f"the config of the Triton model {engine.model!r} does not set guided_decoding_backend"
+        )
+    return None
+
+
+def grammar_engine(engine: Signature) -> GrammarEngine:
+    if engine.parameters.get("guided_decoding_backend") == "llguidance":
+        return GrammarEngine.LLGUIDANCE
+    return GrammarEngine.XGRAMMAR if "seed" in engine.inputs else GrammarEngine.OLD_XGRAMMAR
+
+
 def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
     """The tensors for sampling, penalties and guides. top_k and top_p are named with `prefix`."""
     inputs: dict[str, Any] = {
@@ -40,12 +58,6 @@ def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict
         "frequency_penalty": request.frequency_penalty,
     }
     if grammar := request.grammar:
-        is_xgrammar = signature.parameters.get("guided_decoding_backend", "xgrammar") == "xgrammar"
-        if is_xgrammar and grammar.kind == "regex" and BEYOND_XGRAMMAR.search(grammar.text):
-            raise InvalidRequest(
-                f"{grammar.field_name} cannot be enforced: TensorRT-LLM takes no flags such as "
-                "(?i), and no \\p classes, in a regex. List the characters instead."
-            )
         kind = "ebnf_grammar" if grammar.kind == "ebnf" else grammar.kind
         inputs |= {
             "guided_decoding_guide_type": kind,
@@ -61,9 +73,3 @@ def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict
         "temperature": sampling.temperature,
         signature.first_declared(*SEED): sampling.seed,
     }
-
-
-def spellings(bad_words: tuple[str, ...]) -> list[str]:
-    """Each bad word with and without a leading space, because the engine bans exact token ids."""
-    bare = [word.removeprefix(" ") for word in bad_words]
-    return list(dict.fromkeys(text for word in bare for text in (word, f" {word}") if text))

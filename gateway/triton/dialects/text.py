@@ -25,6 +25,13 @@ def report_tensors(signature: Signature) -> tuple[dict[str, Any], list[str]]:
     return {f"return_{name}": True for name in offered}, ["text_output", *offered]
 
 
+def finish_reason(response: Response) -> FinishReason | None:
+    reason = response.text("finish_reason")
+    if reason not in REASONS:
+        raise MalformedResponse(f"the finish reason {reason!r:.40} is neither stop nor length")
+    return REASONS[reason]
+
+
 class TextReader:
     """Turns one generation's responses into chunks of new text."""
 
@@ -37,16 +44,14 @@ class TextReader:
         self._so_far = self._returned = b""
 
     def __call__(self, response: Response) -> TextChunk:
-        text, reason = response.text("text_output"), response.text("finish_reason")
+        text, reason = response.text("text_output"), finish_reason(response)
         if text is None and response.outputs:
             raise MalformedResponse("text_output is missing")
-        if reason not in REASONS:
-            raise MalformedResponse(f"the generation ended as {reason!r:.40}")
         if self._cumulative:
             text = self._new_part(text, response.final)
         text, self._echo = (text or b"").removeprefix(self._echo), b""
         counts = response.count("num_output_tokens"), response.count("num_input_tokens")
-        return TextChunk(text, response.final, REASONS[reason], *counts)
+        return TextChunk(text, response.final, reason, *counts)
 
     def _new_part(self, text: bytes | None, final: bool) -> bytes:
         stable = self._so_far = self._so_far if text is None else text

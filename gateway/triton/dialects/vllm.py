@@ -1,13 +1,24 @@
-"""Triton's vLLM backend: text in, new text out, and vLLM's own options as JSON."""
+"""Triton's vLLM backend: text in, vLLM's own options as JSON, and text or token ids out."""
 
 import json
+from collections.abc import Collection
 from typing import Any, ClassVar
 
-from gateway.request import Grammar
-from gateway.triton.dialects.base import ABILITIES, BackendRequest, Dialect, EncodedRequest
-from gateway.triton.dialects.text import TextReader, report_tensors
+from gateway.errors import InvalidRequest, quoted
+from gateway.request import Grammar, GrammarEngine, Request
+from gateway.triton.dialects.base import (
+    ABILITIES,
+    BackendRequest,
+    Dialect,
+    EncodedRequest,
+    spellings,
+)
+from gateway.triton.dialects.text import report_tensors
+from gateway.triton.dialects.vllm_readers import VllmIdReader, VllmTextReader
 
-UNSUPPORTED = {"token_id_prompts", "stop_token_ids", "logprobs"}
+# The abilities that need token ids, which vLLM gives only inside its `logprobs` output.
+NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
+MAX_TEMPERATURE = MAX_PENALTY = 2
 
 
 class Vllm(Dialect):
@@ -16,7 +27,12 @@ class Vllm(Dialect):
     name = "vllm"
     title = "Triton's vLLM backend"
     identified_by: ClassVar = {"sampling_parameters"}
-    supports: ClassVar = {ability: [] for ability in ABILITIES if ability not in UNSUPPORTED}
+    supports: ClassVar = {
+        ability: ["return_logprobs"] if ability in NEED_IDS else []
+        for ability in ABILITIES
+        if ability != "token_id_prompts"
+    }
+    hangs_if_minimum_does_not_fit = True
 
     @property
     def release(self) -> str:
@@ -25,26 +41,79 @@ class Vllm(Dialect):
         reports_finish = "return_finish_reason" in self.signature.inputs
         return "Triton 24.12 to 25.10" if reports_finish else "Triton before 24.12"
 
+    @property
+    def grammar_engine(self) -> GrammarEngine:
+        # vLLM may be set to use llguidance, but Triton's config does not show that.
+        is_recent = self._has_structured_outputs()
+        return GrammarEngine.XGRAMMAR if is_recent else GrammarEngine.OLD_XGRAMMAR
+
+    def _why_missing(self, ability: str) -> str | None:
+        if ability in NEED_IDS and self.tokenizer.fault:
+            return "the gateway cannot decode this tokenizer's ids"
+        return super()._why_missing(ability)
+
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        request, rules, sampling = (
-            backend_request.request,
-            backend_request.request.rules,
-            backend_request.request.sampling,
-        )
+        request = backend_request.request
+        with_ids = "logprobs" in self.abilities and self._needs_ids(request)
+        # vLLM can stop on single token ids and on strings, but not on sequences of ids.
+        stop_words = [word for word in backend_request.stop_words if len(word) == 1]
+        stop_ids = [i for (i,) in stop_words if with_ids or i in self.tokenizer.end_ids]
+        # vLLM would match a string inside a marker or across one, where the gateway sees no stop.
+        shows_special = ABILITIES["special_tokens"].is_needed_by(request)
+        is_ambiguous = request.rules.marked_ids or (with_ids and shows_special)
+        stop_strings = [] if is_ambiguous else list(backend_request.stop_strings)
+
         # vLLM fails a request with a key that it does not know, so only the needed keys are sent.
+        parameters = self._decoding_parameters(request) | {
+            "skip_special_tokens": False if shows_special else None,
+            "stop": stop_strings or None,
+            "include_stop_str_in_output": True if stop_strings else None,
+            "stop_token_ids": stop_ids or None,
+            "logprobs": request.top_logprobs if with_ids else None,
+        }
+        inputs, outputs = report_tensors(self.signature)
+        inputs |= {
+            "text_input": request.prompt_text,
+            "sampling_parameters": json.dumps(
+                {k: v for k, v in parameters.items() if v is not None}
+            ),
+            "stream": self.streams,
+            "return_logprobs": with_ids or None,
+        }
+        inputs |= self.signature.declared({"exclude_input_in_output": True})
+        message = self.signature.request(
+            backend_request.id, inputs, [*outputs, "logprobs"] if with_ids else outputs
+        )
+        if not with_ids:
+            return EncodedRequest(message, None, VllmTextReader(stop_strings))
+        reader = VllmIdReader(request, self._unknown_end_ids(stop_ids))
+        return EncodedRequest(message, None, reader, stop_words)
+
+    def _needs_ids(self, request: Request) -> bool:
+        """Whether text alone would not do. Ids cost vLLM a log-softmax for each token."""
+        rules, special_ids = request.rules, self.tokenizer.special_ids
+        return (
+            any(ABILITIES[name].is_needed_by(request) for name in (*NEED_IDS, "special_tokens"))
+            or (len(self.tokenizer.end_ids) > 1 and not rules.ignore_eos)
+            or any(not special_ids.isdisjoint(self.tokenizer.encode(stop)) for stop in rules.stop)
+        )
+
+    def _unknown_end_ids(self, stop_ids: list[int]) -> Collection[int]:
+        """The special tokens that must be vLLM's own EOS if vLLM stops on one of them."""
+        return self.tokenizer.special_ids.difference(stop_ids, self.tokenizer.end_ids)
+
+    def _decoding_parameters(self, request: Request) -> dict[str, Any]:
+        rules, sampling = request.rules, request.sampling
+        _check_ranges(request)
+        self._check_bad_words(request.bad_words)
         parameters: dict[str, Any] = {
             "max_tokens": rules.max_new_tokens,
             "min_tokens": rules.min_new_tokens or None,
             "ignore_eos": rules.ignore_eos or None,
-            "skip_special_tokens": False
-            if ABILITIES["special_tokens"].is_needed_by(request)
-            else None,
-            "stop": backend_request.stop_strings or None,
-            "include_stop_str_in_output": True if backend_request.stop_strings else None,
             "temperature": sampling.temperature if sampling else 0,
             "top_k": sampling and sampling.top_k,
             "top_p": sampling and sampling.top_p,
-            "seed": sampling and sampling.seed,
+            "seed": sampling and sampling.seed % 2**63,  # vLLM keeps a seed in a signed integer.
             "repetition_penalty": request.repetition_penalty,
             "presence_penalty": request.presence_penalty,
             "frequency_penalty": request.frequency_penalty,
@@ -53,18 +122,24 @@ class Vllm(Dialect):
         if request.grammar:
             key = "structured_outputs" if self._has_structured_outputs() else "guided_decoding"
             parameters[key] = json.dumps(_guide(request.grammar))
-        inputs, outputs = report_tensors(self.signature)
-        inputs |= {
-            "text_input": request.prompt_text,
-            "sampling_parameters": json.dumps(
-                {k: v for k, v in parameters.items() if v is not None}
-            ),
-            "stream": self.streams,
-        }
-        inputs |= self.signature.declared({"exclude_input_in_output": True})
-        return EncodedRequest(
-            self.signature.request(backend_request.id, inputs, outputs), None, TextReader()
-        )
+        return parameters
+
+    def _check_bad_words(self, words: tuple[str, ...]) -> None:
+        """Refuse a word that vLLM would not ban both with and without a leading space."""
+        for word in words:
+            bare, spaced = (
+                self.tokenizer.encode_prompt(prefix + word.lstrip(), add_special_tokens=False)
+                for prefix in ("", " ")
+            )
+            # This is vLLM's own rule for the form with a space.
+            bans_spaced = len(spaced) == len(bare) and spaced[:1] != bare[:1]
+            banned = [bare, spaced] if bans_spaced else [bare]
+            wanted = map(self.tokenizer.encode, spellings([word]))
+            if not (word.strip() and all(ids in banned for ids in wanted)):
+                raise InvalidRequest(
+                    f"bad_words cannot ban {quoted(word)} on this model. vLLM can ban only a word "
+                    "that has the same number of tokens with and without a leading space."
+                )
 
     def _has_structured_outputs(self) -> bool:
         # vLLM renamed guided_decoding to structured_outputs. No tensor shows the rename, but the
@@ -72,9 +147,21 @@ class Vllm(Dialect):
         return "embedding_request" in self.signature.inputs
 
 
+def _check_ranges(request: Request) -> None:
+    """Refuse the values that vLLM would answer with an error about something else."""
+    if request.sampling and request.sampling.temperature > MAX_TEMPERATURE:
+        raise InvalidRequest(f"temperature must be at most {MAX_TEMPERATURE} on vLLM.")
+    penalties = {
+        "presence_penalty": request.presence_penalty,
+        "frequency_penalty": request.frequency_penalty,
+    }
+    for name, penalty in penalties.items():
+        if abs(penalty or 0) > MAX_PENALTY:
+            raise InvalidRequest(f"{name} must be from -{MAX_PENALTY} to {MAX_PENALTY} on vLLM.")
+
+
 def _guide(grammar: Grammar) -> dict[str, Any]:
     if grammar.kind == "json":
         return {"json_object": True}
-    return {
-        {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}[grammar.kind]: grammar.text
-    }
+    key = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}[grammar.kind]
+    return {key: grammar.text}

@@ -172,7 +172,7 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
     [
         ({"logit_bias": {"5": 10}}, "logit_bias"),
         ({"echo": True, "logprobs": 0}, "echo cannot be combined with logprobs"),
-        ({"logprobs": 5}, "logprobs above 1"),
+        ({"logprobs": 5}, "logprobs above 1 is not supported"),
         ({"best_of": 3}, "best_of"),
         ({"suffix": "}"}, "suffix"),
         ({"prompt": ["a"] * 129, "n": 2}, "at most 256"),
@@ -192,7 +192,7 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex and guided_choice"),
         ({"structured_outputs": {"choices": ["a"]}}, "not 'choices'"),
         ({"grammar": {"type": "json"}}, "grammar"),
-        ({"guided_regex": "("}, "guided_regex cannot be enforced: bad regex: unclosed group"),
+        ({"guided_regex": "("}, "guided_regex cannot be enforced: the regex has"),
     ],
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(gateway, script, extra, cause):

@@ -19,7 +19,7 @@ async def answer_with(gateway, script, text, messages, honours_stops=True, **fie
     vocab = model_for("hermes").tokenizer
     tokens = vocab.encode(text)
     pieces = [vocab.piece(i).hex() for i in tokens]
-    script(tokens, prompt=put["prompt"], pieces=pieces)
+    script(tokens, prompt=put["prompt"], pieces=pieces, special_ids=sorted(vocab.special_ids))
     return script(tokens, prompt=put["ids"], pieces=pieces, honours_stops=honours_stops), put[
         "prompt"
     ]

@@ -76,6 +76,12 @@ async def test_the_wire_format_is_tritons_own_plus_a_finish_reason(
             " on",
             {"temperature": [0.5]},
         ),
+        (
+            {"sampling_param_max_tokens": 3, "sampling_param_stop": [" two"]}
+            | {"sampling_param_top_k": 4, "sampling_param_exclude_input_from_output": False},
+            "Count one",
+            {"request_output_len": [3], "runtime_top_k": [4]},
+        ),
         ({"end_id": ids(" two")[0]}, " one", {"end_id": ids(" two")}),
         (
             {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[ a-z]+"},
@@ -111,6 +117,29 @@ async def test_the_bodies_that_people_send_today_work_before_the_engine(
 )
 async def test_a_body_that_cannot_be_honoured_is_refused_by_name(gateway, body, cause):
     assert cause in (await gateway.post(ROUTE, json={"text_input": "a"} | body)).json()["error"]
+
+
+@pytest.mark.parametrize("version", ["", "/versions/1"])
+async def test_a_models_metadata_config_and_readiness_are_as_on_tritons_port(triton, version):
+    async with httpx.AsyncClient() as http, running_gateway(triton.address, model="bls") as gateway:
+
+        async def both(route):
+            path = f"/v2/models/bls{version}{route}"
+            return await gateway.get(path), await http.get(triton.http_url + path)
+
+        ours, theirs = await both("")
+        assert ours.json() == theirs.json()
+        ours, theirs = await both("/ready")
+        assert (
+            (ours.status_code, ours.content) == (theirs.status_code, theirs.content) == (200, b"")
+        )
+        ours, theirs = [reply.json() for reply in await both("/config")]
+        for key in "name", "max_batch_size", "input", "output", "model_transaction_policy":
+            assert ours[key] == theirs[key]
+        assert (ours["parameters"], bool(theirs["parameters"])) == ({}, True)
+        assert (await gateway.get("/v2")).json().keys() == {"name", "version", "extensions"}
+        for route, status in ("other", 404), ("other/ready", 404), ("bls/generate", 405):
+            assert (await gateway.get(f"/v2/models/{route}")).status_code == status
 
 
 async def test_an_overrun_is_the_last_event_and_another_name_is_unknown(gateway, script):

@@ -1,0 +1,47 @@
+"""The entry point of the rewriting, for a grammar of any kind."""
+
+import json
+
+from llguidance.gbnf_to_lark import GbnfToLarkError
+
+from gateway import strict_json
+from gateway.grammar_check.rewrite import expressions, gbnf
+from gateway.grammar_check.rewrite.cost import Budget, cost_of
+from gateway.grammar_check.rewrite.regex import ParsedRegex, write_regex
+from gateway.grammar_check.rewrite.schema import SchemaRewriter
+from gateway.guides.compiling import GuideError
+from gateway.request import Grammar, GrammarEngine
+
+
+def safe_text(grammar: Grammar, engine: GrammarEngine) -> str:
+    """The text to send for a grammar. Raises `GuideError` if it has no safe form."""
+    if engine is GrammarEngine.LLGUIDANCE or grammar.kind == "json":
+        return grammar.text  # The gateway's check compiles with llguidance too, so is exact for it.
+    budget = Budget(engine)
+    try:
+        if grammar.kind == "json_schema":
+            parsed = strict_json.decoder().decode(grammar.text)
+            json.dumps(parsed, ensure_ascii=False).encode()  # Raises on an escaped lone surrogate.
+            schema = SchemaRewriter(parsed, budget).result
+            return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
+        if grammar.kind == "regex":
+            rules = {"root": ParsedRegex(grammar.text).expression}
+        else:
+            rules = gbnf.parse_gbnf(grammar.text)
+        advice = "use smaller counts in repetitions such as {1,5000}, or use * and +"
+        budget.charge(sum(map(cost_of, rules.values())), advice)
+        if engine is GrammarEngine.OLD_XGRAMMAR:
+            gbnf.check_top_down(rules)
+        if grammar.kind == "ebnf":
+            return gbnf.write_gbnf(rules, engine)
+        if rules["root"] == expressions.EMPTY:
+            raise GuideError("the regex matches only the empty string")
+        return write_regex(rules["root"])
+    except json.JSONDecodeError as error:
+        raise GuideError(f"the schema is not JSON ({error})") from error
+    except UnicodeEncodeError as error:
+        raise GuideError("the schema has a lone surrogate, which is not a character") from error
+    except RecursionError as error:
+        raise GuideError("it is too complex, because it is nested too deeply") from error
+    except (ValueError, IndexError, OverflowError, GbnfToLarkError) as error:
+        raise GuideError(str(error)[:300]) from error

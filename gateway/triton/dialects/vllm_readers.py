@@ -1,0 +1,73 @@
+"""Reading the responses of Triton's vLLM backend, either as text or as token ids."""
+
+import json
+from collections.abc import Collection, Sequence
+
+from gateway.request import Request, TopLogprobs
+from gateway.triton.dialects.base import IdChunk, TextChunk
+from gateway.triton.dialects.text import TextReader, finish_reason
+from gateway.triton.responses import MalformedResponse, Response
+
+
+class VllmTextReader(TextReader):
+    """Reads vLLM's text, and takes the EOS token out of vLLM's count of generated tokens."""
+
+    def __init__(self, stop_strings: Sequence[str]) -> None:
+        super().__init__()
+        self._stops = tuple(stop.encode() for stop in stop_strings)
+        self._tail, self._tail_size = b"", max(map(len, self._stops), default=0)
+
+    def __call__(self, response: Response) -> TextChunk:
+        chunk = super().__call__(response)
+        recent = self._tail + chunk.text
+        self._tail = recent[-self._tail_size :] if self._stops else b""
+        # vLLM gives the same finish reason for EOS and for a stop string.
+        if (
+            chunk.reason == "eos_token"
+            and chunk.tokens
+            and not any(s in recent for s in self._stops)
+        ):
+            chunk.tokens -= 1
+        return chunk
+
+
+class VllmIdReader:
+    """Reads token ids from vLLM's `logprobs` output.
+
+    That is a JSON list with an object for each new token. The object's first key is the sampled
+    token's id, and its other keys are the most likely tokens, which may include the sampled one.
+    """
+
+    def __init__(self, request: Request, unknown_end_ids: Collection[int]) -> None:
+        self._request, self._unknown_end_ids = request, unknown_end_ids
+
+    def __call__(self, response: Response) -> IdChunk:
+        reason = finish_reason(response)
+        candidates = _candidates(response) if response.outputs else []
+        if reason == "eos_token" and candidates and candidates[-1][0][0] in self._unknown_end_ids:
+            candidates.pop()
+        chunk = IdChunk([sampled[0] for sampled, *_ in candidates], final=response.final)
+        chunk.reason, chunk.prompt_tokens = reason, response.count("num_input_tokens")
+        if self._request.logprobs:
+            chunk.logprobs = [sampled[1] for sampled, *_ in candidates]
+        if count := self._request.top_logprobs:
+            chunk.top_logprobs = [
+                tuple(sorted(tokens, key=lambda token: -token[1])[:count]) for tokens in candidates
+            ]
+        return chunk
+
+
+def _candidates(response: Response) -> list[TopLogprobs]:
+    """For each new token, the ids and log probabilities that vLLM lists, the sampled one first."""
+    try:
+        # Python's own decoder, because vLLM writes -Infinity, which is not JSON.
+        listed = json.loads(response.text("logprobs") or b"null")
+        candidates = [
+            tuple((int(token_id), float(entry["logprob"])) for token_id, entry in token.items())
+            for token in listed
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise MalformedResponse("the output tensor logprobs does not list token ids") from error
+    if not all(tokens and tokens[0][0] >= 0 for tokens in candidates):
+        raise MalformedResponse("the output tensor logprobs lacks the id of a sampled token")
+    return candidates

@@ -1,0 +1,74 @@
+"""Noticing a replica that says it is ready but cannot generate, and noticing its recovery."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from typing import Literal
+
+from gateway.errors import BackendError, BackendTimeout, EngineDead, GatewayError
+
+log = logging.getLogger(__name__)
+
+ERRORS_BEFORE_CANARY = 3
+FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 1.0, 30.0
+
+
+class CircuitBreaker:
+    """Sets a replica aside while its generations fail.
+
+    An error can be the fault of the request, so errors only make a replica `suspect`. It then gets
+    a canary, which is a tiny generation of the gateway's own. It is `sick` for as long as canaries
+    fail, and these are sent with exponential back-off.
+    """
+
+    def __init__(self, address: str, run_canary: Callable[[], Awaitable[bool]]) -> None:
+        self._address, self._run_canary = address, run_canary
+        self.state: Literal["healthy", "suspect", "sick"] = "healthy"
+        self._consecutive_errors = 0
+        self._canaries: asyncio.Task[None] | None = None
+
+    def record(self, error: GatewayError | None) -> None:
+        """Take the outcome of one generation on this replica. None means that it succeeded."""
+        if error is None:
+            self.reset()
+        elif isinstance(error, BackendError | BackendTimeout | EngineDead):
+            self._consecutive_errors += 1
+            if isinstance(error, EngineDead):
+                self._set_aside()
+            elif (
+                isinstance(error, BackendError) and self._consecutive_errors < ERRORS_BEFORE_CANARY
+            ):
+                return
+            if self._canaries is None:
+                self.state = "suspect" if self.state == "healthy" else self.state
+                # An empty context keeps the failed request's id out of the canaries' log lines.
+                self._canaries = asyncio.create_task(self._send_canaries(), context=Context())
+
+    def reset(self) -> None:
+        if self.state == "sick":
+            log.info("Triton at %s generates again, and is back in service.", self._address)
+        self.state, self._consecutive_errors = "healthy", 0
+        self.close()
+
+    def close(self) -> None:
+        if self._canaries:
+            self._canaries.cancel()
+            self._canaries = None
+
+    def _set_aside(self) -> None:
+        if self.state != "sick":
+            log.warning(
+                "Triton at %s reports that it is ready, but cannot generate. It is set aside until "
+                "a test generation succeeds; see its log, and restart it if its engine has died.",
+                self._address,
+            )
+        self.state = "sick"
+
+    async def _send_canaries(self) -> None:
+        back_off_s = FIRST_BACK_OFF_S
+        while not await self._run_canary():
+            self._set_aside()
+            await asyncio.sleep(back_off_s)
+            back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)
+        self.reset()

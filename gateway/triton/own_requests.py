@@ -1,0 +1,49 @@
+"""Generations that the gateway runs for its own purposes, to learn about a replica."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+
+from gateway.errors import BackendTimeout, GatewayError
+from gateway.request import Request, Rules
+from gateway.triton.dialects.base import BackendRequest, Chunk, Dialect, EncodedRequest
+from gateway.triton.rpc import Listener, Rpc
+
+TIMEOUT_S = 30.0
+
+
+class _Outcome:
+    """Listens to an RPC, and keeps only whether it ended with an error."""
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self.error: GatewayError | None = None
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if chunk.final:
+            self.ended.set()
+
+    def on_failure(self, error: GatewayError) -> None:
+        self.error = error
+        self.ended.set()
+
+    def on_replica_frozen(self) -> None:
+        self.on_failure(BackendTimeout("Triton has stopped answering."))
+
+
+async def error_from_prompt(
+    start: Callable[[EncodedRequest, Listener], Rpc], dialect: Dialect, prompt: str
+) -> GatewayError | None:
+    """Generate two tokens from a prompt, and return the backend's error if there is one."""
+    ids = await asyncio.to_thread(dialect.tokenizer.encode_prompt, prompt)
+    request = Request(prompt_ids=tuple(ids), prompt_text=prompt, rules=Rules(max_new_tokens=2))
+    request_id = f"g{secrets.token_hex(8)}-gateway-probe"
+    outcome = _Outcome()
+    rpc = start(dialect.encode(BackendRequest(request_id, request, None, (), ())), outcome)
+    try:
+        await asyncio.wait_for(outcome.ended.wait(), TIMEOUT_S)
+    except TimeoutError:
+        return BackendTimeout(f"Triton did not finish a test generation in {TIMEOUT_S:g} seconds.")
+    finally:
+        rpc.stop()
+    return outcome.error

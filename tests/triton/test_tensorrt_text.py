@@ -1,0 +1,93 @@
+"""The habits of TensorRT-LLM's text models: ensemble, BLS and the LLM API."""
+
+import pytest
+
+from tests.support.gateway import running_gateway, texts
+from tests.support.tokenizers import ids
+
+COUNT = " one two three four"
+
+
+async def info_of(gateway):
+    return (await gateway.get("/info")).json()["models"][0]
+
+
+@pytest.mark.parametrize("model", ["bls", "ensemble"])
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/generate", {"inputs": "Go"}),
+        ("/v1/completions", {"prompt": "Go", "max_tokens": 99}),
+        ("/v2/models/ensemble/generate", {"text_input": "Go", "stream": True}),
+    ],
+)
+async def test_an_unstreamed_reply_has_whole_characters(triton, script, model, route, body):
+    script("日本語 🦜", prompt="Go")
+    async with running_gateway(triton.address, model=model) as gateway:
+        assert '"日本語 🦜"' in (await gateway.post(route, json=body)).text
+
+
+async def test_an_unstreamed_limit_is_seen_even_if_the_text_has_fewer_tokens(triton, script):
+    played = script([*ids("t"), *ids("h"), *ids("e"), *ids("n")], prompt="Go")
+    async with running_gateway(triton.address, model="bls") as gateway:
+        result = (await gateway.generate(played, inputs="Go", max_tokens=3)).json()
+    details = result["details"]
+    assert (result["generated_text"], details["finish_reason"]) == ("the", "length")
+    assert details["generated_tokens"] == 3
+
+
+@pytest.mark.slow
+async def test_an_unstreamed_reply_has_the_timeout_for_each_of_its_tokens(triton, script):
+    async with running_gateway(triton.address, model="bls", token_timeout=0.5) as gateway:
+        long = script(COUNT, prompt="Go", step_s=0.3)
+        assert (await gateway.generate(long, inputs="Go")).json()["generated_text"] == COUNT
+        stalled = script([], prompt="Go", then="hang")
+        assert (await gateway.generate(stalled, inputs="Go", max_tokens=2)).status_code == 504
+
+
+async def test_bls_is_told_one_stop_and_so_does_not_end_on_a_mix_of_two(triton, script):
+    played = script("one\ntwo three\nUser: four", prompt="Go")
+    async with running_gateway(triton.address, model="bls") as gateway:
+        events = await gateway.events(played, inputs="Go", stop=["\nUser:", "\n\n"])
+    assert "".join(texts(events)) == "one\ntwo three"
+    assert (await played.received())["stop_words"] == ["\nUser:"]
+
+
+@pytest.mark.parametrize(("model", "has_guides"), [("bls", True), ("bls_unguided", False)])
+async def test_a_wrapper_has_guides_only_if_its_engine_has(triton, script, model, has_guides):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model=model) as gateway:
+        assert ("grammar" in (await info_of(gateway))["abilities"]) == has_guides
+        reply = await gateway.generate(
+            played, inputs="Go", grammar={"type": "regex", "value": ".*"}
+        )
+    assert reply.status_code == (200 if has_guides else 422)
+    assert has_guides or "'unguided' does not set guided_decoding_backend" in reply.text
+
+
+async def test_an_llm_api_without_the_fix_is_not_asked_to_stream(triton, script, caplog):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model="llmapi_unfixed") as gateway:
+        assert "".join(texts(await gateway.events(played, inputs="Go"))) == COUNT
+        info = await info_of(gateway)
+        refusal = await gateway.generate(played, inputs="Go", presence_penalty=1)
+    assert (await played.received())["streaming"] == [False]
+    assert info["abilities"] == ["sampling"]
+    assert "ignores it" in refusal.json()["error"]
+    [warning] = info["warnings"]
+    assert "--llmapi-streaming-fixed" in warning
+    assert warning in caplog.text
+
+
+async def test_an_llm_api_that_was_mended_by_hand_streams(triton, script):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(
+        triton.address, model="llmapi_mended", llmapi_streaming_fixed=True
+    ) as gateway:
+        assert texts(await gateway.events(played, inputs="Go")) == [
+            " one",
+            " two",
+            " three",
+            " four",
+        ]
+        assert (await info_of(gateway))["warnings"] == []
