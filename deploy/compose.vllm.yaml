@@ -41,11 +41,12 @@ configs:
       parameters { key: "ENABLE_VLLM_HEALTH_CHECK" value { string_value: "true" } }
   model:
     # With the default guide backend, "auto", a grammar from another caller can kill the engine.
+    # With free whitespace in JSON, a model can write it until the token limit.
     content: |
       {
         "model": "${HF_MODEL}",
         "gpu_memory_utilization": 0.9,
-        "structured_outputs_config": {"backend": "guidance"}
+        "structured_outputs_config": {"backend": "guidance", "disable_any_whitespace": true}
       }
 
 volumes:

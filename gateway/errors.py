@@ -31,8 +31,8 @@ class PromptTooLong(InvalidRequest):
 
     def __init__(self, limit: int | None) -> None:
         self.limit = limit
-        size = f" of {limit} tokens" if limit else ""
-        super().__init__(f"The prompt is over the engine's input limit{size}. Shorten it.")
+        size = f", whose limit is {limit} tokens" if limit else ""
+        super().__init__(f"The prompt is too long for the engine{size}. Shorten it.")
 
 
 class TooLarge(GatewayError):

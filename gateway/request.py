@@ -16,7 +16,7 @@ TopLogprobs = tuple[tuple[int, float], ...]
 
 
 class GrammarEngine(IntEnum):
-    """The library with which a backend compiles grammars. A later one accepts fewer constructs."""
+    """The library with which a backend compiles grammars, from most to least permissive."""
 
     LLGUIDANCE = 1
     XGRAMMAR = 2

@@ -26,8 +26,7 @@ class Outcome(NamedTuple):
 
 async def streaming(client: ReplicaClient) -> Outcome:
     if problem := client.dialect.streaming_problem:
-        detail, _, fix = problem.partition(". ")
-        return Outcome("fail", detail, fix)
+        return Outcome("fail", problem.cause, problem.fix)
     if (await client.run(COUNTING, Rules(max_new_tokens=16), streamed=True)).responses < 2:
         return Outcome(
             "fail", "the whole output came in one response", "Use in-flight batching, not V1."

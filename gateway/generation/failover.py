@@ -115,9 +115,14 @@ class Failover:
             frozen_rpc.stop()
         return True
 
+    @property
+    def is_replica_up(self) -> bool:
+        """Whether the replica that has the request still answers probes."""
+        return self._tried[-1].dialect is not None
+
     def report_timeout(self, error: BackendTimeout) -> None:
         if self._rpc:
-            self._rpc.report(error)
+            self._rpc.breaker.record(error)
 
     def stop(self) -> None:
         """Stop the backend's generation, if it is still running."""

@@ -43,6 +43,7 @@ class Generation:
         self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
         self._failover = Failover(model, request, self._stream)
         self._has_started = self._is_waiting_for_end = self._has_ended = False
+        self._timeouts = 0  # How many times --token-timeout has passed on the current replica.
         self._grammar_to_check: Grammar | None = None
         self._output_check: asyncio.Task[None] | None = None
         # The final tokens, which are held while the output is checked against its grammar.
@@ -144,15 +145,18 @@ class Generation:
         return True
 
     def _restart_timeout(self) -> None:
-        """Allow --token-timeout for each token that the backend may generate before it responds."""
-        seconds = self._model.settings.token_timeout * self._failover.tokens_per_response
-        self._watchdog.restart(seconds)
+        self._timeouts = 0
+        self._watchdog.reset()
 
     def _on_timeout(self) -> None:
         with self._ending_on_exception():
-            seconds = self._watchdog.seconds
+            failover, self._timeouts = self._failover, self._timeouts + 1
+            seconds = self._watchdog.seconds * self._timeouts
             error = BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again.")
-            self._failover.report_timeout(error)
+            failover.report_timeout(error)
+            # A backend that sends its whole reply at once has the timeout for each of its tokens.
+            if self._timeouts < failover.tokens_per_response and failover.is_replica_up:
+                return
             if not self._leave_frozen_replica():
                 self.fail(error)
 

@@ -21,11 +21,6 @@ class Watchdog:
     def reset(self) -> None:
         self._last = monotonic()
 
-    def restart(self, seconds: float) -> None:
-        """Reset, and wait for this long from now on. A pending check is not brought forward."""
-        self.seconds = seconds
-        self.reset()
-
     def cancel(self) -> None:
         self._timer.cancel()
 

@@ -64,8 +64,8 @@ class GrammarChecker:
             with suppress(OSError, RuntimeError):
                 answer = self._ask_worker(grammar, output=text)
             # The backend may not have enforced all of a schema, so an unchecked output is unsafe.
-            if answer is None and grammar.kind == "json_schema":
-                return TOO_COMPLEX
+            if not answer and grammar.kind == "json_schema":
+                return TOO_COMPLEX if answer is None else "the validator could not check it"
             if not answer:
                 log.warning("Could not check an output against its grammar, so it was accepted.")
             return answer["error"] if answer else None

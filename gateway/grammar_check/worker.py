@@ -16,7 +16,7 @@ def prepare(grammar: Grammar, engine: GrammarEngine) -> str:
     """The text to send to a backend, once it has compiled here. Raises `GuideError` otherwise."""
     text = safe_text(grammar, engine)
     compile_matcher(replace(grammar, text=text), BYTES)
-    if grammar.kind == "json_schema" and text != grammar.text:
+    if grammar.kind == "json_schema":
         schema_validator(grammar.text)  # It must be able to enforce what was left out.
     return text
 

@@ -67,7 +67,7 @@ class Model:
         if not request.rules.min_new_tokens or self.settings.max_total_tokens:
             return
         needed = len(request.prompt_ids) + request.rules.min_new_tokens
-        for replica in self.fleet.replicas:
+        for replica in self.fleet.usable:
             if replica.dialect and replica.dialect.hangs_if_minimum_does_not_fit:
                 size = await replica.context_size(self.limits.max_total_tokens or LARGE_CONTEXT)
                 if size and needed > size:

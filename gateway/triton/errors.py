@@ -43,17 +43,17 @@ NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready
 def reported(message: str) -> GatewayError:
     """Translate an error message from Triton into the error to show the client."""
     log.warning("Triton reported an error: %r", message)
+    if BAD_GRAMMAR.search(message):  # First, since its message can quote the caller's own text.
+        return InvalidRequest(
+            "The backend cannot compile this request's schema, regex or grammar. Simplify it; the "
+            "gateway's log has the backend's reason, under this x-request-id."
+        )
     if QUEUE_FULL.search(message):
         return Overloaded("Triton's queue is full. Try again shortly.")
     if too_long := TOO_LONG.search(message):
         return PromptTooLong(int(too_long[1]) if too_long[1] else None)
     if ENGINE_DEAD.search(message):
         return EngineDead("The inference engine behind Triton has crashed. Try again shortly.")
-    if BAD_GRAMMAR.search(message):
-        return InvalidRequest(
-            "The backend cannot compile this request's schema, regex or grammar. Simplify it; the "
-            "gateway's log has the backend's reason, under this x-request-id."
-        )
     if BAD_SAMPLING in message:
         return InvalidRequest("vLLM rejected a sampling parameter. Triton's log says which.")
     if too_many := TOO_MANY_LOGPROBS.search(message):

@@ -9,7 +9,7 @@ from functools import lru_cache
 from tritonclient.grpc import model_config_pb2
 
 from gateway.errors import BackendUnavailable
-from gateway.settings import BackendSettings
+from gateway.settings import CheckSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.triton import channels
 from gateway.triton.dialects import dialect_for
@@ -25,8 +25,9 @@ RESOLVE_EVERY_S = 2.0
 class Fleet:
     """The replicas of one model. The set follows DNS, so servers can join and leave."""
 
-    def __init__(self, settings: BackendSettings, tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: Settings | CheckSettings, tokenizer: Tokenizer) -> None:
         self._model, self._tls = settings.model, channels.credentials(settings)
+        self._token_timeout = settings.token_timeout
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
         self.unresolved: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -57,15 +58,19 @@ class Fleet:
         reasons = (CANNOT_GENERATE if r.dialect else r.public_error for r in self.replicas)
         return BackendUnavailable(next(filter(None, reasons), UNREACHABLE))
 
-    def least_busy(self, exclude: Collection[Replica] = ()) -> Replica | None:
-        """The healthy replica with the fewest of this worker's requests in flight.
+    @property
+    def usable(self) -> list[Replica]:
+        """The ready replicas. If there are none, those that were set aside may still work."""
+        ready = [replica for replica in self.replicas if replica.is_ready]
+        return ready or [replica for replica in self.replicas if replica.dialect]
 
-        If none is healthy, those that were set aside are used, as the alternative is to fail.
-        """
-        loaded = [replica for replica in self.replicas if replica.dialect]
-        healthy = [replica for replica in loaded if replica.breaker.state == "healthy"]
-        ready = (replica for replica in healthy or loaded if replica not in exclude)
-        if chosen := min(ready, key=lambda replica: replica.in_flight, default=None):
+    def least_busy(self, exclude: Collection[Replica] = ()) -> Replica | None:
+        """The usable replica with the fewest of this worker's requests, healthy ones first."""
+
+        def load(replica: Replica) -> tuple[bool, int]:
+            return replica.breaker.state != "healthy", replica.in_flight
+
+        if chosen := min((r for r in self.usable if r not in exclude), key=load, default=None):
             # Move the chosen replica to the end of the list, so that equally busy replicas take
             # turns.
             self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
@@ -100,7 +105,9 @@ class Fleet:
             retiring.add_done_callback(self._retiring.discard)
         for address in sorted(wanted.keys() - {replica.address for replica in kept}):
             channel = channels.open_channel(wanted[address], address, self._tls)
-            kept.append(Replica(address, channel, self._model, self._dialect_for))
+            kept.append(
+                Replica(address, channel, self._model, self._dialect_for, self._token_timeout)
+            )
         self.replicas = kept
 
     async def _resolve(self, name: str) -> None:

@@ -6,7 +6,14 @@ from collections.abc import Awaitable, Callable
 from contextvars import Context
 from typing import Literal
 
-from gateway.errors import BackendError, BackendTimeout, EngineDead, GatewayError
+from gateway.errors import (
+    BackendError,
+    BackendTimeout,
+    EngineDead,
+    GatewayError,
+    InvalidRequest,
+    Overloaded,
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +29,12 @@ class CircuitBreaker:
     fail, and these are sent with exponential back-off.
     """
 
-    def __init__(self, address: str, run_canary: Callable[[], Awaitable[bool]]) -> None:
+    def __init__(
+        self, address: str, run_canary: Callable[[], Awaitable[GatewayError | None]]
+    ) -> None:
         self._address, self._run_canary = address, run_canary
         self.state: Literal["healthy", "suspect", "sick"] = "healthy"
+        self.has_seen_output = False  # From any generation, since the last canary was sent.
         self._consecutive_errors = 0
         self._canaries: asyncio.Task[None] | None = None
 
@@ -59,15 +69,26 @@ class CircuitBreaker:
     def _set_aside(self) -> None:
         if self.state != "sick":
             log.warning(
-                "Triton at %s reports that it is ready, but cannot generate. It is set aside until "
-                "a test generation succeeds; see its log, and restart it if its engine has died.",
+                "Triton at %s cannot generate, and is set aside until a test generation succeeds. "
+                "See its log, and restart it if its engine has died.",
                 self._address,
             )
         self.state = "sick"
 
+    async def _canary_passes(self) -> bool:
+        self.has_seen_output = False
+        try:
+            error = await self._run_canary()
+        except Exception:  # An escaping exception would end the canaries for good.
+            log.exception("Unexpected error in a test generation")
+            return False
+        if isinstance(error, BackendTimeout):  # A busy replica keeps the canary in its queue.
+            return self.has_seen_output
+        return isinstance(error, InvalidRequest | Overloaded | None)  # A refusal shows life too.
+
     async def _send_canaries(self) -> None:
         back_off_s = FIRST_BACK_OFF_S
-        while not await self._run_canary():
+        while not await self._canary_passes():
             self._set_aside()
             await asyncio.sleep(back_off_s)
             back_off_s = min(2 * back_off_s, LONGEST_BACK_OFF_S)

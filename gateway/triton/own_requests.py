@@ -9,8 +9,6 @@ from gateway.request import Request, Rules
 from gateway.triton.dialects.base import BackendRequest, Chunk, Dialect, EncodedRequest
 from gateway.triton.rpc import Listener, Rpc
 
-TIMEOUT_S = 30.0
-
 
 class _Outcome:
     """Listens to an RPC, and keeps only whether it ended with an error."""
@@ -32,7 +30,7 @@ class _Outcome:
 
 
 async def error_from_prompt(
-    start: Callable[[EncodedRequest, Listener], Rpc], dialect: Dialect, prompt: str
+    start: Callable[[EncodedRequest, Listener], Rpc], dialect: Dialect, prompt: str, seconds: float
 ) -> GatewayError | None:
     """Generate two tokens from a prompt, and return the backend's error if there is one."""
     ids = await asyncio.to_thread(dialect.tokenizer.encode_prompt, prompt)
@@ -41,9 +39,9 @@ async def error_from_prompt(
     outcome = _Outcome()
     rpc = start(dialect.encode(BackendRequest(request_id, request, None, (), ())), outcome)
     try:
-        await asyncio.wait_for(outcome.ended.wait(), TIMEOUT_S)
+        await asyncio.wait_for(outcome.ended.wait(), seconds)
     except TimeoutError:
-        return BackendTimeout(f"Triton did not finish a test generation in {TIMEOUT_S:g} seconds.")
+        return BackendTimeout(f"Triton did not finish a test generation in {seconds:g} seconds.")
     finally:
         rpc.stop()
     return outcome.error

@@ -10,7 +10,12 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.call_batcher import CallBatcher
-from gateway.errors import BackendUnavailable, InvalidRequest, Overloaded, PromptTooLong, SetupError
+from gateway.errors import (
+    BackendUnavailable,
+    GatewayError,
+    PromptTooLong,
+    SetupError,
+)
 from gateway.triton.dialects import is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.health import CircuitBreaker
@@ -22,6 +27,7 @@ log = logging.getLogger(__name__)
 INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE_EVERY_S = 1.0
 PROBE_TIMEOUT_S = 5.0
+LEAST_OWN_TIMEOUT_S = 30.0  # The gateway's own generations get at least this long.
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 CANNOT_GENERATE = "Triton is up, but its engine fails every request. Try again shortly."
 CANARY_PROMPT = "Say something."
@@ -36,6 +42,7 @@ class Replica:
         channel: grpc.aio.Channel,
         model: str,
         dialect_for: Callable[[bytes, bytes], Dialect],
+        token_timeout: float,
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
@@ -45,6 +52,7 @@ class Replica:
         )
         self._responses = CallBatcher()
         self._dialect_for = dialect_for
+        self._own_timeout = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.
         self.dialect: Dialect | None = None
         # Why the model cannot be served, in words that are safe for clients.
@@ -68,7 +76,7 @@ class Replica:
         return self.dialect is not None and self.breaker.state != "sick"
 
     def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._infer, self._responses, request, listener, metadata, self.breaker.record)
+        rpc = Rpc(self._infer, self._responses, request, listener, metadata, self.breaker)
         self._rpcs[rpc.task] = rpc
         rpc.task.add_done_callback(self._rpcs.pop)
         return rpc
@@ -93,9 +101,10 @@ class Replica:
     async def retire(self) -> None:
         """Stop probing, let the running RPCs finish, and close the channel."""
         self._watching.cancel()
-        self.breaker.close()
+        self.dialect = None  # With no dialect, no new canary is sent.
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
+        self.breaker.close()
         await self._channel.close()
 
     async def _watch(self) -> None:
@@ -187,21 +196,24 @@ class Replica:
                 return config
         return None
 
-    async def _run_canary(self) -> bool:
+    async def _run_canary(self) -> GatewayError | None:
         if self.dialect is None:
-            return False
-        error = await error_from_prompt(self.start, self.dialect, CANARY_PROMPT)
-        return isinstance(error, InvalidRequest | Overloaded | None)  # A refusal shows life too.
+            return BackendUnavailable(UNREACHABLE)
+        return await error_from_prompt(self.start, self.dialect, CANARY_PROMPT, self._own_timeout)
 
     async def _probe_context_size(self, at_most: int) -> int | None:
-        error = None
         if self.dialect:
-            error = await error_from_prompt(self.start, self.dialect, " a" * (at_most + 1))
-        if isinstance(error, PromptTooLong):
-            return error.limit
-        if error:  # The probe showed nothing, so the next caller tries again.
-            self._context_probe = None
-        return None
+            prompt = " a" * (at_most + 1)
+            error = await error_from_prompt(self.start, self.dialect, prompt, self._own_timeout)
+            if error is None:
+                return None
+            if isinstance(error, PromptTooLong) and error.limit:
+                return error.limit
+        self._context_probe = None  # The next caller tries again.
+        raise BackendUnavailable(
+            "The gateway could not learn the backend's context size, without which a minimum "
+            "length is unsafe to send. Try again, or set --max-total-tokens on the gateway."
+        )
 
     def _mark_unready(self, public_error: str, operator_hint: str) -> None:
         if public_error != self.public_error:

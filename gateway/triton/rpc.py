@@ -8,7 +8,7 @@ still open after a grace period.
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError, InternalError
 from gateway.triton import errors
 from gateway.triton.dialects.base import Chunk, EncodedRequest
+from gateway.triton.health import CircuitBreaker
 from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,12 @@ class Rpc:
         encoded: EncodedRequest,
         listener: Listener,
         metadata: Metadata,
-        report: Callable[[GatewayError | None], None],
+        breaker: CircuitBreaker,
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
         self._encoded, self._batcher = encoded, batcher
         self._listener: Listener | None = listener
-        self.report = report  # Tells the replica's circuit breaker how the generation went.
+        self.breaker = breaker
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
@@ -121,8 +122,9 @@ class Rpc:
                 self._fail(listener, errors.reported(response.error))
                 return
             chunk = self._encoded.read(response)
+            self.breaker.has_seen_output = True
             if chunk.final:
-                self.report(None)
+                self.breaker.record(None)
                 self._detach()
             listener.on_chunk(chunk)
         except MalformedResponse as error:
@@ -135,5 +137,5 @@ class Rpc:
 
     def _fail(self, listener: Listener, error: GatewayError) -> None:
         self._detach()
-        self.report(error)
+        self.breaker.record(error)
         listener.on_failure(error)

@@ -175,6 +175,12 @@ async def test_output_that_cannot_be_checked_in_time_does_not_pass(gateway, scri
     assert "too complex to check" in reply.json()["error"]
 
 
+async def test_output_that_the_validator_cannot_read_does_not_pass(gateway, script):
+    played = script('["a", "a", "\\ud800"]')
+    reply = await gateway.generate(played, grammar=grammar("json", {"uniqueItems": True}))
+    assert "could not check it" in reply.json()["error"]
+
+
 async def test_output_that_a_stop_cuts_short_is_not_checked(gateway, script):
     reply = await gateway.generate(script('{"x": 1, "y'), grammar=grammar("json", POINT), stop=",")
     assert reply.json()["generated_text"] == '{"x": 1'

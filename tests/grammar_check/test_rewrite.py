@@ -45,6 +45,19 @@ def accepts(compiled, text):
 
 
 @pytest.mark.parametrize("kind", BY_KIND)
+def test_whatever_would_be_sent_to_old_xgrammar_compiles_too(kind):
+    @settings(max_examples=150)
+    @given(BY_KIND[kind])
+    def check(grammar):
+        with suppress(GuideError):
+            compiled.append(COMPILE[kind](prepare(grammar, GrammarEngine.OLD_XGRAMMAR)))
+
+    compiled = []
+    check()
+    assert len(compiled) > 50
+
+
+@pytest.mark.parametrize("kind", BY_KIND)
 def test_whatever_would_be_sent_compiles_in_xgrammar_and_in_llguidance(kind):
     outcomes = []
 
@@ -87,14 +100,16 @@ def test_a_malformed_schema_is_refused_with_a_message_or_made_safe(schema):
         assert result["error"].encode()
 
 
-def test_all_but_three_awkward_grammars_are_served():
+def test_all_but_a_few_awkward_grammars_are_served():
     refused = []
     for grammar in AWKWARD:
         try:
             COMPILE[grammar["kind"]](sent(**grammar))
         except GuideError:
             refused.append(grammar["text"])
-    assert refused == ["a**", "a?{2}", r"\p{L}"]
+    *regexes, schema = refused
+    assert regexes == ["a**", "a?{2}", r"\p{L}"]
+    assert json.loads(schema)["required"] == ["a\nb"]
 
 
 @settings(max_examples=300)
@@ -120,6 +135,17 @@ def test_a_rewritten_regex_matches_the_same_texts_as_in_python(grammar, data):
         ("regex", r"\x41B[ж-я]", ["ABж"], ["Л"]),
         ("ebnf", 'root ::= true | \ntrue ::= "\\x41B" .', ["", "AB\n", "ABé"], ["AB"]),
         ("ebnf", 'root ::= root "+" [^\\]+] | "\\-"', ["-", "-+a+b"], ["-+]"]),
+        ("regex", r"[{1, 2}]+\{1, 2}", ["{ {1, 2}"], ["{1,2}"]),
+        ("ebnf", "root ::= [+--] [|||] [:a:]", [",|a", "-|:"], ["a|a"]),
+        ("json_schema", {"pattern": "^[a-z]+$", "maxLength": 3}, ['"abc"'], ['"abcd"', '""']),
+        ("json_schema", {"allOf": [{"minimum": 0}, {"minimum": 10}]}, ["10"], ["9"]),
+        ("json_schema", {"enum": [1, 2, 3], "oneOf": [{"const": 1}, {"enum": [2]}]}, ["2"], ["3"]),
+        (
+            "json_schema",
+            {"allOf": [{"items": {"type": "string"}}, {"items": {"maxLength": 1}}]},
+            ['["a"]'],
+            ['["ab"]', "[1]"],
+        ),
         ("json_schema", {"type": "object", "required": ["a"]}, ['{"a": [1]}'], ["{}"]),
         (
             "json_schema",
@@ -159,10 +185,13 @@ def test_a_construct_with_a_safe_equivalent_keeps_its_meaning(kind, text, good, 
         ("regex", r"(a)\1", "a back-reference at position 3"),
         ("regex", r"a\b", "a word boundary at position 1"),
         ("regex", "a$b", "an anchor that is not at its start or end at position 1"),
-        ("regex", r"a\p{L}", r"\p at position 1"),
+        ("regex", r"a\p{L}", r"Unicode property \p{L} at position 1"),
         ("regex", "[[:alpha:]]", "POSIX class [:alpha:] at position 1"),
         ("regex", ".{0,5000}", "smaller counts"),
         ("ebnf", 'root ::= "a" | b\nb ::= "b" b', "the rule b, because it never ends"),
+        ("regex", "[a-t]{1,1900}", "smaller counts"),
+        ("ebnf", 'root ::= b{0,5000}\nb ::= c\nc ::= [^"]', "smaller counts"),
+        ("json_schema", {"required": ['a"b']}, "at /, the required property"),
         ("ebnf", 'root ::= "a"{3,2}', "in the rule root, the repetition {3,2}"),
         ("json_schema", {"properties": {"a": {"type": "str"}}}, "at /a, 'str' is not a JSON type"),
         ("json_schema", {"properties": {"a": False}, "required": ["a"]}, "fit the schema at /a"),
@@ -185,7 +214,18 @@ def test_old_xgrammar_is_spared_what_only_it_cannot_take(kind, text, reason):
         sent(kind, text, GrammarEngine.OLD_XGRAMMAR)
 
 
-def test_a_backend_that_compiles_with_llguidance_gets_the_grammar_as_it_is():
+def test_old_xgrammar_takes_ordinary_sizes_and_gets_no_multibyte_class():
+    old = GrammarEngine.OLD_XGRAMMAR
+    assert sent("regex", "[A-Z]{1,255}", old) == "[A-Z]{1,255}"
+    assert sent("regex", "(?i)é[aю-я]", old) == "(É|é)([Aa]|Ю|Я|ю|я)"
+    assert sent("ebnf", "root ::= .", old) == r"root ::= [^\x00]"
+    emails = {"properties": {f"p{n}": {"type": "string", "format": "email"} for n in range(100)}}
+    assert 0 < sent("json_schema", emails, old).count("email") < 10
+
+
+def test_a_backend_that_compiles_with_llguidance_gets_just_what_was_compiled_here():
+    schema = {"type": "string", "pattern": "^(?!a)"}
+    assert sent("json_schema", schema, GrammarEngine.LLGUIDANCE) == '{"type":"string"}'
     assert sent("regex", r"\p{L}", GrammarEngine.LLGUIDANCE) == r"\p{L}"
 
 

@@ -7,6 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from gateway.cpu.server import running_triton
+from gateway.errors import EngineDead
+from gateway.triton.health import CircuitBreaker
+from gateway.triton.replica import CANARY_PROMPT
 from tests.generation.test_failover import ready, starts
 from tests.support.gateway import running_gateway
 from tests.support.triton import Repository, eventually
@@ -66,6 +69,39 @@ async def test_one_callers_failing_requests_take_no_replica_away(own_repository,
     assert len(starts(poison)) == 30  # None was passed on to a second replica.
 
 
+async def test_a_replica_that_is_only_busy_stays_ready(own_repository, monkeypatch):
+    monkeypatch.setattr("gateway.triton.replica.LEAST_OWN_TIMEOUT_S", 1)
+    own_repository.script([], prompt=CANARY_PROMPT, then="hang")
+    slow = own_repository.script(" a" * 30, step_s=0.15)
+    with running_triton(own_repository.models) as triton:
+        async with running_gateway(triton.address, token_timeout=1) as gateway:
+            queued = own_repository.script([], then="hang")
+            running = asyncio.create_task(gateway.generate(slow))
+            assert await statuses(gateway, queued, 1) == [504]
+            while not running.done():
+                assert await gateway.is_healthy()
+            # Once nothing else responds, a canary that hangs does set the replica aside.
+            assert await statuses(gateway, queued, 1) == [504]
+            await eventually(gateway.is_unhealthy)
+
+
+async def test_canaries_back_off_and_survive_an_exception(monkeypatch):
+    waits, results = [], [EngineDead("dead")] * 6 + [None]
+
+    async def canary():
+        return results.pop(0) if waits else 1 / 0
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    breaker = CircuitBreaker("replica", canary)
+    with monkeypatch.context() as patch:
+        patch.setattr("gateway.triton.health.asyncio.sleep", sleep)
+        breaker.record(EngineDead("dead"))
+        await asyncio.wait([breaker._canaries])
+    assert (waits, breaker.state) == ([1, 2, 4, 8, 16, 30, 30], "healthy")
+
+
 async def test_requests_with_no_token_yet_leave_a_frozen_replica(own_repository, pair, monkeypatch):
     monkeypatch.setattr("gateway.triton.replica.PROBE_TIMEOUT_S", 2)
     played = own_repository.script(" hi")
@@ -105,3 +141,9 @@ async def test_in_a_fleet_of_two_releases_a_request_goes_where_it_can_be_served(
                 assert guided == [200, 200]
                 assert "grammar" in (await gateway.get("/info")).json()["models"][0]["abilities"]
                 await gateway.generate(played)
+            # While the only able replica is being tested after a caller's errors, it is still used.
+            own_repository.script([], prompt=CANARY_PROMPT, then="hang")
+            failing = own_repository.script([], then="fail")
+            guide = {"type": "regex", "value": "a"}
+            assert await statuses(gateway, failing, 3, grammar=guide) == [502] * 3
+            assert await statuses(gateway, played, 1, grammar=guide) == [200]

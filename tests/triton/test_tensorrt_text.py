@@ -53,6 +53,14 @@ async def test_bls_is_told_one_stop_and_so_does_not_end_on_a_mix_of_two(triton, 
     assert (await played.received())["stop_words"] == ["\nUser:"]
 
 
+async def test_bls_is_told_every_end_id_beside_its_one_stop(triton, script):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model="bls", eos_token_ids=[1, 0]) as gateway:
+        await gateway.events(played, inputs="Go", stop=["x", "y"])
+    [stop, *ends] = (await played.received())["stop_words"]
+    assert (stop, len(ends)) == ("x", 2)
+
+
 @pytest.mark.parametrize(("model", "has_guides"), [("bls", True), ("bls_unguided", False)])
 async def test_a_wrapper_has_guides_only_if_its_engine_has(triton, script, model, has_guides):
     played = script(COUNT, prompt="Go")

@@ -1,6 +1,8 @@
 """vLLM's own habits: token ids inside `logprobs`, a counted EOS, and values that it mishandles."""
 
 import json
+import re
+from unittest.mock import patch
 
 import openai
 import pytest
@@ -138,6 +140,23 @@ async def test_what_vllm_would_mishandle_is_refused_and_never_sent(vllm, script,
     reply = await vllm.generate(played, inputs="Go", **fields)
     assert (reply.status_code, played.journal()) == (422, [])
     assert cause in reply.json()["error"]
+
+
+async def test_a_minimum_is_not_sent_while_the_context_size_cannot_be_learnt(triton, script):
+    played = script(COUNT, prompt="Go")
+    async with running_gateway(triton.address, model="vllm") as gateway:
+        with patch("gateway.triton.errors.TOO_LONG", re.compile("another wording")):
+            reply = await gateway.generate(played, inputs="Go", min_new_tokens=2)
+        assert (reply.status_code, played.journal()) == (503, [])
+        assert "--max-total-tokens" in reply.text
+        assert (await gateway.generate(played, inputs="Go", min_new_tokens=2)).status_code == 200
+
+
+async def test_more_top_logprobs_than_vllm_allows_is_the_callers_mistake(vllm, script):
+    error = "Requested sample logprobs of 9, which is greater than max allowed: 5"
+    script([], prompt="Go", then="fail", error=error)
+    reply = await vllm.post("/v1/completions", json={"prompt": "Go", "logprobs": 5})
+    assert (reply.status_code, "at most 5" in reply.text) == (400, True)
 
 
 async def test_the_largest_values_that_vllm_takes_are_sent(vllm, script):

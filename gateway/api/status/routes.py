@@ -119,6 +119,6 @@ def _model_info(model: Model) -> ModelInfo:
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
         "abilities": model.abilities,
-        "warnings": [d.streaming_problem for d in dialects if d.streaming_problem],
+        "warnings": [str(d.streaming_problem) for d in dialects if d.streaming_problem],
         "replicas_ready": sum(replica.is_ready for replica in model.fleet.replicas),
     }

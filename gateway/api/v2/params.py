@@ -83,7 +83,7 @@ NORMALIZER = Normalizer(
         "streaming": "stream",
         "guided_decoding": "structured_outputs",
         "include_stop_str_in_output": "include_stop",
-        # The names of the LLM API's inputs.
+        # The names of the LLM API's inputs. Its prefix may also go before any other name.
         "sampling_param_max_tokens": "max_new_tokens",
         "sampling_param_stop": "stop",
         "sampling_param_seed": "seed",
@@ -131,8 +131,10 @@ def body_schema() -> dict[str, Any]:
 
 def _flattened(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in body.items():
-        if name not in NORMALIZER.containers:
+        if name in NORMALIZER.aliases or name in NORMALIZER.unsupported:
             yield name, value
+        elif name not in NORMALIZER.containers:
+            yield name.removeprefix("sampling_param_"), value
         elif isinstance(nested := _unwrapped(name, value), dict):
             yield from nested.items() if name == "sampling_parameters" else _flattened(nested)
         elif nested is not None:

@@ -1,6 +1,6 @@
-"""The syntax tree that regexes and GBNF grammars are both parsed into, and what it costs."""
+"""The syntax tree that regexes and GBNF grammars are both parsed into."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,8 +43,9 @@ class Characters:
 
     def as_class(self, spell: Callable[[int], str]) -> str:
         """The set as `[...]`. `spell` writes one code point."""
-        complement = self.complement().ranges
-        is_negated = bool(complement) and self.ranges[-1][1] == 0x10FFFF
+        # Old xgrammar mishandles a range of multi-byte characters, so "any" is written "not NUL".
+        complement = self.complement().ranges or ((0, 0),)
+        is_negated = self.ranges[-1][1] == 0x10FFFF
         items = (
             spell(start) + ("" if start == end else f"-{spell(end)}")
             for start, end in (complement if is_negated else self.ranges)
@@ -90,6 +91,7 @@ class RuleReference:
 
 
 Expression = Characters | Sequence | Choice | Repeat | RuleReference
+Rules = dict[str, Expression]
 EMPTY = Sequence()
 
 
@@ -129,6 +131,18 @@ def descendants(expression: Expression) -> Iterator[Expression]:
     yield expression
     for child in children(expression):
         yield from descendants(child)
+
+
+def rules_that(holds: Callable[[Expression, Collection[str]], bool], rules: Rules) -> set[str]:
+    """The rules with a property that depends on the rules they use: a least fixed point."""
+    found: set[str] = set()
+    while True:
+        count = len(found)
+        for name in reversed(rules):  # A rule mostly uses later ones, so this needs fewer rounds.
+            if name not in found and holds(rules[name], found):
+                found.add(name)
+        if len(found) == count:
+            return found
 
 
 def unicode_escape(code: int) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import cache
 from itertools import groupby
 
@@ -14,19 +14,20 @@ from gateway.grammar_check.rewrite.expressions import (
     Expression,
     Repeat,
     RuleReference,
+    Rules,
     Sequence,
     choice,
     descendants,
     repeat,
+    rules_that,
     sequence,
     unicode_escape,
 )
-from gateway.grammar_check.rewrite.regex import ANY, ParsedRegex
+from gateway.grammar_check.rewrite.regex import ANY, ParsedRegex, character_class
 from gateway.guides import gbnf
 from gateway.guides.compiling import GuideError
 from gateway.request import GrammarEngine
 
-Rules = dict[str, Expression]
 LITERAL_CHARACTER = re.compile(r"\\x..|\\.|.", re.DOTALL)
 
 
@@ -40,7 +41,7 @@ def parse_gbnf(text: str) -> Rules:
             except GuideError as error:
                 raise GuideError(f"in the rule {name}, {error}") from error
             wanted += [e.name for e in descendants(rules[name]) if isinstance(e, RuleReference)]
-    if endless := rules.keys() - _rules_that(_can_end, rules):
+    if endless := rules.keys() - rules_that(_can_end, rules):
         raise GuideError(f"no text can fit the rule {min(endless)}, because it never ends")
     return rules
 
@@ -87,7 +88,7 @@ def write_gbnf(rules: Rules, engine: GrammarEngine) -> str:
 
 def check_top_down(rules: Rules) -> None:
     """Refuse what sends a top-down parser, as old xgrammar releases have, into an endless loop."""
-    can_be_empty = _rules_that(_can_be_empty, rules)
+    can_be_empty = rules_that(_can_be_empty, rules)
     for name, rule in rules.items():
         for part in descendants(rule):
             if (
@@ -103,7 +104,7 @@ def check_top_down(rules: Rules) -> None:
     def starts_safely(rule: Expression, safe: Collection[str]) -> bool:
         return all(name in safe for name in _leading_rules(rule, can_be_empty))
 
-    if recursive := rules.keys() - _rules_that(starts_safely, rules):
+    if recursive := rules.keys() - rules_that(starts_safely, rules):
         raise GuideError(
             f"the rule {min(recursive)} leads to left recursion, which this backend's old version "
             "of xgrammar cannot compile"
@@ -118,7 +119,7 @@ def _expression(node: syntax.ASTNode) -> Expression:
             return sequence(map(_character, LITERAL_CHARACTER.findall(value)))
         case syntax.RegexNode(regex):
             # llguidance has turned a class into a regex. In GBNF, `.` also matches a newline.
-            return ANY if regex == "." else ParsedRegex(regex).expression
+            return ANY if regex == "." else character_class(regex)
         case syntax.RepetitionNode(item, least, most):
             return repeat(_expression(item), least, most)
         case syntax.AlternativeNode(options):
@@ -142,18 +143,6 @@ def _is_literal(expression: Expression) -> bool:
 def _literal(characters: list[Expression]) -> str:
     text = "".join(chr(c.ranges[0][0]) for c in characters if isinstance(c, Characters))
     return json.dumps(text, ensure_ascii=False)
-
-
-def _rules_that(holds: Callable[[Expression, Collection[str]], bool], rules: Rules) -> set[str]:
-    """The rules with a property that depends on the rules they use: a least fixed point."""
-    found: set[str] = set()
-    while True:
-        count = len(found)
-        for name in reversed(rules):  # A rule mostly uses later ones, so this needs fewer rounds.
-            if name not in found and holds(rules[name], found):
-                found.add(name)
-        if len(found) == count:
-            return found
 
 
 def _can_end(expression: Expression, ending_rules: Collection[str]) -> bool:

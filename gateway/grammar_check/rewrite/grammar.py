@@ -6,30 +6,37 @@ from llguidance.gbnf_to_lark import GbnfToLarkError
 
 from gateway import strict_json
 from gateway.grammar_check.rewrite import expressions, gbnf
-from gateway.grammar_check.rewrite.cost import Budget, cost_of
+from gateway.grammar_check.rewrite.cost import Budget, cost_of_rules
 from gateway.grammar_check.rewrite.regex import ParsedRegex, write_regex
 from gateway.grammar_check.rewrite.schema import SchemaRewriter
 from gateway.guides.compiling import GuideError
+from gateway.guides.schemas import for_guide
 from gateway.request import Grammar, GrammarEngine
 
 
 def safe_text(grammar: Grammar, engine: GrammarEngine) -> str:
     """The text to send for a grammar. Raises `GuideError` if it has no safe form."""
-    if engine is GrammarEngine.LLGUIDANCE or grammar.kind == "json":
-        return grammar.text  # The gateway's check compiles with llguidance too, so is exact for it.
-    budget = Budget(engine)
+    if grammar.kind == "json":
+        return grammar.text
+    is_llguidance = engine is GrammarEngine.LLGUIDANCE
+    if is_llguidance and grammar.kind != "json_schema":
+        return grammar.text  # The gateway's check compiles this same text with llguidance.
     try:
         if grammar.kind == "json_schema":
             parsed = strict_json.decoder().decode(grammar.text)
             json.dumps(parsed, ensure_ascii=False).encode()  # Raises on an escaped lone surrogate.
-            schema = SchemaRewriter(parsed, budget).result
+            schema = (
+                for_guide(parsed)
+                if is_llguidance
+                else SchemaRewriter(parsed, Budget(engine)).result
+            )
             return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         if grammar.kind == "regex":
             rules = {"root": ParsedRegex(grammar.text).expression}
         else:
             rules = gbnf.parse_gbnf(grammar.text)
-        advice = "use smaller counts in repetitions such as {1,5000}, or use * and +"
-        budget.charge(sum(map(cost_of, rules.values())), advice)
+        advice = "use smaller counts in its repetitions, or * and + in their place"
+        Budget(engine).charge(cost_of_rules(rules), advice)
         if engine is GrammarEngine.OLD_XGRAMMAR:
             gbnf.check_top_down(rules)
         if grammar.kind == "ebnf":

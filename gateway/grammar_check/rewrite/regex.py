@@ -29,19 +29,24 @@ HYPHENS: Respellings = [
     (re.compile(r"-(\\[dDsSwW])"), r"\\x2d\1"),
 ]
 # Spellings that other regex dialects accept and Python's does not, each with Python's spelling.
-FOR_PYTHON: Respellings = [
+ESCAPES_FOR_PYTHON: Respellings = [
     *HYPHENS,
-    (re.compile(r"\(\?<(?=\w+>)"), "(?P<"),  # A named group.
-    (re.compile(r"\{ *(\d+) *(,?) *(\d*) *\}"), r"{\1\2\3}"),  # Spaces in a count, as in {1, 3}.
     (re.compile(r"\\[xu]\{([0-9a-fA-F]{1,6})\}"), lambda code: f"\\U{code[1]:0>8}"),
     (re.compile(r"\\z"), r"\\Z"),
 ]
-POSIX_CLASS = re.compile(r"\[:\^?[a-z]+:\]")
+OPERATORS_FOR_PYTHON: Respellings = [
+    (re.compile(r"\(\?<(?=\w+>)"), "(?P<"),  # A named group.
+    (re.compile(r"\{ *(\d+) *(,?) *(\d*) *\}"), r"{\1\2\3}"),  # Spaces in a count, as in {1, 3}.
+]
+ESCAPED_BACKSLASH_OR_HYPHEN = re.compile(r"(\\[\\-])")
+ESCAPE_OR_CLASS = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^]\\])*\])", re.DOTALL)
+NAMED_CLASSES = {"POSIX class": r"\[:\^?[a-z]+:\]", "Unicode property": r"\\[pP](\{\w+\}|\w)"}
 ASCII_CLASSES = {
     "DIGIT": Characters.of([(0x30, 0x39)]),
     "WORD": Characters.of([(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)]),
     "SPACE": Characters.of([(0x09, 0x0D), (0x20, 0x20)]),
 }
+ASCII = Characters.of([(0, 0x7F)])
 ANY = Characters(ALL_CHARACTERS)
 DOT = Characters(Characters.of([(0x0A, 0x0A)]).complement().ranges, is_dot=True)
 # Constructs that no grammar can express: Python's names for them, ours, and how to locate one.
@@ -58,6 +63,7 @@ UNSUPPORTED = {
     "AT": ("an anchor that is not at its start or end", r"(?<=[^[(|])\^|\$(?=[^)|])|\\[AZ]"),
 }
 MAX_CASE_FOLDED_RANGE = 2000
+MAX_LISTED_CHARACTERS = 100
 
 
 class ParsedRegex:
@@ -66,14 +72,19 @@ class ParsedRegex:
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
         self.has_start_anchor = self.has_end_anchor = False
-        if posix := POSIX_CLASS.search(pattern):
-            raise GuideError(
-                f"the regex has the POSIX class {posix[0]} at position {posix.start()}"
-            )
+        unescaped = pattern.replace("\\\\", "  ")
+        for name, syntax in NAMED_CLASSES.items():
+            if found := re.search(syntax, unescaped):
+                raise GuideError(
+                    f"the regex has the {name} {found[0]} at position {found.start()}; "
+                    "list the characters instead, as in [A-Za-z]"
+                )
+        pattern = respelled(pattern, ESCAPES_FOR_PYTHON)
+        pattern = respelled(pattern, OPERATORS_FOR_PYTHON, outside=ESCAPE_OR_CLASS)
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")  # Python only warns of set operations, as in [a&&b].
-                tree = PARSER.parse(respelled(pattern, FOR_PYTHON))
+                tree = PARSER.parse(pattern)
         except (re.error, OverflowError, Warning) as error:
             raise GuideError(f"the regex has an unsupported or invalid part: {error}") from error
         self.expression = self._sequence(tree, tree.state.flags, at_start=True, at_end=True)
@@ -87,12 +98,8 @@ class ParsedRegex:
 
     def _item(self, kind: str, value: Any, flags: int, at_start: bool, at_end: bool) -> Expression:
         match kind:
-            case "LITERAL":
-                return _class([(kind, value)], flags)
-            case "NOT_LITERAL":
-                return _class([("NEGATE", None), ("LITERAL", value)], flags)
-            case "IN":
-                return _class(value, flags)
+            case "LITERAL" | "NOT_LITERAL" | "IN":
+                return _one_character(kind, value, flags)
             case "ANY":
                 return ANY if flags & re.DOTALL else DOT
             case "BRANCH":
@@ -135,9 +142,21 @@ def write_regex(expression: Expression) -> str:
     return "".join(map(write_regex, expression.items))
 
 
-def respelled(pattern: str, respellings: Respellings) -> str:
-    # Escaped backslashes and brackets are set aside, so that what follows one is not misread.
-    parts = re.split(r"(\\[\\({-])", pattern)
+def character_class(text: str) -> Expression:
+    """A GBNF class such as `[a-z]`, in which `&&` and `[:a:]` are ordinary characters."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            [(kind, value)] = PARSER.parse(respelled(text, ESCAPES_FOR_PYTHON))
+    except re.error as error:
+        raise GuideError(f"a character class is not valid: {error}") from error
+    return _one_character(str(kind), value, flags=0)
+
+
+def respelled(
+    pattern: str, respellings: Respellings, outside: re.Pattern[str] = ESCAPED_BACKSLASH_OR_HYPHEN
+) -> str:
+    """A pattern with these replacements made, except in the parts that `outside` matches."""
+    parts = outside.split(pattern)
     for spelling, replacement in respellings:
         parts[::2] = [spelling.sub(replacement, part) for part in parts[::2]]
     return "".join(parts)
@@ -146,6 +165,19 @@ def respelled(pattern: str, respellings: Respellings) -> str:
 def _class_member(code: int) -> str:
     is_plain = code < 0x80 and (chr(code).isalnum() or chr(code) in " _")
     return chr(code) if is_plain else unicode_escape(code)
+
+
+def _one_character(kind: str, value: Any, flags: int) -> Expression:
+    """A literal or a class. Non-ASCII members become a choice, which xgrammar 0.1.25 needs."""
+    negation = [("NEGATE", None)] if kind == "NOT_LITERAL" else []
+    characters = _class(value if kind == "IN" else [*negation, ("LITERAL", value)], flags)
+    if characters.ranges[-1][1] < 0x80:
+        return characters
+    others = characters.without(ASCII)
+    if others.size > MAX_LISTED_CHARACTERS:
+        return characters
+    listed = (Characters(((c, c),)) for start, end in others.ranges for c in range(start, end + 1))
+    return choice(option for option in (characters.without(others), *listed) if option.ranges)
 
 
 def _class(members: list[tuple[Any, Any]], flags: int) -> Characters:

@@ -14,18 +14,9 @@ from gateway.json_schema import Schema
 
 MAX_BOUND = 10**9  # Old xgrammar releases keep bounds in 32 bits.
 SMALLEST_STEP = 1e-3  # xgrammar rounds a number's bounds, and may then find nothing between them.
-FORMATS = {
-    "date",
-    "time",
-    "date-time",
-    "duration",
-    "email",
-    "hostname",
-    "ipv4",
-    "ipv6",
-    "uri",
-    "uuid",
-}
+# The formats that are sent, each with about as many wide classes as it takes to compile.
+FORMATS = dict.fromkeys(("date", "time", "date-time", "duration", "ipv4", "ipv6", "uuid"), 1)
+FORMATS |= dict.fromkeys(("email", "hostname", "uri"), 8)
 # xgrammar applies a pattern to a string's JSON spelling, in which these characters need escapes.
 NEED_ESCAPES = Characters.of([(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))])
 
@@ -56,10 +47,17 @@ def string_schema(keywords: Schema, budget: Budget) -> Schema | None:
         return None
     if most == 0:
         return {"enum": [""]}
-    pattern = _pattern(keywords.get("pattern"))
-    if pattern and budget.affords(cost.cost_of(pattern)):
-        return {"type": "string", "pattern": f"^{write_regex(pattern)}$"}
-    if isinstance(name := keywords.get("format"), str) and name in FORMATS:
+    if pattern := _pattern(keywords.get("pattern")):
+        # xgrammar ignores the lengths beside a pattern, so they are put into it if possible.
+        for option in (_with_lengths(pattern, least or 0, most), pattern):
+            if budget.affords(cost.cost_of(option)):
+                return {"type": "string", "pattern": f"^{write_regex(option)}$"}
+    name = keywords.get("format")
+    if (
+        isinstance(name, str)
+        and name in FORMATS
+        and budget.affords(FORMATS[name] * cost.WIDE_CLASS)
+    ):
         return {"type": "string", "format": name}
     lengths = {"minLength": least, "maxLength": most}
     kept = {key: n for key, n in lengths.items() if n and budget.affords(n * cost.WIDE_CLASS)}
@@ -120,6 +118,16 @@ def _pattern(pattern: Any) -> Expression | None:
     except GuideError:
         return None
     return None if expression == expressions.EMPTY else expression
+
+
+def _with_lengths(pattern: Expression, least: int, most: int | None) -> Expression:
+    """A pattern such as `[a-z]+` with its count narrowed to these lengths. Others are unchanged."""
+    if isinstance(pattern, Repeat) and isinstance(pattern.item, Characters):
+        least = max(least, pattern.least)
+        most = min(filter(None, (most, pattern.most)), default=None)
+        if most is None or least <= most:
+            return expressions.repeat(pattern.item, least, most)
+    return pattern
 
 
 def _without_escapes(expression: Expression) -> Expression:

@@ -27,18 +27,20 @@ TYPES = {
 }
 TYPE_OF_VALUE = {dict: "object", list: "array", str: "string", int: "integer", float: "number"}
 TYPE_OF_VALUE |= {bool: "boolean", type(None): "null"}
+TIGHTEST = dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"), max)
+TIGHTEST |= dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min)
 UNIONS = ("anyOf", "oneOf")
 USED_KEYWORDS = {"type", "enum", "const", "format", "propertyNames"}.union(*TYPES.values())
 # A deeper subschema moves to `$defs`, because xgrammar's JSON parser has a nesting limit.
 MAX_INLINE_DEPTH = 12
-TOO_LARGE_ADVICE = "use fewer properties or enum values"
+TOO_LARGE_ADVICE = "use fewer properties, enum values or alternatives"
 
 
 class UnsatisfiableError(GuideError):
     """No value fits a subschema. That is an error only if the output must have such a value."""
 
     def __init__(self, path: str) -> None:
-        super().__init__(f"no value can fit the schema at {path or '/'}")
+        super().__init__(f"no value can fit the schema at {path or '/'}, as its keywords conflict")
 
 
 class Place(NamedTuple):
@@ -106,12 +108,10 @@ class SchemaRewriter:
                 split = place.split_unions | {(id(part), union)}
                 inner = Place(place.path, place.depth + 1, split)
                 branches = [self._if_satisfiable([*parts, b], inner) for b in part[union]]
+                self._budget.charge(len(branches) * cost.BRANCH, TOO_LARGE_ADVICE)
                 return _any_of(branches, place)
-        # Where parts disagree on a keyword, the first is sent and the validator enforces the rest.
-        keywords = {key: value for part in reversed(parts) for key, value in part.items()}
-        types = _types(parts, place)
-        if "const" in keywords or isinstance(keywords.get("enum"), list):
-            listed = [keywords["const"]] if "const" in keywords else keywords["enum"]
+        keywords, types = _merged(parts), _types(parts, place)
+        if (listed := _listed_values(parts)) is not None:
             values = [value for value in listed if types is None or _has_type(value, types)]
             if not values:
                 raise UnsatisfiableError(place.path)
@@ -163,7 +163,11 @@ class SchemaRewriter:
         properties = {}
         for name, subschemas in declared.items():
             if not scalars.is_safe_name(name):
-                others = []  # The model can then write it as a property that is not listed.
+                if name in required:
+                    raise GuideError(
+                        f"at {place.path or '/'}, the required property {quoted(name)} has a "
+                        "quote, backslash or control character in its name"
+                    )
             elif name in required:
                 properties[name] = self._rewrite(subschemas, place.child(name))
             elif (rewritten := self._if_satisfiable(subschemas, place.child(name))) is not None:
@@ -209,7 +213,7 @@ class SchemaRewriter:
                 rest = False
                 break
             first.append(item)
-        if rest is None:  # Items after a tuple's own are allowed, but nobody means to ask for them.
+        if rest is None:  # A tuple with no `items` is sent closed, unless `minItems` needs more.
             rest = not prefix or least > len(prefix)
         items = self._if_satisfiable([rest], place.child("*"))
         if items is None or most == len(first):
@@ -228,10 +232,33 @@ class SchemaRewriter:
 
 
 def _any_of(options: list[Schema | None], place: Place) -> Schema:
-    possible = [option for option in options if option is not None]
+    possible = list({repr(option): option for option in options if option is not None}.values())
     if not possible:
         raise UnsatisfiableError(place.path)
     return possible[0] if len(possible) == 1 else {"anyOf": possible}
+
+
+def _merged(parts: list[Schema]) -> Schema:
+    """The keywords of all the parts, with the tightest of each bound.
+
+    Where parts disagree on another keyword, the first is sent and the validator enforces the rest.
+    """
+    keywords = {key: value for part in reversed(parts) for key, value in part.items()}
+    for key in keywords.keys() & TIGHTEST:
+        if bounds := [part[key] for part in parts if type(part.get(key)) in (int, float)]:
+            keywords[key] = TIGHTEST[key](bounds)
+    if len(items := [part["items"] for part in parts if isinstance(part.get("items"), dict)]) > 1:
+        keywords["items"] = {"allOf": items}
+    return keywords
+
+
+def _listed_values(parts: list[Schema]) -> list[Any] | None:
+    """The values that every `enum` and `const` allows, or None if no part has one."""
+    lists = [[part["const"]] for part in parts if "const" in part]
+    lists += [part["enum"] for part in parts if isinstance(part.get("enum"), list)]
+    if not lists:
+        return None
+    return [value for value in lists[0] if all(value in others for others in lists[1:])]
 
 
 def _types(parts: list[Schema], place: Place) -> list[str] | None:

@@ -112,6 +112,17 @@ class EncodedRequest:
     tokens_per_response: int = 1  # How many tokens the backend may generate before it responds.
 
 
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """Something wrong with a deployment, and what its operator can do about it."""
+
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.fix}"
+
+
 class Dialect(ABC):
     """Encodes requests for one kind of Triton model, and knows which features it supports."""
 
@@ -161,6 +172,7 @@ class Dialect(ABC):
                 raise _unsupported(request.field_names.get(name, name), self._why_missing(name))
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
             raise _unsupported("end_id", "its Triton config has no input end_id")
+        # In a fleet of two releases, this makes the request go to a replica of the other one.
         if (grammar := request.grammar) and (grammar.safe_for or math.inf) < self.grammar_engine:
             raise _unsupported(grammar.field_name, "it was prepared for another backend")
         encoded = self._encode(backend_request)
@@ -184,13 +196,14 @@ class Dialect(ABC):
             return f"its Triton config has no input {inputs[0]}"
         return None
 
-    def _why_no_streaming(self) -> str | None:
-        """The reason that this model cannot stream, with the cure. None if it can."""
+    def _why_no_streaming(self) -> Problem | None:
+        """The reason that this model cannot stream, or None if it can."""
         if self.signature.decoupled:
             return None
-        return (
+        return Problem(
             f"Triton's model {self.signature.model!r} is not decoupled, so each reply comes in one "
-            "burst. To stream, set decoupled to true in its config."
+            "burst",
+            "To stream, set decoupled to true in its config.",
         )
 
 

@@ -87,12 +87,11 @@ class Ensemble(Dialect):
 
     def _stop_words(self, backend_request: BackendRequest) -> list[str]:
         # The model takes only one end id, so further end ids are sent as stop words, in text.
-        # They come first, because the gateway cannot see special tokens in this model's output.
         ends = [i for i in self.tokenizer.end_ids if (i,) in backend_request.stop_words]
-        words = [self.tokenizer.piece(i).decode(errors="replace") for i in ends]
-        words += backend_request.stop_strings
-        # BLS shares one partial match among its stop words, and so can end where there is no stop.
-        return words if self.signature.platform == "ensemble" else words[:1]
+        # BLS shares one partial match among its stop words, and so can mistake parts of two stops
+        # for one. It still gets every end id, as the gateway cannot see those in its output.
+        stops = backend_request.stop_strings[: None if self.signature.platform == "ensemble" else 1]
+        return [*stops, *(self.tokenizer.piece(i).decode(errors="replace") for i in ends)]
 
 
 class _Reader(TextReader):

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
+from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, Problem
 from gateway.triton.dialects.text import TextReader, report_tensors
 
 
@@ -21,16 +21,16 @@ class LlmApi(Dialect):
     takes_stops = False
     release = "TensorRT-LLM 1.x"
 
-    def _why_no_streaming(self) -> str | None:
+    def _why_no_streaming(self) -> Problem | None:
         # The input lora_id came in the same change as the fix.
         is_fixed = "lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed
         if not is_fixed:
-            return (
+            return Problem(
                 f"Triton's model {self.signature.model!r} lacks the streaming fix of TensorRT-LLM "
                 "pull request 14079, so each reply comes in one burst; asking it to stream can "
-                "crash Triton. Use a release after 1.2.1, or pass streaming=streaming to "
-                "generate_async in its model.py and set --llmapi-streaming-fixed. The model must "
-                "also be decoupled."
+                "crash Triton",
+                "Use a release after 1.2.1, or pass streaming=streaming to generate_async in its "
+                "model.py and set --llmapi-streaming-fixed. The model must also be decoupled.",
             )
         return super()._why_no_streaming()
 
@@ -61,4 +61,5 @@ class LlmApi(Dialect):
             signature.request(backend_request.id, inputs, outputs),
             signature.request("", stop, outputs) if "stop" in signature.inputs else None,
             TextReader(cumulative=True),
+            tokens_per_response=1 if self.streams else request.rules.max_new_tokens,
         )

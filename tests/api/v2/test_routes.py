@@ -82,6 +82,7 @@ async def test_the_wire_format_is_tritons_own_plus_a_finish_reason(
             "Count one",
             {"request_output_len": [3], "runtime_top_k": [4]},
         ),
+        ({"sampling_param_min_tokens": 2, "sampling_param_n": 1}, COUNT, {"min_tokens": [2]}),
         ({"end_id": ids(" two")[0]}, " one", {"end_id": ids(" two")}),
         (
             {"guided_decoding_guide_type": "regex", "guided_decoding_guide": "[ a-z]+"},
