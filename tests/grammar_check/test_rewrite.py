@@ -206,7 +206,11 @@ def test_the_rest_is_refused_with_the_construct_and_its_place(kind, text, reason
 
 @pytest.mark.parametrize(
     ("kind", "text", "reason"),
-    [("ebnf", 'root ::= a "x" | "y"\na ::= root', "left recursion"), ("regex", "(a*)*", "empty")],
+    [
+        ("ebnf", 'root ::= a "x" | "y"\na ::= root', "left recursion"),
+        ("regex", "(a*)*", "empty"),
+        ("regex", "a{1,9000}", "smaller counts"),
+    ],
 )
 def test_old_xgrammar_is_spared_what_only_it_cannot_take(kind, text, reason):
     COMPILE[kind](sent(kind, text))

@@ -41,12 +41,18 @@ LIMITS = {
 }
 
 
-def cost_of_rules(rules: Rules) -> int:
+def cost_of_rules(rules: Rules, engine: GrammarEngine) -> int:
+    """The cost of a whole regex or GBNF grammar."""
+
     def has_wide_class(rule: Expression, wide_rules: Collection[str]) -> bool:
         return any(_is_wide(part, wide_rules) for part in descendants(rule))
 
     wide_rules = rules_that(has_wide_class, rules)
-    return sum(cost_of(rule, wide_rules) for rule in rules.values())
+    cost = sum(cost_of(rule, wide_rules) for rule in rules.values())
+    if engine is GrammarEngine.OLD_XGRAMMAR:  # Its time also grows with the square of a count.
+        repeats = (p for rule in rules.values() for p in descendants(rule) if isinstance(p, Repeat))
+        cost += sum((repeat.most or repeat.least) ** 2 // 200 for repeat in repeats)
+    return cost
 
 
 def cost_of(expression: Expression, wide_rules: Collection[str] = (), copied: bool = False) -> int:

@@ -36,7 +36,7 @@ def safe_text(grammar: Grammar, engine: GrammarEngine) -> str:
         else:
             rules = gbnf.parse_gbnf(grammar.text)
         advice = "use smaller counts in its repetitions, or * and + in their place"
-        Budget(engine).charge(cost_of_rules(rules), advice)
+        Budget(engine).charge(cost_of_rules(rules, engine), advice)
         if engine is GrammarEngine.OLD_XGRAMMAR:
             gbnf.check_top_down(rules)
         if grammar.kind == "ebnf":
