@@ -1,5 +1,6 @@
 """Every setting, declared once. Each is a flag, a `GATEWAY_*` variable and a `--config` key."""
 
+import json
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -36,6 +37,14 @@ def _address(text: str) -> str:
     return f"{address['host']}:{address['port'] or 8001}"
 
 
+def _json_if_text(value: Any) -> Any:
+    """A flag or a variable holds JSON text, where a config file has a table."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError('give a JSON object, such as {"enable_thinking": false}') from error
+
+
 def _one_of(choices: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in choices:
@@ -51,6 +60,7 @@ Addresses = Annotated[
 ]
 Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
 TokenIds = Annotated[list[int], NoDecode, BeforeValidator(_split)]
+JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_json_if_text)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -128,6 +138,9 @@ class ModelSettings(CommandSettings):
     )
     chat_template: Path | None = Field(
         None, description="a Jinja chat template file (default: the tokenizer's own template)"
+    )
+    chat_template_kwargs: JsonObject = Field(
+        {}, description="default variables for the chat template, as a JSON object"
     )
     tool_parser: ToolParser | None = Field(
         None,

@@ -44,8 +44,15 @@ def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolF
 
 def _closed_object(schema: Schema) -> Schema:
     """An object schema that allows only its listed properties, unless it says otherwise itself."""
-    closed = {} if schema.keys() & COMBINING else {"additionalProperties": False}
-    return {"type": "object"} | closed | schema
+    if schema.keys() & {*COMBINING, "additionalProperties"}:
+        return {"type": "object"} | schema
+    closed = {"type": "object", "additionalProperties": False} | schema
+    match {"properties": {}} | schema:
+        case {"required": list(names), "properties": dict(described)}:
+            # A required property that is not described may have any value.
+            missing = [name for name in names if isinstance(name, str) and name not in described]
+            closed["properties"] = described | {name: {} for name in missing}
+    return closed
 
 
 def _relocated(schema: Schema, pointer: str) -> Any:

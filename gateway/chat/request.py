@@ -29,6 +29,7 @@ class Message:
 
     role: Role
     content: str = ""
+    reasoning: str | None = None  # What the assistant thought before it wrote this message.
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # In a tool's result, the id of the call that it answers.
     # Further fields that are passed to the template unchanged, such as `name`.
@@ -44,7 +45,10 @@ class ChatRequest:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: Grammar | None = None
+    documents: Sequence[Mapping[str, Any]] = ()  # Sources for a template that lists them.
+    reasoning_effort: str | None = None  # "none" turns reasoning off.
     add_generation_prompt: bool = True
+    continue_final_message: bool = False  # Whether the reply goes on with the last message's text.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property

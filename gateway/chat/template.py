@@ -6,6 +6,7 @@ Importing transformers for this would cost seconds of start-up and hundreds of M
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
@@ -13,9 +14,15 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from gateway.chat import history
+from gateway.chat.history import Conversation, HistoryFormat
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, first_line
+
+PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
+PROBE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "A tool.", "parameters": PROBE_PARAMETERS},
+}
 
 
 class ChatTemplate:
@@ -24,9 +31,6 @@ class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
         """`sources` has the Jinja text by variant. `special_tokens` has `bos_token` and so on."""
         self._special_tokens = special_tokens
-        self._has_developer_role = any(
-            "'developer'" in source or '"developer"' in source for source in sources.values()
-        )
         self._templates: dict[str, jinja2.Template] = {}
         # Recorded and not raised, because a model with a broken template can still complete text.
         self.error: str | None = None
@@ -34,28 +38,37 @@ class ChatTemplate:
             self._templates = {name: JINJA.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             self.error = f"The chat template has an error on line {error.lineno}: {error.message}"
+        self._history_formats = {
+            name: HistoryFormat.detect(sources[name], partial(self._render_probe, name))
+            for name in self._templates
+        }
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        template = self._templates.get("tool_use") if variables.get("tools") else None
-        if not (template := template or self._templates.get("default")):
+        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise InvalidRequest(
                 self.error
                 or "This model has no chat template. Use /v1/completions, or start the gateway "
                 "with --chat-template."
             )
-        conversation = [
-            history.for_template(message, position, has_developer_role=self._has_developer_role)
-            for position, message in enumerate(messages)
-        ]
+        return self._render(name, self._history_formats[name].conversation(messages), variables)
+
+    def _render(self, name: str, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return template.render(
+            return self._templates[name].render(
                 {**defaults, **self._special_tokens, **variables, "messages": conversation}
             )
         except Exception as error:  # A template is a program, and can raise any exception.
             raise InvalidRequest(
                 f"The chat template refused these messages: {first_line(error)[:300]}."
             ) from error
+
+    def _render_probe(self, name: str, conversation: Conversation) -> str:
+        try:
+            return self._render(name, conversation, {"tools": [PROBE_TOOL]})
+        except InvalidRequest:
+            return ""
 
 
 class _GenerationTag(Extension):

@@ -64,6 +64,10 @@ class Generation:
             # A rewritten regex or GBNF grammar is equivalent, but a schema may have lost keywords.
             self._grammar_to_check = grammar if grammar.kind == "json_schema" else safe
 
+    @property
+    def generated_tokens(self) -> int:
+        return self._stream.generated_tokens
+
     def start(self, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
         model, self._deliver = self._model, deliver

@@ -33,6 +33,7 @@ class Limits:
         return cls(total, min((limit for limit in inputs if limit is not None), default=None))
 
     def prompt_too_long(self, tokens: int | None = None) -> InvalidRequest:
+        # LiteLLM and LangChain recognise a full context by the words "prompt is too long".
         counted = "is longer" if tokens is None else f"has {tokens}"
         context = f" (its context is {self.max_total_tokens})" if self.max_total_tokens else ""
         return InvalidRequest(
@@ -60,8 +61,9 @@ class Limits:
         room = (self.max_total_tokens or INT32_MAX) - prompt_tokens
         if self.max_total_tokens and asked is not None and asked > room:
             raise InvalidRequest(
-                f"The prompt's {prompt_tokens} tokens and {asked} new ones do not fit in "
-                f"this model's {self.max_total_tokens}-token context. Ask for at most {room}."
+                f"The prompt is too long for this limit: its {prompt_tokens} tokens and {asked} "
+                f"new ones do not fit in this model's {self.max_total_tokens}-token context. "
+                f"Ask for at most {room}."
             )
         return asked or min(default, room)
 
@@ -92,10 +94,25 @@ def _context_size(folder: Path) -> int | None:
     config = read_json_if_present(folder / "config.json")
     config |= _section(config, "text_config")
     return (
-        _count(config, "max_position_embeddings")
+        _scaled_positions(config)
         or _count(config, "n_positions")
         or _count(read_json_if_present(folder / "tokenizer_config.json"), "model_max_length")
     )
+
+
+def _scaled_positions(config: dict[str, Any]) -> int | None:
+    """`max_position_embeddings`, lengthened by the model's RoPE scaling, as engines read it."""
+    positions = _count(config, "max_position_embeddings")
+    rope = _section(config, "rope_scaling") or _section(config, "rope_parameters")
+    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
+    # With other kinds of scaling, and in Gemma 3, the number is already the scaled one.
+    is_unscaled = kind in ("linear", "dynamic", "yarn") and "gemma3" not in str(
+        config.get("model_type")
+    )
+    if not (positions and is_unscaled and isinstance(factor, int | float)):
+        return positions
+    original = _count(rope, "original_max_position_embeddings") or positions
+    return max(positions, int(min(original * factor, INT32_MAX)))
 
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:

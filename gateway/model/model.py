@@ -90,11 +90,18 @@ class Model:
                 )
 
     def encode_prompt(
-        self, prompt: str | list[int], *, add_special_tokens: bool, truncate: int | None
+        self,
+        prompt: str | list[int],
+        *,
+        add_special_tokens: bool,
+        add_eos: bool,
+        truncate: int | None,
     ) -> tuple[Ids, str | None]:
         """Validate and truncate a prompt. Returns a `Request`'s `prompt_ids` and `prompt_text`."""
         if isinstance(prompt, str):
             whole = self._tokenize(prompt, add_special_tokens, truncate) if prompt else []
+            if add_special_tokens and not add_eos:
+                whole = self.tokenizer.without_appended(whole)
         else:
             whole = prompt
         if not whole:
@@ -158,4 +165,5 @@ def _load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
         tokenizer.special_by_piece,
         TOOL_PARSERS.get(settings.tool_parser or ""),
         REASONING_PARSERS.get(settings.reasoning_parser or ""),
+        settings.chat_template_kwargs,
     )

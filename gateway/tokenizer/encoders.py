@@ -7,6 +7,9 @@ from typing import Any
 import tokenizers
 
 from gateway.errors import SetupError, first_line
+from gateway.tokenizer.files import tokenizer_config
+
+TOKEN_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
 
 
 def load_encoder(folder: Path) -> tokenizers.Tokenizer:
@@ -14,9 +17,21 @@ def load_encoder(folder: Path) -> tokenizers.Tokenizer:
     if not file.exists():
         return encoder_from(_converted(folder))
     try:
-        return encoder_from(file.read_text(encoding="utf-8-sig"))
+        encoder = encoder_from(file.read_text(encoding="utf-8-sig"))
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise SetupError(f"{file} is not a tokenizer: {first_line(error)}.") from error
+    _add_listed_tokens(encoder, tokenizer_config(folder).get("added_tokens_decoder", {}))
+    return encoder
+
+
+def _add_listed_tokens(encoder: tokenizers.Tokenizer, listed: dict[str, Any]) -> None:
+    """Add the tokens that only tokenizer_config.json lists, as transformers does."""
+    next_id = encoder.get_vocab_size()
+    # The library gives a new token the next free id, so one that is listed after a gap is left out.
+    while (token := listed.get(str(next_id))) and encoder.token_to_id(token["content"]) is None:
+        flags = {flag: bool(token[flag]) for flag in TOKEN_FLAGS if flag in token}
+        encoder.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+        next_id += 1
 
 
 def encoder_from(spec: str) -> tokenizers.Tokenizer:

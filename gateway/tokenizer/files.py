@@ -9,9 +9,11 @@ from typing import Any
 from gateway.errors import SetupError, first_line
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+TEMPLATE_VARIANTS = "additional_chat_templates"
 TOKENIZER_FILES = [
     "tokenizer*",
     "chat_template.*",
+    f"{TEMPLATE_VARIANTS}/*.jinja",
     "config.json",
     "generation_config.json",
     "special_tokens_map.json",
@@ -36,9 +38,13 @@ def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) 
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    # A pattern's `*` also matches a slash, but the folders that it would match are not wanted.
+    folders = [pattern.partition("*")[0] + "*/*" for pattern in files if "/" not in pattern]
     try:
         with nullcontext() if progress else disable_progress_bars():
-            return Path(snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns="*/*"))
+            return Path(
+                snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns=folders)
+            )
     except Exception as error:  # huggingface_hub also raises its HTTP library's errors.
         raise SetupError(
             f"{name_or_dir!r} is not a folder, and downloading it from Hugging Face failed "
@@ -73,16 +79,21 @@ def tokenizer_config(folder: Path) -> dict[str, Any]:
 
 def chat_templates(folder: Path, override: Path | None) -> dict[str, str]:
     """The Jinja text of a model's chat templates by name, or of the `override` file instead."""
-    own = folder / "chat_template.jinja"
-    if file := override or (own if own.exists() else None):
-        try:
-            return {"default": file.read_text(encoding="utf-8-sig")}
-        except (OSError, ValueError) as error:
-            raise SetupError(
-                f"Cannot read the chat template {file}: {first_line(error)}."
-            ) from error
+    if override:
+        return {"default": _read_template(override)}
+    files = {file.stem: file for file in folder.glob(f"{TEMPLATE_VARIANTS}/*.jinja")}
+    variants = {name: _read_template(file) for name, file in files.items()}
+    if (own := folder / "chat_template.jinja").exists():
+        return variants | {"default": _read_template(own)}
     config = read_json_if_present(folder / "chat_template.json") | tokenizer_config(folder)
     source = config.get("chat_template")
     if isinstance(source, list):
-        return {variant["name"]: variant["template"] for variant in source}
-    return {"default": source} if source else {}
+        return {variant["name"]: variant["template"] for variant in source} | variants
+    return ({"default": source} if source else {}) | variants
+
+
+def _read_template(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read the chat template {file}: {first_line(error)}.") from error

@@ -1,6 +1,7 @@
 """The `Tokenizer` class: encoding prompts and stops, and the bytes of each token id."""
 
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -54,6 +55,9 @@ class Tokenizer:
 
         self._adds_bos = self.encode_prompt("a")[:1] == [self._bos_id]
 
+        added = self._start.encode("a").special_tokens_mask
+        self._appended_tokens = len(list(takewhile(bool, reversed(added))))
+
         eos_id = self._id_named(config.get("eos_token"))
         end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
         if strays := [i for i in end_ids if not 0 <= i < self.vocab_size]:
@@ -73,6 +77,15 @@ class Tokenizer:
         """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
         ids = _ids(self._start, text, add_special_tokens)
         return self._with_one_bos(ids) if add_special_tokens else ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of a prompt's ids, special tokens included."""
+        [text] = self._start.decode_batch([list(ids)], skip_special_tokens=False)
+        return str(text)
+
+    def without_appended(self, tokens: list[T]) -> list[T]:
+        """A prompt's tokens without the EOS that some tokenizers append, which would end a chat."""
+        return tokens[: len(tokens) - self._appended_tokens]
 
     def text_for_backend(self, text: str, ids: Sequence[int]) -> str | None:
         """The prompt text for a backend that tokenizes it and adds the BOS itself.

@@ -26,6 +26,7 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     others = {
         "/v2": [{"text_input": "Describe", "id": "a"}, {"text_input": ""}],
         "/tokenize": [{"inputs": "a"}, chat],
+        "/detokenize": [{"tokens": [5]}, {"tokens": [-1]}],
         "/v1/completions": [
             good,
             good | streamed | {"logprobs": 1},

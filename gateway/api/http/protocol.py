@@ -6,6 +6,7 @@ socket without an asyncio task. It relies on uvicorn's internals, so that versio
 
 import asyncio
 import re
+import weakref
 from collections import deque
 from typing import Any
 
@@ -22,11 +23,24 @@ class ChunkWriter:
 
     def __init__(self, transport: asyncio.Transport, writes: CallBatcher) -> None:
         self._transport, self._writes = transport, writes
+        # Set for an HTTP/1.0 request. It is weak, because the cycle's scope holds this writer.
+        self.http_1_0_cycle: RequestResponseCycle | None = None
+
+    def framing_headers(self) -> list[tuple[bytes, bytes]]:
+        """Choose how the body is framed, and return the headers that say so.
+
+        HTTP/1.0, which nginx uses by default, has no chunks: its body ends with the connection.
+        """
+        if self.http_1_0_cycle is None:
+            return [(b"transfer-encoding", b"chunked")]
+        self.http_1_0_cycle.chunked_encoding = False
+        return []
 
     def write(self, data: bytes) -> int:
         """Queue one chunk, and return how many bytes the client has yet to read."""
         if data:
-            self._writes.add(self._send, b"%x\r\n%b\r\n" % (len(data), data))
+            chunk = b"%x\r\n%b\r\n" % (len(data), data) if self.http_1_0_cycle is None else data
+            self._writes.add(self._send, chunk)
         return self._transport.get_write_buffer_size()
 
     def flush(self) -> None:
@@ -61,8 +75,8 @@ class HttpProtocol(HttpToolsProtocol):
     def on_message_begin(self) -> None:
         self._start_deadline("request")
         super().on_message_begin()
-        writer = ChunkWriter(self.transport, self._writes)
-        self.scope[CHUNK_WRITER] = writer  # type: ignore[literal-required]
+        self._writer = ChunkWriter(self.transport, self._writes)
+        self.scope[CHUNK_WRITER] = self._writer  # type: ignore[literal-required]
 
     def on_headers_complete(self) -> None:
         super().on_headers_complete()
@@ -70,6 +84,8 @@ class HttpProtocol(HttpToolsProtocol):
             self._cycles.popleft()
         if self.cycle is not None:
             self._cycles.append(self.cycle)
+            if self.scope["http_version"] == "1.0":
+                self._writer.http_1_0_cycle = weakref.proxy(self.cycle)
 
     def on_message_complete(self) -> None:
         self._clear_deadline("request")

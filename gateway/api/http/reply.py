@@ -34,7 +34,6 @@ KEEP_ALIVE_AFTER_S = 15
 KEEP_ALIVE = b": waiting\n\n"
 EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
-    (b"transfer-encoding", b"chunked"),
     (b"cache-control", b"no-cache, no-transform"),
     (b"x-accel-buffering", b"no"),
 ]
@@ -151,9 +150,8 @@ class StreamedReply(Reply):
                 if self._error and not self._has_tokens:
                     await self._envelope.response(self._error)(scope, receive, send)
                     return
-                await send(
-                    {"type": "http.response.start", "status": 200, "headers": EVENT_STREAM_HEADERS}
-                )
+                headers = EVENT_STREAM_HEADERS + writer.framing_headers()
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
                 self._writer = writer
                 writer.write(bytes(self._early_events))
                 self._early_events.clear()

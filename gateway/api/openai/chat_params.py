@@ -38,6 +38,15 @@ class ChatParams(OpenAiParams):
     add_generation_prompt: bool = Field(
         True, description="End the prompt with the header of the assistant's turn."
     )
+    continue_final_message: bool = Field(
+        False, description="Go on with the last message's text, instead of starting a new turn."
+    )
+    documents: list[dict[str, Any]] = Field(
+        [], description="Sources, each with a title and text, for a template that lists them."
+    )
+    reasoning_effort: str | None = Field(
+        None, description="Passed to the template, such as low or high. none turns reasoning off."
+    )
     logprobs: bool = Field(False, description="Return each generated token's log probability.")
     top_logprobs: Annotated[fields.Count, Field(le=fields.MAX_TOP_LOGPROBS)] = Field(
         0,
@@ -50,7 +59,10 @@ class ChatParams(OpenAiParams):
             messages=[read_message(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
             tools=self.tools,
             tool_choice="none" if self.tool_choice == "none" else "auto",
-            add_generation_prompt=self.add_generation_prompt,
+            documents=self.documents,
+            reasoning_effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
         )
 

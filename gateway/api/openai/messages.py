@@ -21,9 +21,11 @@ def read_message(message: Any, where: str) -> Message:
         raise InvalidRequest(f"{where} has no content.")
     content, call_id = fields.pop("content", ""), fields.pop("tool_call_id", None)
     calls = fields.pop("tool_calls", None) or []
+    thoughts = [fields.pop(name) for name in ("reasoning_content", "reasoning") if name in fields]
     return Message(
         role=role,
         content=_read_content(content, where),
+        reasoning=next((text for text in thoughts if isinstance(text, str)), None),
         tool_calls=[_read_call(c, where) for c in (calls if isinstance(calls, list) else [calls])],
         tool_call_id=None if call_id is None else str(call_id),
         extra=fields,

@@ -28,7 +28,6 @@ UNSUPPORTED: dict[str, list[Any]] = {
     "allowed_token_ids": [],
     "audio": [],
     "chat_template": [],
-    "continue_final_message": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "grammar": [],
@@ -50,6 +49,9 @@ class StreamOptions(BaseModel, frozen=True):
     """Options that apply when `stream` is true."""
 
     include_usage: bool | None = Field(None, description="End with a chunk that has token counts.")
+    continuous_usage_stats: bool | None = Field(
+        None, description="With include_usage, give each chunk its choice's token counts so far."
+    )
 
 
 class OpenAiParams(GenerationParams):
@@ -133,6 +135,8 @@ def _normalizer(params_type: type[OpenAiParams]) -> Normalizer[Any]:
 def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:
     match response_format:
         case {"json_schema": {"schema": schema}} | {"schema": schema}:
+            return grammars.read_grammar("json_schema", schema, "response_format")
+        case {"type": "json_object" | "json" | "json_schema", "value": schema} if schema:  # TGI's.
             return grammars.read_grammar("json_schema", schema, "response_format")
         case {"type": "json_object"}:
             return Grammar("json", field_name="response_format")

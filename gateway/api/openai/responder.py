@@ -93,8 +93,10 @@ class OpenAiResponder(Responder):
             "model": params.model or model.names[0],
             "choices": [],
         }
-        if self.stream and params.stream_options.include_usage:
+        options = params.stream_options
+        if self.stream and options.include_usage:
             self._completion["usage"] = None
+        self._has_continuous_usage = options.include_usage and options.continuous_usage_stats
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
         chunks = self._choices[position].chunks(tokens, ending)
@@ -106,6 +108,10 @@ class OpenAiResponder(Responder):
         events = []
         for chunk in chunks:
             self._completion["choices"] = [chunk]
+            if self._has_continuous_usage:
+                generation = self.generations[chunk["index"]]
+                prompt_tokens = len(generation.request.prompt_ids)
+                self._completion["usage"] = _usage_of(prompt_tokens, generation.generated_tokens)
             events.append(event(self._completion))
         return b"".join(events)
 
@@ -127,15 +133,19 @@ class OpenAiResponder(Responder):
         generated = sum(finish.generated_tokens for finish in finishes)
         # A prompt counts once, however many choices it has.
         prompts = sum(finish.prompt_tokens for finish in finishes[:: self._choices_per_prompt])
-        usage: responses.Usage = {
-            "prompt_tokens": prompts,
-            "completion_tokens": generated,
-            "total_tokens": prompts + generated,
-        }
+        usage = _usage_of(prompts, generated)
         if self._model.chat.reasoning_tags:
             reasoning = sum(finish.reasoning_tokens for finish in finishes)
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
         return usage
+
+
+def _usage_of(prompt_tokens: int, completion_tokens: int) -> responses.Usage:
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
 
 
 def _finishes(endings: Iterable[Ending]) -> list[Finish]:

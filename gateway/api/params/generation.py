@@ -96,12 +96,16 @@ class GenerationParams(BaseModel):
         grammar: Grammar | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
+        add_eos: bool = True,
     ) -> Request:
         """Tokenize `prompt`, and check it and these parameters against the model's limits."""
         if grammar:
             self._check_grammar(grammar)
         prompt_ids, prompt_text = model.encode_prompt(
-            prompt, add_special_tokens=self.add_special_tokens, truncate=self.truncate
+            prompt,
+            add_special_tokens=self.add_special_tokens,
+            add_eos=add_eos,
+            truncate=self.truncate,
         )
         limit = model.limits.output_limit(
             len(prompt_ids), self.max_new_tokens, self.default_max_tokens
@@ -127,7 +131,12 @@ class GenerationParams(BaseModel):
         self, model: Model, chat: PreparedChat, *, logprobs: bool = False, top_logprobs: int = 0
     ) -> Request:
         request = self.request_for(
-            model, chat.prompt, grammar=chat.grammar, logprobs=logprobs, top_logprobs=top_logprobs
+            model,
+            chat.prompt,
+            grammar=chat.grammar,
+            logprobs=logprobs,
+            top_logprobs=top_logprobs,
+            add_eos=False,
         )
         names = dict(request.field_names)
         if chat.has_special_tags:

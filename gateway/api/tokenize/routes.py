@@ -1,9 +1,10 @@
-"""The `/tokenize` route."""
+"""The `/tokenize` and `/detokenize` routes."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NotRequired
 
 from fastapi import Request, Response
+from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
 from gateway.api.http import openapi
@@ -36,6 +37,19 @@ class ChatPrompt(TypedDict):
     ids: list[int]
 
 
+class TokenIds(TypedDict):
+    """The token ids to turn into text, and optionally the model whose tokenizer to use."""
+
+    tokens: list[int]
+    model: NotRequired[str]
+
+
+class DecodedText(TypedDict):
+    """The text of the token ids, with any special tokens spelled out."""
+
+    prompt: str
+
+
 def routers(context: AppContext) -> list[Router]:
     router = Router(tags=["Generate"])
     either = {"anyOf": [body_schema(), openapi.inlined(ChatParams.model_json_schema())]}
@@ -50,7 +64,31 @@ def routers(context: AppContext) -> list[Router]:
         """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids."""
         return await context.bodies.read(request, partial(_tokenize, context.models))
 
+    @router.post(
+        "/detokenize",
+        response_model=DecodedText,
+        responses=router.error_responses("invalid_request", "too_large", "unknown_model"),
+        openapi_extra=openapi.request_body(TypeAdapter(TokenIds).json_schema(), {"tokens": [1, 2]}),
+    )
+    async def detokenize(request: Request) -> Response:
+        """Return the text of a list of token ids."""
+        return await context.bodies.read(request, partial(_detokenize, context.models))
+
     return [router]
+
+
+def _detokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
+    model, ids = models.named(body.get("model")), body.get("tokens")
+    if not isinstance(ids, list):
+        raise InvalidRequest("tokens must be a list of token ids.")
+    if len(ids) > (most := _most_tokens(model)):
+        raise InvalidRequest(f"tokens has more than {most} ids, which is the limit of /detokenize.")
+    model.check_ids(ids, "tokens")
+    return json_response(DecodedText(prompt=model.tokenizer.decode(ids)))
+
+
+def _most_tokens(model: Model) -> int:
+    return max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
 
 
 def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
@@ -68,12 +106,14 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
 
 
 def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
-    most = max(MAX_TOKENS_LISTED, model.limits.max_input_tokens or 0)
+    most = _most_tokens(model)
     if model.tokenizer.tail_over(text, most):
         raise InvalidRequest(
             f"The text has more than {most} tokens, which is the limit of /tokenize."
         )
     located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
+    if params.add_special_tokens and isinstance(params, ChatParams):
+        located = model.tokenizer.without_appended(located)
     if located and params.truncate:
         located = model.tokenizer.last_tokens(located, located[0][0], params.truncate)
     return [

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import re
 import shutil
 
 import openai
@@ -243,3 +245,38 @@ async def test_models_are_listed_by_their_served_names(triton, script):
         with pytest.raises(openai.NotFoundError, match="org/big"):
             await complete(gateway, script(COUNT), model="gpt-4")
         assert (await gateway.get("/v1/embeddings")).json()["error"]["code"] == "invalid_request"
+
+
+async def test_continuous_usage_counts_each_choices_tokens_so_far(gateway, script):
+    played = script(" one two three")
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    stream = await gateway.sdk.completions.create(
+        model="tensorrt_llm", prompt=played.prompt, n=2, stream=True, stream_options=options
+    )
+    *chunks, last = [chunk async for chunk in stream]
+    second = [c.usage.completion_tokens for c in chunks if c.choices[0].index == 1]
+    assert (second[:3], last.usage.completion_tokens) == ([1, 2, 3], 2 * second[-1])
+    assert {chunk.usage.prompt_tokens for chunk in chunks} == {len(played.prompt)}
+
+
+async def test_a_stream_over_http_1_0_is_not_chunked_and_ends_with_the_connection(gateway, script):
+    body = json.dumps({"prompt": script(" one two").prompt, "stream": True}).encode()
+    reader, writer = await asyncio.open_connection(gateway.base_url.host, gateway.base_url.port)
+    writer.write(
+        b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body)
+    )
+    head, _, events = (await reader.read()).partition(b"\r\n\r\n")
+    writer.close()
+    assert b"chunked" not in head
+    assert re.fullmatch(rb"(data: \{.*\}\n\n)+data: \[DONE\]\n\n", events)
+
+
+async def test_a_schema_in_tgis_form_is_enforced(gateway, script):
+    wanted = {"type": "json_object", "value": {"required": ["port"]}}
+    body = {"prompt": script('{"town": 1}').prompt, "response_format": wanted}
+    assert "guide_violation" in (await gateway.post("/v1/completions", json=body)).text
+
+
+async def test_a_prompt_that_leaves_too_little_room_has_the_words_that_clients_know(gateway):
+    reply = await gateway.post("/v1/completions", json={"prompt": "a b", "max_tokens": 8191})
+    assert "prompt is too long" in reply.json()["error"]["message"]

@@ -135,3 +135,14 @@ async def test_a_forced_choice_gives_arguments_that_fit_on_the_real_model(demo, 
             [call] = reply.choices[0].message.tool_calls
             assert choice == "required" or call.function.name == choice["function"]["name"]
             jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
+
+
+async def test_a_forced_tool_may_require_an_argument_that_it_does_not_describe(triton, script):
+    parameters = {"properties": {"port": {"type": "string"}}, "required": ["port", "day"]}
+    tools = [{"type": "function", "function": {"name": "moor", "parameters": parameters}}]
+    arguments, forced = '{"port": "Oban", "day": 1}', {"function": {"name": "moor"}}
+    async with running_gateway(triton.address, tokenizer=agent_folder()) as gateway:
+        await answer_with(gateway, script, arguments, ASK, tools=tools)
+        body = {"messages": ASK, "tools": tools, "tool_choice": forced}
+        [choice] = (await gateway.post("/v1/chat/completions", json=body)).json()["choices"]
+    assert choice["message"]["tool_calls"][0]["function"]["arguments"] == arguments

@@ -1,3 +1,6 @@
+import pytest
+
+
 async def test_tokenize_locates_each_token(gateway):
     assert (await gateway.post("/tokenize", json={"inputs": "Café two"})).json() == [
         {"id": 51, "text": "C", "start": 0, "stop": 1},
@@ -10,3 +13,19 @@ async def test_tokenize_locates_each_token(gateway):
 async def test_tokenize_refuses_a_text_whose_list_would_take_gigabytes(gateway):
     reply = await gateway.post("/tokenize", json={"inputs": "a 1," * 1_000_000})
     assert "more than 200000 tokens" in reply.json()["error"]
+
+
+async def test_detokenize_gives_back_a_chats_prompt(gateway):
+    messages = [{"role": "user", "content": "Zürich 🦜"}]
+    chat = (await gateway.post("/tokenize", json={"messages": messages})).json()
+    reply = await gateway.post("/detokenize", json={"tokens": chat["ids"]})
+    assert reply.json() == {"prompt": chat["prompt"]}
+
+
+@pytest.mark.parametrize(
+    ("tokens", "cause"),
+    [(None, "a list"), ([1.5], "whole numbers"), ([-1], "outside"), ([1] * 200_001, "limit")],
+)
+async def test_detokenize_refuses_what_is_not_a_list_of_ids(gateway, tokens, cause):
+    reply = await gateway.post("/detokenize", json={"tokens": tokens})
+    assert (reply.status_code, cause in reply.json()["error"]) == (422, True)

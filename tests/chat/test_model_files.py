@@ -1,0 +1,85 @@
+"""What a model's own files say about its chat prompts and its context."""
+
+import json
+import shutil
+
+import pytest
+import tokenizers
+import transformers
+
+from gateway.model.limits import Limits
+from gateway.settings import Settings
+from gateway.tokenizer import Tokenizer
+from tests.chat.families import TOOLS
+from tests.support.gateway import running_gateway
+from tests.support.tokenizers import folder
+
+HELLO = [{"role": "user", "content": "Hello"}]
+NEXT_ID = 49152
+
+
+@pytest.fixture
+def files(tmp_path):
+    ignored = shutil.ignore_patterns("model*")
+    return shutil.copytree(folder("smollm2"), tmp_path / "model", ignore=ignored)
+
+
+async def test_no_eos_is_appended_to_a_chat_prompt(triton, script, files):
+    encoder = tokenizers.Tokenizer.from_file(str(files / "tokenizer.json"))
+    encoder.post_processor = tokenizers.processors.TemplateProcessing(
+        "$A <|im_end|>", special_tokens=[("<|im_end|>", 2)]
+    )
+    encoder.save(str(files / "tokenizer.json"))
+    async with running_gateway(triton.address, tokenizer=str(files)) as gateway:
+        chat = (await gateway.post("/tokenize", json={"messages": HELLO})).json()
+        played = script(" one", prompt=chat["ids"])
+        await gateway.post("/v1/chat/completions", json={"messages": HELLO})
+        plain = (await gateway.post("/tokenize", json={"inputs": chat["prompt"]})).json()
+    assert (await played.received())["input_ids"] == chat["ids"]
+    assert [token["id"] for token in plain] == [*chat["ids"], 2]
+
+
+@pytest.mark.slow
+def test_tokens_listed_only_in_the_tokenizers_config_have_transformers_ids(files):
+    config = json.loads((files / "tokenizer_config.json").read_text())
+    for offset, (text, special) in enumerate([("<|speaker|>", True), ("<aside>", False)]):
+        config["added_tokens_decoder"][str(NEXT_ID + offset)] = {
+            "content": text,
+            "special": special,
+        }
+    (files / "tokenizer_config.json").write_text(json.dumps(config))
+    ours, text = Tokenizer.load(files), "<|speaker|>Hi<aside>"
+    assert ours.encode_prompt(text) == transformers.AutoTokenizer.from_pretrained(files).encode(
+        text
+    )
+    assert ours.special_ids & {NEXT_ID, NEXT_ID + 1} == {NEXT_ID}
+
+
+async def test_the_tool_template_in_its_own_folder_is_used_for_tools(triton, files):
+    (files / "additional_chat_templates").mkdir()
+    (files / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }} {{ a }}")
+    settings = {"tokenizer": str(files), "chat_template_kwargs": '{"a": "tools"}'}
+    async with running_gateway(triton.address, **settings) as gateway:
+        with_tools = await gateway.post("/tokenize", json={"messages": HELLO, "tools": TOOLS})
+        without = await gateway.post("/tokenize", json={"messages": HELLO})
+    assert with_tools.json()["prompt"] == "2 tools"
+    assert "Hello" in without.json()["prompt"]
+
+
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
+
+
+@pytest.mark.parametrize(
+    ("config", "context"),
+    [
+        ({"rope_scaling": YARN}, 320),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, 200),
+        ({"rope_scaling": YARN, "max_position_embeddings": 320}, 320),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, 100),
+        ({"rope_scaling": {"rope_type": "linear", "factor": 8}, "model_type": "gemma3_text"}, 100),
+        ({"rope_scaling": None}, 100),
+    ],
+)
+def test_rope_scaling_lengthens_the_context_once(tmp_path, config, context):
+    (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 100} | config))
+    assert Limits.load(Settings(tokenizer="any"), tmp_path).max_total_tokens == context
