@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, Self
 
-from gateway import strict_json
 from gateway.chat.parts import CALL_ID_LENGTH, ToolCall
 from gateway.chat.request import Message
+from gateway.chat.tool_format import DECODER
 from gateway.errors import InvalidRequest, quoted
 
 Conversation = list[dict[str, Any]]
-DECODER = strict_json.decoder(strict=False)  # Unlike orjson, it keeps every digit of an integer.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +88,7 @@ class HistoryFormat:
     def _arguments(self, call: ToolCall, position: int) -> dict[str, Any] | str:
         text = "{}" if call.arguments.strip() in ("", "null") else call.arguments
         try:
-            arguments = DECODER.decode(text)
+            arguments = DECODER.decode(text)  # Unlike orjson, it keeps every digit of an integer.
             json.dumps(arguments, ensure_ascii=False).encode()  # Raises on a lone surrogate.
         except (ValueError, RecursionError):
             arguments = text  # A model's own malformed output must not end its conversation.

@@ -136,7 +136,8 @@ def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:
     match response_format:
         case {"json_schema": {"schema": schema}} | {"schema": schema}:
             return grammars.read_grammar("json_schema", schema, "response_format")
-        case {"type": "json_object" | "json" | "json_schema", "value": schema} if schema:  # TGI's.
+        # TGI's clients put the schema under `value`.
+        case {"type": "json_object" | "json" | "json_schema", "value": schema} if schema:
             return grammars.read_grammar("json_schema", schema, "response_format")
         case {"type": "json_object"}:
             return Grammar("json", field_name="response_format")

@@ -149,5 +149,5 @@ def _usage_of(prompt_tokens: int, completion_tokens: int) -> responses.Usage:
 
 
 def _finishes(endings: Iterable[Ending]) -> list[Finish]:
-    """The endings typed as `Finish`. On /v1 an error ends the request before this is called."""
+    """Narrow the endings' type to `Finish`. On /v1, an error has already ended the request."""
     return [ending for ending in endings if isinstance(ending, Finish)]

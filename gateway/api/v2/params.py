@@ -83,7 +83,7 @@ NORMALIZER = Normalizer(
         "streaming": "stream",
         "guided_decoding": "structured_outputs",
         "include_stop_str_in_output": "include_stop",
-        # The names of the LLM API's inputs. Its prefix may also go before any other name.
+        # The LLM API's input names. Any other field may have the prefix `sampling_param_` too.
         "sampling_param_max_tokens": "max_new_tokens",
         "sampling_param_stop": "stop",
         "sampling_param_seed": "seed",
