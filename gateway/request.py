@@ -10,7 +10,8 @@ Ids = tuple[int, ...]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
 # "open": the prompt ends inside the reasoning tags. "may_open": the model may open them itself.
-ThinkingMode = Literal["may_open", "open"]
+# "closed": the prompt ends with reasoning that an earlier request of this generation wrote.
+ThinkingMode = Literal["may_open", "open", "closed"]
 # The most likely tokens at one position, as pairs of a token id and its log probability.
 TopLogprobs = tuple[tuple[int, float], ...]
 
@@ -28,9 +29,12 @@ class ReasoningTags(NamedTuple):
 
     open: str
     close: str
+    after_close: str = ""  # What the family writes between its reasoning and whatever follows.
+    # Set for a family that writes messages on channels: the header of the answer's message.
+    answer_header: str = ""
 
 
-THINK_TAGS = ReasoningTags("<think>", "</think>")
+THINK_TAGS = ReasoningTags("<think>", "</think>", after_close="\n\n")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -49,6 +53,8 @@ class Rules:
     thinking: ThinkingMode | None = None
     reasoning_tags: ReasoningTags = THINK_TAGS
     has_special_tags: bool = False  # Whether `reasoning_tags` contain any special token.
+    # Whether to end, as at a stop, once the reasoning is over or the answer starts without any.
+    reasoning_only: bool = False
     # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
 

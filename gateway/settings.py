@@ -73,8 +73,8 @@ Grace = Annotated[
 HfModel = Annotated[
     str, Field(min_length=1, description="the model's name on Hugging Face, or its local folder")
 ]
-ToolParser = Annotated[str, _one_of(TOOL_PARSERS)]
-ReasoningParser = Annotated[str, _one_of(REASONING_PARSERS)]
+ToolParser = Annotated[str, _one_of(["auto", *TOOL_PARSERS])]
+ReasoningParser = Annotated[str, _one_of(["auto", *REASONING_PARSERS])]
 
 
 class CommandSettings(BaseSettings):
@@ -142,14 +142,25 @@ class ModelSettings(CommandSettings):
     chat_template_kwargs: JsonObject = Field(
         {}, description="default variables for the chat template, as a JSON object"
     )
-    tool_parser: ToolParser | None = Field(
-        None,
-        description=f"the format in which the model writes tool calls: {', '.join(TOOL_PARSERS)}",
+    allow_special_tokens_in_messages: bool = Field(
+        False,
+        description="read text in a chat message that spells a special token as that token, with "
+        "which a message can forge turns",
+    )
+    tool_parser: ToolParser = Field(
+        "auto",
+        description="the format in which the model writes tool calls: auto for the chat "
+        f"template's own, or {', '.join(TOOL_PARSERS)}",
+    )
+    stream_tool_arguments: bool = Field(
+        False,
+        description="stream a tool call's arguments as they are generated; a malformed call can "
+        "then no longer be returned as text",
     )
     reasoning_parser: ReasoningParser | None = Field(
         None,
-        description="the tags in which the model writes its reasoning: "
-        + ", ".join(f"{name} for {tags.open}" for name, tags in REASONING_PARSERS.items()),
+        description="the tags in which the model writes its reasoning: auto for the chat "
+        f"template's own, or {', '.join(REASONING_PARSERS)}",
     )
     on_overrun: Literal["error", "truncate"] = Field(
         "error",

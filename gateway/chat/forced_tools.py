@@ -1,18 +1,15 @@
 """Enforcing a `tool_choice` that is `required` or names a tool, by structured output.
 
-Each public function returns the JSON schema to enforce, and the format that reads the result.
+`named` and `required` return the JSON schema to enforce, and the format that reads the result.
 """
 
-from typing import Any
-
-from gateway.chat.tool_format import (
-    ParsedCalls,
-    ToolFormat,
-    call_from_json,
-    parse_json_calls,
-    read_json,
-)
-from gateway.json_schema import Schema, transform
+from gateway.chat.syntax.json_calls import read_json_arguments, read_json_call
+from gateway.chat.syntax.reader import Reader, Reading
+from gateway.chat.tool_format import CallBuilder, ToolFormat
+from gateway.errors import InvalidRequest, quoted
+from gateway.guides.compiling import GuideError
+from gateway.guides.references import SchemaDocument
+from gateway.json_schema import Schema
 
 # Keywords that can allow properties which the schema's own `properties` does not list.
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
@@ -21,11 +18,11 @@ COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 def named(name: str, parameters: Schema) -> tuple[Schema, ToolFormat]:
     """The model writes only the arguments of the named tool."""
 
-    def parse(text: str) -> ParsedCalls:
-        arguments, rest = read_json(text)
-        return [call_from_json({"name": name, "arguments": arguments})], rest
+    def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
+        call.start(name)
+        yield from read_json_arguments(reader, call.write)
 
-    return _closed_object(parameters), ToolFormat(parse, bare_start="")
+    return closed_object(parameters), ToolFormat(read_call, bare_start="")
 
 
 def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolFormat]:
@@ -33,16 +30,19 @@ def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolF
     definitions, calls = {}, []
     for number, (name, parameters) in enumerate(tools.items()):
         pointer = f"#/$defs/tool{number}"
-        definitions[f"tool{number}"] = _relocated(_closed_object(parameters), pointer)
+        try:
+            definitions[f"tool{number}"] = SchemaDocument(closed_object(parameters)).at(pointer)
+        except GuideError as error:
+            raise InvalidRequest(f"In the parameters of {quoted(name)}, {error}.") from error
         fields = {"name": {"const": name}, "arguments": {"$ref": pointer}}
-        calls.append(_closed_object({"properties": fields, "required": [*fields]}))
+        calls.append(closed_object({"properties": fields, "required": [*fields]}))
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
     if not parallel:
         schema["maxItems"] = 1
-    return schema, ToolFormat(parse_json_calls, bare_start="")
+    return schema, ToolFormat(read_json_call, bare_start="")
 
 
-def _closed_object(schema: Schema) -> Schema:
+def closed_object(schema: Schema) -> Schema:
     """An object schema that allows only its listed properties, unless it says otherwise itself."""
     if schema.keys() & {*COMBINING, "additionalProperties"}:
         return {"type": "object"} | schema
@@ -53,15 +53,3 @@ def _closed_object(schema: Schema) -> Schema:
             missing = [name for name in names if isinstance(name, str) and name not in described]
             closed["properties"] = described | {name: {} for name in missing}
     return closed
-
-
-def _relocated(schema: Schema, pointer: str) -> Any:
-    """A schema with each local `$ref` rewritten, so it can be embedded at `pointer` in another."""
-
-    def relocate(node: Schema) -> Schema:
-        node.pop("$id", None)
-        if isinstance(target := node.get("$ref"), str) and target.startswith("#"):
-            node["$ref"] = pointer + target[1:]
-        return node
-
-    return transform(schema, relocate)

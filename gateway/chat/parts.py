@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 CALL_ID_LENGTH = 9  # Mistral's chat templates raise on a tool call id of any other length.
 
 
+def new_call_id() -> str:
+    return secrets.token_hex()[:CALL_ID_LENGTH]
+
+
 @dataclass(slots=True)
 class Text:
     """A non-empty fragment of the model's answer."""
@@ -26,7 +30,22 @@ class ToolCall:
 
     name: str
     arguments: str  # The call's arguments: a JSON object, serialized as text.
-    id: str = field(default_factory=lambda: secrets.token_hex()[:CALL_ID_LENGTH])
+    id: str = field(default_factory=new_call_id)
 
 
-Part = Text | Reasoning | ToolCall
+@dataclass(slots=True)
+class CallStart:
+    """The start of a tool call whose arguments are streamed, as the `CallArguments` after it."""
+
+    name: str
+    id: str
+
+
+@dataclass(slots=True)
+class CallArguments:
+    """A non-empty fragment of the JSON arguments of the latest `CallStart`."""
+
+    text: str
+
+
+Part = Text | Reasoning | ToolCall | CallStart | CallArguments

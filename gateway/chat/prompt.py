@@ -1,119 +1,96 @@
 """Turning a `ChatRequest` into a prompt, and into the settings with which to generate the reply."""
 
 import secrets
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gateway.chat.output import OutputParser
+from gateway.chat.prepared import PreparedChat
 from gateway.chat.request import ChatRequest
 from gateway.chat.template import ChatTemplate
 from gateway.chat.tool_format import ToolFormat
-from gateway.chat.tool_use import ToolUse, choose_tool_use
+from gateway.chat.tool_use import choose_tool_use
+from gateway.chat.user_text import UserText
 from gateway.errors import InvalidRequest
-from gateway.request import Grammar, ReasoningTags, Rules, ThinkingMode
+from gateway.request import ReasoningTags, ThinkingMode
 
 
-@dataclass(frozen=True, slots=True)
-class PreparedChat:
-    """A chat that is ready to generate: its prompt, its grammar, and how to read the reply."""
-
-    prompt: str
-    grammar: Grammar | None
-    thinking: ThinkingMode | None
-    reasoning_tags: ReasoningTags | None
-    has_special_tags: bool
-    tool_use: ToolUse | None
-
-    def extend_rules(self, rules: Rules) -> Rules:
-        """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""
-        return replace(
-            rules,
-            thinking=self.thinking,
-            reasoning_tags=self.reasoning_tags or rules.reasoning_tags,
-            has_special_tags=self.has_special_tags,
-            marked_ids=tuple(self.tool_use.special_markers.values()) if self.tool_use else (),
-        )
-
-    def output_parser(self) -> OutputParser:
-        """A new parser. Each generation of this chat needs its own."""
-        return OutputParser(self.tool_use)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ChatFormat:
     """One model's chat conventions: its template, and how it writes tool calls and reasoning."""
 
     template: ChatTemplate
-    special_tokens: Mapping[bytes, int]
-    tool_format: ToolFormat | None
-    reasoning_tags: ReasoningTags | None
-    default_template_kwargs: Mapping[str, Any]
+    special_tokens: Mapping[bytes, int] = field(default_factory=dict)
+    protected_tokens: Collection[str] = ()  # The tokens that a request's text must not turn into.
+    tool_format: ToolFormat | None = None
+    reasoning_tags: ReasoningTags | None = None  # The tags by which replies are split.
+    template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
+    default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
         """Everything needed to generate a reply. Raises if this model cannot serve the request."""
+        prompt = self.prompt(request)
         tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
-        prompt, grammar = self.prompt(request), request.response_format
-        if tool_use:
-            if grammar:
-                raise InvalidRequest(
-                    f"tools cannot be combined with {grammar.field_name}, which would leave the "
-                    "model no way to call them."
-                )
-            grammar = tool_use.grammar
-        thinking = self._thinking_after(prompt)
+        grammar = (tool_use and tool_use.grammar) or request.response_format
+        tags = (tool_use and tool_use.format.required_tags) or self.reasoning_tags
+        thinking = _thinking_after(prompt, tags)
+        is_closed = tags and not thinking
         if request.continue_final_message:
             if grammar:
                 raise InvalidRequest(
                     f"continue_final_message cannot be combined with {grammar.field_name}, which "
                     "would start its output anew."
                 )
-            thinking = self._thinking_within(request.messages[-1].content)
-        if grammar:
-            if self._expects_reasoning(request, prompt):
-                raise InvalidRequest(
-                    f"{grammar.field_name} constrains the output from its first token, so the "
-                    'model cannot reason first. Send "chat_template_kwargs": '
-                    '{"enable_thinking": false}.'
-                )
+            thinking = _thinking_within(request.messages[-1].content, tags)
+        budget = request.thinking_budget
+        if budget is not None and not tags and _thinking_after(prompt, self.template_tags):
+            raise InvalidRequest(
+                "A thinking budget needs the gateway to be started with --reasoning-parser auto."
+            )
+        is_guided_at_once = grammar and budget is None and not (tool_use and not tool_use.grammar)
+        if is_guided_at_once and thinking == "may_open" and not self._may_reason(request, prompt):
             thinking = None
         return PreparedChat(
-            prompt,
-            grammar,
-            thinking,
-            self.reasoning_tags,
-            bool(thinking) and self._has_special_tags,
-            tool_use,
+            prompt=prompt,
+            protected_tokens=self._user_text.protected,
+            grammar=grammar,
+            tool_use=tool_use,
+            thinking=thinking,
+            thinking_budget=budget,
+            reasoning_tags=tags,
+            has_special_tags=bool(thinking and tags and self._has_special_tokens(tags)),
+            closing_tag_in_prompt=tags.close if tags and is_closed and not grammar else None,
         )
 
     def prompt(self, request: ChatRequest) -> str:
-        """The text that the model is given for a request."""
+        """The text that the model is given for a request, escaped for `Tokenizer`."""
         prompt = self._render(request)
-        if request.offered_tools and self._ignores(request, prompt, "tools"):
+        if request.offered_tools and self._ignores(request, prompt, tools=None):
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would not know of them. "
                 "Start the gateway with a --chat-template that lists them."
             )
-        if request.documents and self._ignores(request, prompt, "documents"):
+        if request.documents and self._ignores(request, prompt, documents=None):
             raise InvalidRequest(
                 "This model's chat template ignores documents. Put their text in a message."
             )
-        wants_no_reasoning = self._variables(request).get("enable_thinking") is False
-        if wants_no_reasoning and self.reasoning_tags and self._thinking_after(prompt) == "open":
-            # Some templates always open the reasoning tag, so only closing it turns reasoning off.
-            return f"{prompt}\n{self.reasoning_tags.close}\n\n"
+        if self._variables(request).get("enable_thinking") is False:
+            return prompt + self._empty_reasoning(request, prompt)
         return prompt
 
     @cached_property
-    def _has_special_tags(self) -> bool:
-        tags = [tag.encode() for tag in self.reasoning_tags or ()]
-        return any(token in tag for token in self.special_tokens for tag in tags)
+    def _user_text(self) -> UserText:
+        return UserText(self.protected_tokens, self.reasoning_tags or self.template_tags)
+
+    def _has_special_tokens(self, tags: ReasoningTags) -> bool:
+        both = (tags.open + tags.close).encode()
+        return any(token in both for token in self.special_tokens)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
         """The template's variables. A request's kwargs override its fields and the defaults."""
-        variables = {
-            **self.default_template_kwargs,
+        variables: dict[str, Any] = {
             "add_generation_prompt": request.add_generation_prompt,
             "tools": request.offered_tools or None,
         }
@@ -121,17 +98,23 @@ class ChatFormat:
             variables["documents"] = request.documents
         if effort := request.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return variables | dict(request.template_kwargs)
+        return {**self.default_template_kwargs, **variables, **request.template_kwargs}
 
     def _render(self, request: ChatRequest, **overrides: Any) -> str:
-        variables = self._variables(request) | overrides
+        variables = {
+            # A template gets copies, because it may change them. The defaults are the operator's.
+            name: deepcopy(value)
+            if value is self.default_template_kwargs.get(name)
+            else self._user_text.escape(value)
+            for name, value in (self._variables(request) | overrides).items()
+        }
         if not request.continue_final_message:
-            return self.template.render(request.messages, variables)
+            return self.template.render(request.messages, variables, self._user_text)
         # Mark the end of the last message, to cut off whatever the template writes after it.
         *earlier, last = request.messages
         mark = secrets.token_hex()
         marked = [*earlier, replace(last, content=last.content + mark)]
-        prompt, found, _ = self.template.render(marked, variables).rpartition(mark)
+        prompt, found, _ = self.template.render(marked, variables, self._user_text).rpartition(mark)
         if not found:
             raise InvalidRequest(
                 "continue_final_message needs the last message's text, which this model's chat "
@@ -139,34 +122,49 @@ class ChatFormat:
             )
         return prompt
 
-    def _ignores(self, request: ChatRequest, prompt: str, variable: str) -> bool:
+    def _ignores(self, request: ChatRequest, prompt: str, **overrides: Any) -> bool:
+        """Whether the prompt stays the same with other values for these variables."""
         try:
-            return prompt == self._render(request, **{variable: None})
-        except InvalidRequest:  # A template that fails without the variable does use it.
+            return prompt == self._render(request, **overrides)
+        except InvalidRequest:  # A template that fails without a variable does use it.
             return False
 
-    def _thinking_within(self, text: str) -> ThinkingMode | None:
-        """The mode in which a reply starts that continues this text of the assistant's."""
-        tags = self.reasoning_tags
-        if tags is None or tags.close in text:
-            return None
-        if text.lstrip().startswith(tags.open):
-            return "open"
-        return None if text.strip() else "may_open"
+    def _empty_reasoning(self, request: ChatRequest, prompt: str) -> str:
+        """The text to add that turns reasoning off, for a template that has no switch for it."""
+        tags = self.reasoning_tags or self.template_tags
+        if tags is None:
+            return ""
+        closing, thinking = f"\n{tags.close}{tags.after_close}", _thinking_after(prompt, tags)
+        if thinking == "open":
+            return closing
+        may_open = thinking and tags == self.template_tags and request.add_generation_prompt
+        if may_open and self._ignores(request, prompt, enable_thinking=True):
+            return tags.open + closing
+        return ""
 
-    def _thinking_after(self, prompt: str) -> ThinkingMode | None:
-        """Whether the prompt has opened the reasoning tag or leaves that to the model.
+    def _may_reason(self, request: ChatRequest, prompt: str) -> bool:
+        """Whether a model whose prompt leaves the reasoning tag to it is one that would open it."""
+        if self.reasoning_tags == self.template_tags:
+            return True
+        # A template that reacts to `enable_thinking` is for a model that reasons by default.
+        return not self._ignores(request, prompt, enable_thinking=False)
 
-        None if the prompt has closed the tag, or the model does not reason.
-        """
-        tags, end = self.reasoning_tags, prompt.rstrip()
-        if tags is None or end.endswith(tags.close):
-            return None
-        return "open" if end.endswith(tags.open) else "may_open"
 
-    def _expects_reasoning(self, request: ChatRequest, prompt: str) -> bool:
-        thinking = self._thinking_after(prompt)
-        if thinking == "may_open":
-            # A template that reacts to `enable_thinking` is for a model that reasons by default.
-            return self._render(request, enable_thinking=False) != prompt
-        return thinking == "open"
+def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | None:
+    """Whether the prompt has opened the reasoning tag or leaves that to the model.
+
+    None if the prompt has closed the tag, or the model does not reason.
+    """
+    end = prompt.rstrip()
+    if tags is None or (end.endswith(tags.close) and not tags.answer_header):
+        return None
+    return "open" if end.endswith(tags.open.rstrip()) else "may_open"
+
+
+def _thinking_within(text: str, tags: ReasoningTags | None) -> ThinkingMode | None:
+    """The mode in which a reply starts that continues this text of the assistant's."""
+    if tags is None or tags.close in text:
+        return None
+    if text.lstrip().startswith(tags.open):
+        return "open"
+    return None if text.strip() else "may_open"

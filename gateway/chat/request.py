@@ -47,6 +47,7 @@ class ChatRequest:
     response_format: Grammar | None = None
     documents: Sequence[Mapping[str, Any]] = ()  # Sources for a template that lists them.
     reasoning_effort: str | None = None  # "none" turns reasoning off.
+    thinking_budget: int | None = None  # The most tokens that the reasoning may take.
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Whether the reply goes on with the last message's text.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)

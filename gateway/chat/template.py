@@ -4,25 +4,36 @@ Importing transformers for this would cost seconds of start-up and hundreds of M
 """
 
 import json
+import re
+import secrets
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.sandbox import SandboxedEnvironment
 
 from gateway.chat.history import Conversation, HistoryFormat
-from gateway.chat.request import Message
+from gateway.chat.lost_messages import render_without_loss
+from gateway.chat.request import Message, Tool
+from gateway.chat.user_text import UserText
 from gateway.errors import InvalidRequest, first_line
+from gateway.tokenizer.escaping import unescaped
 
 PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
 PROBE_TOOL = {
     "type": "function",
     "function": {"name": "probe", "description": "A tool.", "parameters": PROBE_PARAMETERS},
 }
+TRUSTED_TEXT = UserText((), None)
+# The JSON encoder cannot write a Decimal as a number, so it writes this string, which is replaced.
+DECIMAL_MARK = secrets.token_hex()
+MARKED_DECIMAL = re.compile(f'"{DECIMAL_MARK}([^"]*)"')
 
 
 class ChatTemplate:
@@ -43,7 +54,12 @@ class ChatTemplate:
             for name in self._templates
         }
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        user_text: UserText = TRUSTED_TEXT,
+    ) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise InvalidRequest(
@@ -51,7 +67,11 @@ class ChatTemplate:
                 or "This model has no chat template. Use /v1/completions, or start the gateway "
                 "with --chat-template."
             )
-        return self._render(name, self._history_formats[name].conversation(messages), variables)
+        history = self._history_formats[name]
+        if tools := variables.get("tools"):
+            variables = {**variables, "tools": history.tools(tools)}
+        conversation = list(map(user_text.escape_message, history.conversation(messages)))
+        return render_without_loss(conversation, partial(self._render, name, variables=variables))
 
     def _render(self, name: str, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
@@ -61,12 +81,12 @@ class ChatTemplate:
             )
         except Exception as error:  # A template is a program, and can raise any exception.
             raise InvalidRequest(
-                f"The chat template refused these messages: {first_line(error)[:300]}."
+                f"The chat template refused these messages: {unescaped(first_line(error))[:300]}."
             ) from error
 
-    def _render_probe(self, name: str, conversation: Conversation) -> str:
+    def _render_probe(self, name: str, conversation: Conversation, tool: Tool = PROBE_TOOL) -> str:
         try:
-            return self._render(name, conversation, {"tools": [PROBE_TOOL]})
+            return self._render(name, conversation, {"tools": [deepcopy(tool)]})
         except InvalidRequest:
             return ""
 
@@ -87,10 +107,18 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter that models were trained with. Jinja's sorts keys and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, default=_marked_decimal, **options)
+    return MARKED_DECIMAL.sub(r"\1", text)
 
 
-JINJA = ImmutableSandboxedEnvironment(
+def _marked_decimal(value: object) -> str:
+    if not isinstance(value, Decimal):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return f"{DECIMAL_MARK}{value}"
+
+
+# Not transformers' immutable sandbox, because Kimi K2's template appends to a list.
+JINJA = SandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
 )
 JINJA.filters["tojson"] = _to_json

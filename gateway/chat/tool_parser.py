@@ -1,133 +1,205 @@
 """Finding tool calls in a streamed answer, for any model family's format."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from dataclasses import replace
 
-from gateway.chat.parts import Text, ToolCall
+from gateway.chat.parts import CallArguments, CallStart, Part, Text, ToolCall, new_call_id
+from gateway.chat.syntax.reader import Malformed, Reader, Reading, TextEnding
 from gateway.chat.tool_use import ToolUse
+from gateway.guides.references import SchemaDocument
 from gateway.stream.events import Marker
-from gateway.stream.scanner import Scanner
+
+# Going back after a malformed call copies the unread text, so a long segment is fed in slices.
+SLICE_CHARS = 4096
+SEPARATORS = (",", ";", "]")  # What may come between two calls, or end a list of them.
 
 
 class ToolCallParser:
     """Splits one answer into text and tool calls, however it is cut into segments.
 
-    A block of calls is held until it is complete, because a malformed one is returned as text. If
-    the opener or closer is a special token, only its `Marker` opens or closes a block.
+    A call is held until it is complete, because a malformed one is returned as text. With
+    `streams_arguments`, a call to a tool that is not strict is passed on as it comes.
     """
 
-    def __init__(self, tool_use: ToolUse) -> None:
+    def __init__(self, tool_use: ToolUse, *, streams_arguments: bool = False) -> None:
         self._tool_use, self._format = tool_use, tool_use.format
-        # The text of an unfinished tool-call block, or else text that may begin an opening
-        # delimiter.
-        self._held = ""
-        # The delimiter that opened the current tool-call block, or None outside a block.
-        self._opened_by: str | None = None
-        # The position in `_held` of the last opener that came as a special token, or -1.
-        self._last_opener_marker = -1
+        self._streams_arguments = streams_arguments
+        self._reader = Reader(tool_use.special_markers)
+        self._reading = self._read_answer()
+        self._parts: list[Part] = []
         # Whitespace is held back, and dropped if it turns out to be next to a tool call.
-        self._whitespace = ""
-        self._after_call = False
-        self._may_start_bare = self._format.bare_start is not None
-        self._restart_scanner()
+        self._whitespace: list[str] = []
+        self._after_call = self._awaits_closer = False
+        self._transcript: list[str] = []  # Every piece of text that was cut from the reader.
+        # For each call, how many pieces of the transcript precede it, and precede its arguments.
+        self._places: dict[ToolCall, tuple[int, int]] = {}
+        self.is_in_call = False
 
-    def feed(self, segment: str | Marker) -> Iterator[Text | ToolCall]:
-        if isinstance(segment, Marker):
-            yield from self._feed_marker(segment.spelling)
-        else:
-            yield from self._feed_text(segment)
-        if self._opened_by is None:
-            ready = len(self._held) - self._scanner.undecided
-            text, self._held = self._held[:ready], self._held[ready:]
-            yield from self._text(text)
+    def feed(self, segment: str | Marker) -> list[Part]:
+        if isinstance(segment, str) and len(segment) > SLICE_CHARS:
+            slices = (segment[n : n + SLICE_CHARS] for n in range(0, len(segment), SLICE_CHARS))
+            return [part for text in slices for part in self.feed(text)]
+        self._reader.add(segment)
+        return self._resume()
 
-    def flush(self, *, cut_short: bool) -> Iterator[Text | ToolCall]:
+    def flush(self, ending: TextEnding) -> list[Part]:
         """End the answer, and return what was still held.
 
-        An open block may lack its closer, because callers often send the closer as a stop. If the
-        answer was `cut_short` by the token limit or an error, such a block is returned as text.
+        The last call may lack its closer, because callers often send the closer as a stop. If the
+        answer was cut short by the token limit or an error, such a call is returned as text.
         """
-        if self._opened_by is None:
-            yield from self._text(self._held)
-        elif cut_short and self._format.closer:
-            yield from self._text(self._opened_by + self._held)
+        self._reader.ending = ending
+        parts = self._resume()
+        if (whitespace := "".join(self._whitespace)) and not self._after_call:
+            parts.append(Text(whitespace))
+        return parts
+
+    def text_before_call(self, call: ToolCall) -> str:
+        return self._reader.spelled("".join(self._transcript[: self._places[call][0]]))
+
+    def text_before_arguments(self, call: ToolCall, escape: Callable[[str], str]) -> str:
+        """The answer up to one call's arguments, with `escape` applied to all but its markers."""
+        pieces = self._transcript[: self._places[call][1]]
+        return self._reader.spelled(escape("".join(pieces)))
+
+    def _resume(self) -> list[Part]:
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _read_answer(self) -> Reading[None]:
+        reader, openers = self._reader, self._format.openers
+        if (bare_start := self._format.bare_start) is not None:
+            self._add_text((yield from reader.space()))
+            if not bare_start or (yield from reader.peek(*openers, bare_start)) == bare_start:
+                yield from self._read_calls()
+        while found := (yield from reader.until(openers + self._format.closers, self._add_text)):
+            if found in openers:
+                yield from self._read_calls()
+                continue
+            yield from reader.accept(found)
+            if not (self._after_call or self._awaits_closer):
+                self._add_text(found)
+            self._awaits_closer = False
+
+    def _read_calls(self) -> Reading[None]:
+        """Read an opener and the calls after it, until a closer, another opener, or other text."""
+        reader, openers = self._reader, self._format.openers
+        start = self._cut()
+        self._awaits_closer = False
+        while (yield from reader.accept(*openers)):  # A section's opener, and then a call's.
+            yield from reader.space()
+        yield from reader.accept("[")
+        while True:
+            call = _Call(self._tool_use, self._start_call, self._add_arguments)
+            self.is_in_call = True
+            try:
+                yield from self._format.read_call(reader, call)
+                closer, space = yield from self._read_end_of_call()
+            except Malformed:
+                self._return_as_text(call, start)
+                return
+            finally:
+                self.is_in_call = False
+            end = self._cut()
+            if call.is_known:
+                self._finish_call(call, start)
+                self._awaits_closer = not closer
+                self._add_text("" if closer else space)
+            else:
+                self._add_text(reader.spelled("".join(self._transcript[start:])))
+            if closer or (yield from reader.peek(*openers)) or reader.ends_before(openers):
+                return
+            start = end
+
+    def _read_end_of_call(self) -> Reading[tuple[str | None, str]]:
+        """Read separators and a closer, if any. Returns that closer, and the last whitespace."""
+        reader, closers = self._reader, self._format.closers
+        space = yield from reader.space()
+        while (yield from reader.accept(*SEPARATORS)):
+            space = yield from reader.space()
+        closer = yield from reader.accept(*closers)
+        if closers and not closer and reader.ending == "cut_short" and reader.ends_before(closers):
+            raise Malformed
+        return closer, space
+
+    def _cut(self) -> int:
+        """Add what has been read to the transcript, and return the position of its next piece."""
+        self._transcript.append(self._reader.cut())
+        return len(self._transcript)
+
+    def _start_call(self, call: "_Call") -> None:
+        call.arguments_at = self._cut()
+        # A strict call cannot be streamed, since its arguments may yet have to be corrected.
+        if call.name in self._tool_use.strict:
+            self._streams_arguments = False  # The calls after it wait too, to keep their order.
+        if self._streams_arguments and call.is_known:
+            call.is_streamed = True
+            self._add_call(CallStart(call.name, call.id))
+
+    def _add_arguments(self, text: str) -> None:
+        if self._parts and isinstance(last := self._parts[-1], CallArguments):
+            self._parts[-1] = replace(last, text=last.text + text)
         else:
-            yield from self._block(self._opened_by, self._held, "")
-        if self._whitespace and not self._after_call:
-            yield Text(self._whitespace)
+            self._parts.append(CallArguments(text))
+
+    def _finish_call(self, call: "_Call", start: int) -> None:
+        if not call.is_streamed:
+            whole = ToolCall(call.name, "".join(call.arguments), call.id)
+            self._places[whole] = (start, call.arguments_at)
+            self._add_call(whole)
+
+    def _add_call(self, part: ToolCall | CallStart) -> None:
+        self._whitespace, self._after_call = [], True
+        self._parts.append(part)
+
+    def _return_as_text(self, call: "_Call", start: int) -> None:
+        """Give up on a call, whose text begins with this piece of the transcript."""
+        self._cut()
+        if call.is_streamed:
+            return
+        text = "".join(self._transcript[start:])
+        if self._reader.ending != "cut_short":
+            # An unclosed string, or a mere mention of the opener, must not swallow a later call.
+            text = self._reader.rewind_to_last(self._format.openers, text)
+        self._transcript[start:] = [text]
+        self._add_text(self._reader.spelled(text))
+
+    def _add_text(self, text: str) -> None:
+        if visible := text.rstrip():
+            self._parts.append(Text("".join(self._whitespace) + visible))
+            self._whitespace, self._after_call = [], False
+        if len(visible) < len(text):
+            self._whitespace.append(text[len(visible) :])
+
+
+class _Call:
+    """The `CallBuilder` of the call that is being read."""
+
+    def __init__(
+        self,
+        tool_use: ToolUse,
+        on_start: Callable[["_Call"], None],
+        on_streamed_arguments: Callable[[str], None],
+    ) -> None:
+        self._tool_use, self._on_start = tool_use, on_start
+        self._on_streamed_arguments = on_streamed_arguments
+        self.name = self.id = ""
+        self.arguments: list[str] = []
+        self.arguments_at = 0
+        self.has_started = self.is_known = self.is_streamed = False
 
     @property
-    def _awaited_delimiter(self) -> str | None:
-        return self._format.opener if self._opened_by is None else self._format.closer
+    def schema(self) -> SchemaDocument:
+        return self._tool_use.schema_document(self.name)
 
-    def _restart_scanner(self) -> None:
-        delimiter = self._awaited_delimiter
-        in_text = delimiter not in self._tool_use.special_markers
-        self._scanner = Scanner([tuple(map(ord, delimiter))] if delimiter and in_text else [])
+    def start(self, name: str, call_id: str | None = None) -> None:
+        self.name, self.id = name, call_id or new_call_id()
+        self.has_started, self.is_known = True, name in self._tool_use.schemas
+        self._on_start(self)
 
-    def _feed_marker(self, spelling: str) -> Iterator[Text | ToolCall]:
-        self._may_start_bare = False
-        if spelling == self._format.opener:
-            self._last_opener_marker = len(self._held)
-        self._held += spelling
-        if spelling == self._awaited_delimiter:
-            yield from self._on_delimiter(spelling)
-        self._restart_scanner()
-
-    def _feed_text(self, text: str) -> Iterator[Text | ToolCall]:
-        if self._may_start_bare and (visible := text.lstrip()):
-            self._may_start_bare = False
-            if visible.startswith(self._format.bare_start or ""):
-                self._opened_by = ""
-                self._restart_scanner()
-        while matches := self._scanner.feed(tuple(map(ord, text))):
-            end = matches[0][0]
-            self._held, text = self._held + text[:end], text[end:]
-            yield from self._on_delimiter(self._awaited_delimiter or "")
-            self._restart_scanner()
-        self._held += text
-
-    def _on_delimiter(self, delimiter: str) -> Iterator[Text | ToolCall]:
-        """Start or finish a tool-call block, now that its `delimiter` has arrived."""
-        before = self._held.removesuffix(delimiter)
-        if self._opened_by is None:
-            yield from self._text(before)
-            self._held, self._opened_by, self._last_opener_marker = "", delimiter, -1
-        elif not self._format.is_inside_value(before):
-            yield from self._block(self._opened_by, before, delimiter)
-            self._held, self._opened_by = "", None
-
-    def _block(self, opener: str, body: str, closer: str) -> Iterator[Text | ToolCall]:
-        """The calls in a finished block, or the block as text if it is malformed."""
-        calls, rest = self._parse(body)
-        if not calls and (again := self._last_opener_in(body)) >= 0:
-            # A malformed call, or a mere mention of the opener, must not swallow a later call.
-            yield from self._text(opener + body[:again])
-            opener = self._format.opener or ""
-            body = body[again + len(opener) :]
-            calls, rest = self._parse(body)
-        if calls:
-            self._whitespace, self._after_call = "", True
-            yield from calls
-            yield from self._text(rest)
-        else:
-            yield from self._text(opener + body + closer)
-
-    def _parse(self, body: str) -> tuple[list[ToolCall], str]:
-        """A block's calls and the text after them. No calls if it is malformed or names no tool."""
-        try:
-            calls, rest = self._format.parse(body)
-        except (ValueError, RecursionError):
-            return [], ""
-        return calls if all(call.name in self._tool_use.names for call in calls) else [], rest
-
-    def _last_opener_in(self, body: str) -> int:
-        opener = self._format.opener
-        if opener in self._tool_use.special_markers:
-            return self._last_opener_marker
-        return body.rfind(opener) if opener else -1
-
-    def _text(self, text: str) -> Iterator[Text]:
-        if visible := text.rstrip():
-            yield Text(self._whitespace + visible)
-            self._whitespace, self._after_call = "", False
-        self._whitespace += text[len(visible) :]
+    def write(self, text: str) -> None:
+        if not self.is_streamed:
+            self.arguments.append(text)
+        elif text:
+            self._on_streamed_arguments(text)

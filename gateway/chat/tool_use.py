@@ -1,12 +1,14 @@
 """What a request's `tools` and `tool_choice` mean for the generation and for reading its output."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gateway.chat import forced_tools
 from gateway.chat.request import ChatRequest, NamedTool
 from gateway.chat.tool_format import ToolFormat
 from gateway.errors import InvalidRequest, quoted
+from gateway.guides.references import SchemaDocument
+from gateway.json_schema import Schema
 from gateway.request import Grammar
 
 
@@ -15,11 +17,19 @@ class ToolUse:
     """The tools that one reply may call, and the format in which to expect the calls."""
 
     format: ToolFormat
-    names: frozenset[str]
-    parallel: bool
-    grammar: Grammar | None  # The grammar that enforces a call, if `tool_choice` forces one.
-    # The format's delimiters that are special tokens of this model, with their token ids.
-    special_markers: Mapping[str, int]
+    schemas: Mapping[str, Schema]  # The schema of each tool's arguments, by the tool's name.
+    parallel: bool = True
+    grammar: Grammar | None = None  # The grammar that enforces a call, if `tool_choice` forces one.
+    strict: frozenset[str] = frozenset()  # The tools whose unguided calls must fit their schemas.
+    # The special tokens of this model that the format's delimiters contain, with their ids.
+    special_markers: Mapping[str, int] = field(default_factory=dict)
+    _documents: dict[str, SchemaDocument] = field(default_factory=dict)
+
+    def schema_document(self, name: str) -> SchemaDocument:
+        """A tool's schema, indexed for `$ref` on first use. It is empty for an unknown tool."""
+        if name not in self._documents:
+            self._documents[name] = SchemaDocument(self.schemas.get(name, {}))
+        return self._documents[name]
 
 
 def choose_tool_use(
@@ -36,8 +46,9 @@ def choose_tool_use(
             tool_format = model_format
         case "auto":
             raise InvalidRequest(
-                "To let the model choose among tools, start the gateway with --tool-parser. "
-                "Without that flag, tool_choice must force a call."
+                "The gateway found no parser for this model's tool calls, so tool_choice must "
+                "force a call. If the model writes a supported format, start the gateway with "
+                "--tool-parser."
             )
         case "required" if schemas:
             schema, tool_format = forced_tools.required(
@@ -49,10 +60,10 @@ def choose_tool_use(
             raise InvalidRequest(f"tool_choice names {quoted(name)}, which is not listed in tools.")
         case _:
             raise InvalidRequest("tool_choice forces a tool call, but the request has no tools.")
-    markers = {
-        marker: special_tokens[marker.encode()]
-        for marker in tool_format.markers
-        if marker.encode() in special_tokens
-    }
-    grammar = Grammar.of_schema(schema, "tool_choice") if schema else None
-    return ToolUse(tool_format, frozenset(schemas), request.parallel_tool_calls, grammar, markers)
+    parallel = request.parallel_tool_calls
+    if schema:
+        return ToolUse(tool_format, schemas, parallel, Grammar.of_schema(schema, "tool_choice"))
+    strict = frozenset(function["name"] for function in functions if function.get("strict"))
+    delimiters = "\n".join(tool_format.delimiters).encode()
+    markers = {token.decode(): i for token, i in special_tokens.items() if token in delimiters}
+    return ToolUse(tool_format, schemas, parallel, strict=strict, special_markers=markers)

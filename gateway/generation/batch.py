@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.stream import Token
 
 # Receives a generation's position and its new tokens. Its last tokens come with its ending.

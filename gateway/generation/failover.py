@@ -43,7 +43,11 @@ class Failover:
     The constructor encodes the request, and raises if the model cannot serve it. It sends nothing.
     """
 
-    def __init__(self, model: Model, request: Request, stream: Stream) -> None:
+    def __init__(
+        self, model: Model, request: Request, stream: Stream, replica: Replica | None
+    ) -> None:
+        # The replica that has the request. Before that, the one to try first: it has the KV cache.
+        self.replica = replica
         self._model, self._request, self._stream = model, request, stream
         self._backend_request = backend_request_for(request, stream)
         self._encoded = self._encode_for_any_replica()
@@ -63,7 +67,9 @@ class Failover:
         """Send the request to the least busy untried replica. False if none can take it."""
         unable: list[Replica] = []
         while len(self._tried) < MAX_REPLICAS_TRIED:
-            replica = self._model.fleet.least_busy(exclude=[*self._tried, *unable])
+            replica, fleet, passed = self.replica, self._model.fleet, [*self._tried, *unable]
+            if replica is None or replica in passed or replica not in fleet.usable:
+                replica = fleet.least_busy(exclude=passed)
             if not (replica and (dialect := replica.dialect)):
                 break
             try:
@@ -73,11 +79,13 @@ class Failover:
                 unable.append(replica)
                 continue
             self._tried.append(replica)
+            if replica is not self.replica:
+                telemetry.replicas.append(replica.address)
+            self.replica = replica
             self._stream.stop_words = list(encoded.stop_words)
             self.tokens_per_response = encoded.tokens_per_response
             self._rpc = replica.start(encoded, listener, tracing.headers_for(telemetry.span))
             self._can_resume = dialect.can_resume and not self._request.grammar
-            telemetry.replicas.append(replica.address)
             return True
         return False
 

@@ -1,38 +1,15 @@
-"""One running generation: it joins a `Stream` to a backend, and delivers exactly one ending."""
+"""One prompt's run to exactly one ending, which metrics, logs and admission count as one."""
 
-import asyncio
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
-
-from gateway.errors import (
-    BackendTimeout,
-    BackendUnavailable,
-    GatewayError,
-    GuideViolation,
-    InternalError,
-    InvalidRequest,
-)
-from gateway.generation.failover import Failover
-from gateway.generation.watchdog import Watchdog
+from gateway.errors import GatewayError
+from gateway.generation.leg import Deliver, Ending, Leg
 from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Grammar, GrammarEngine, Request
-from gateway.stream import Finish, Next, StopOverrun, Stream, Token
-from gateway.triton.dialects.base import Chunk, IdChunk
-
-log = logging.getLogger(__name__)
-
-# After a stop word, how long the backend has to show whether it ended or kept generating.
-WAIT_FOR_END_S = 2.0
-
-Ending = Finish | GatewayError
-Deliver = Callable[[list[Token], Ending | None], None]
+from gateway.request import Request
+from gateway.stream import Token
 
 
 class Generation:
-    """Runs one `Request`, with its timeouts, failover and the check of its structured output.
+    """Runs one `Request` as a single `Leg`, and reports it to telemetry.
 
     The constructor tokenizes the stops and may refuse the request. It does no I/O, so it can run on
     a thread. Every other method must be called on the event loop.
@@ -40,178 +17,38 @@ class Generation:
 
     def __init__(self, model: Model, request: Request) -> None:
         self.request, self._model = request, model
-        self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
-        self._failover = Failover(model, request, self._stream)
-        self._has_started = self._is_waiting_for_end = self._has_ended = False
-        self._timeouts = 0  # How many times --token-timeout has passed on the current replica.
-        self._grammar_to_check: Grammar | None = None
-        self._output_check: asyncio.Task[None] | None = None
-        # The final tokens, which are held while the output is checked against its grammar.
-        self._last_tokens: list[Token] = []
+        self._leg = Leg(model, request)
 
     async def prepare(self) -> None:
         """Refuse a request that could harm the backend. This must be called before `start`."""
-        await self._model.check_minimum_fits(self.request)
-        if grammar := self.request.grammar:
-            dialects = [d for d in self._model.fleet.dialects if "grammar" in d.abilities]
-            engine = max((d.grammar_engine for d in dialects), default=max(GrammarEngine))
-            preparing = asyncio.wrap_future(self._model.grammar_checker.prepare(grammar, engine))
-            text, error = await asyncio.shield(preparing)
-            if error:
-                raise InvalidRequest(f"{grammar.field_name} cannot be enforced: {error}.")
-            safe = replace(grammar, text=text, safe_for=engine)
-            self._failover.use_grammar(safe)
-            # A rewritten regex or GBNF grammar is equivalent, but a schema may have lost keywords.
-            self._grammar_to_check = grammar if grammar.kind == "json_schema" else safe
+        await self._leg.prepare()
 
     @property
     def generated_tokens(self) -> int:
-        return self._stream.generated_tokens
+        return self._leg.generated_tokens
 
     def start(self, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
         model, self._deliver = self._model, deliver
         prompt_tokens = len(self.request.prompt_ids)
         self._telemetry = RequestTelemetry(model.names[0], model.metrics, prompt_tokens)
-        self._watchdog = Watchdog(model.settings.token_timeout, self._on_timeout)
-        with self._ending_on_exception():
-            if self._failover.send(self, self._telemetry):
-                self._restart_timeout()
-            else:
-                self.fail(BackendUnavailable("No Triton replica is ready. Try again."))
+        self._run()
 
     def cancel(self) -> None:
         """Stop without delivering an ending, because the client is no longer reading."""
-        self._stop_work()
+        self._leg.cancel()
         self._telemetry.end(None)
 
     def fail(self, error: GatewayError) -> None:
         """End with an error, after delivering any text that was held back."""
-        with self._ending_on_exception():
-            self._end(self._last_tokens + self._stream.abort(), error)
+        self._leg.fail(error)
 
-    def on_chunk(self, chunk: Chunk) -> None:
-        stream = self._stream
-        stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
-        if isinstance(chunk, IdChunk):
-            step = stream.feed(
-                chunk.ids,
-                logprobs=chunk.logprobs,
-                final=chunk.final,
-                whole=chunk.whole,
-                reason=chunk.reason,
-                top_logprobs=chunk.top_logprobs,
-            )
-        else:
-            step = stream.feed_text(
-                chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason
-            )
-        self._has_started = True
-        self._telemetry.on_tokens(step.tokens, stream.generated_tokens)
-        if step.ending is not None:
-            self._end(step.tokens, step.ending)
-            return
-        if step.next is Next.GO_ON:
-            self._watchdog.reset()
-        elif not self._is_waiting_for_end:
-            self._is_waiting_for_end = True
-            self._watchdog.cancel()
-            self._watchdog = Watchdog(WAIT_FOR_END_S, self._assume_backend_ended)
-        if step.tokens:
-            self._deliver(step.tokens, None)
+    def _run(self) -> None:
+        self._leg.start(self._telemetry, self._pass_on)
 
-    def on_failure(self, error: GatewayError) -> None:
-        with self._ending_on_exception():
-            if not self._is_waiting_for_end and self._failover.retry(
-                error, self, self._telemetry, started=self._has_started
-            ):
-                self._restart_timeout()
-            elif self._failover.has_resumed and isinstance(error, InvalidRequest):
-                # The backend refused the prompt plus the output so far, which is not the caller's
-                # mistake.
-                self.fail(
-                    BackendUnavailable(
-                        "The connection to Triton was lost, and no other replica could continue "
-                        "the generation. Try again."
-                    )
-                )
-            else:
-                self.fail(error)
-
-    def on_replica_frozen(self) -> None:
-        with self._ending_on_exception():
-            self._leave_frozen_replica()
-
-    def _leave_frozen_replica(self) -> bool:
-        if self._has_started or not self._failover.leave_frozen_replica(self, self._telemetry):
-            return False
-        self._restart_timeout()
-        return True
-
-    def _restart_timeout(self) -> None:
-        self._timeouts = 0
-        self._watchdog.reset()
-
-    def _on_timeout(self) -> None:
-        with self._ending_on_exception():
-            failover, self._timeouts = self._failover, self._timeouts + 1
-            seconds = self._watchdog.seconds * self._timeouts
-            error = BackendTimeout(f"Triton sent nothing for {seconds:g} seconds. Try again.")
-            failover.report_timeout(error)
-            # A backend that sends its whole reply at once has the timeout for each of its tokens.
-            if self._timeouts < failover.tokens_per_response and failover.is_replica_up:
-                return
-            if not self._leave_frozen_replica():
-                self.fail(error)
-
-    def _assume_backend_ended(self) -> None:
-        with self._ending_on_exception():
-            self.on_chunk(IdChunk((), final=True))
-
-    @contextmanager
-    def _ending_on_exception(self) -> Iterator[None]:
-        """Turn a bug into an error ending. In a callback it would leave the client waiting."""
+    def _pass_on(self, tokens: list[Token], ending: Ending | None) -> None:
         try:
-            yield
-        except Exception:
-            log.exception("Unexpected error in a generation")
-            self._stop_work()
-            self._deliver_ending([], InternalError())
-
-    def _stop_work(self) -> None:
-        self._watchdog.cancel()
-        self._failover.stop()
-        if self._output_check:
-            self._output_check.cancel()
-
-    def _end(self, tokens: list[Token], ending: Ending) -> None:
-        self._stop_work()
-        if isinstance(ending, StopOverrun):
-            log.warning("Triton kept generating after a stop word that it had been sent.")
-            self._model.metrics.stop_overruns.inc()
-            if self._model.settings.on_overrun == "truncate":
-                ending = ending.finish
-        grammar = self._grammar_to_check
-        if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
-            self._last_tokens = tokens
-            self._output_check = asyncio.create_task(self._check_output(grammar, ending))
-        else:
-            self._deliver_ending(tokens, ending)
-
-    async def _check_output(self, grammar: Grammar, finish: Finish) -> None:
-        with self._ending_on_exception():
-            ending: Ending = finish
-            checking = self._model.grammar_checker.output_error(grammar, finish.text)
-            if error := await asyncio.wrap_future(checking):
-                self._model.metrics.guide_violations.inc()
-                ending = GuideViolation(f"The output does not fit {grammar.field_name}: {error}.")
-            self._deliver_ending(self._last_tokens, ending)
-
-    def _deliver_ending(self, tokens: list[Token], ending: Ending) -> None:
-        if self._has_ended:
-            return
-        self._has_ended = True
-        try:
-            self._telemetry.end(ending)
+            if ending is not None:
+                self._telemetry.end(ending)
         finally:
             self._deliver(tokens, ending)

@@ -56,9 +56,15 @@ class Limits:
             )
         return min(self.max_input_tokens, self.max_total_tokens - output_tokens)
 
+    def room_after(self, prompt_tokens: int) -> int:
+        """How many tokens can be generated after a prompt. Zero or less if it is too long."""
+        if self.max_input_tokens is not None and prompt_tokens > self.max_input_tokens:
+            return 0
+        return (self.max_total_tokens or INT32_MAX) - prompt_tokens
+
     def output_limit(self, prompt_tokens: int, asked: int | None, default: int) -> int:
         """A request's token limit: `asked` if it fits, or `default` lowered to the room left."""
-        room = (self.max_total_tokens or INT32_MAX) - prompt_tokens
+        room = self.room_after(prompt_tokens)
         if self.max_total_tokens and asked is not None and asked > room:
             raise InvalidRequest(
                 f"The prompt is too long for this limit: its {prompt_tokens} tokens and {asked} "

@@ -7,17 +7,15 @@ from os.path import normpath
 from pathlib import Path
 from typing import Any
 
-from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
-from gateway.chat.prompt import ChatFormat
-from gateway.chat.template import ChatTemplate
-from gateway.errors import InvalidRequest, SetupError
+from gateway.errors import InvalidRequest
 from gateway.grammar_check.checker import GrammarChecker
+from gateway.model.chat_format import load_chat_format
 from gateway.model.limits import Limits
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Ids, Request
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
-from gateway.tokenizer.files import chat_templates, read_json_if_present, tokenizer_config
+from gateway.tokenizer.files import read_json_if_present
 from gateway.triton.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -33,7 +31,7 @@ class Model:
         self.settings = settings
         self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
         self.limits = Limits.load(settings, self.tokenizer.folder)
-        self.chat = _load_chat_format(settings, self.tokenizer)
+        self.chat = load_chat_format(settings, self.tokenizer)
         config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
         self._sampling_defaults = {k: config[k] for k in SAMPLING_KEYS if config.get(k) is not None}
         self.fleet = Fleet(settings, self.tokenizer)
@@ -114,7 +112,7 @@ class Model:
             self.check_ids(ids, "The prompt")
             return tuple(ids), None
         if len(ids) < len(whole):
-            prompt = b"".join(map(self.tokenizer.piece, ids)).decode(errors="replace")
+            prompt = self.tokenizer.spell(ids)
         return tuple(ids), self.tokenizer.text_for_backend(prompt, ids)
 
     def text_of(self, prompt: str | list[int]) -> str:
@@ -152,18 +150,3 @@ class Model:
 def _check_are_integers(ids: Sequence[Any], field_name: str) -> None:
     if not set(map(type, ids)) <= {int}:
         raise InvalidRequest(f"{field_name} must hold only whole numbers, as token ids.")
-
-
-def _load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
-    config = tokenizer_config(tokenizer.folder)
-    named_tokens = {name: text for name, text in config.items() if name.endswith("_token")}
-    template = ChatTemplate(chat_templates(tokenizer.folder, settings.chat_template), named_tokens)
-    if settings.chat_template and template.error:
-        raise SetupError(template.error)
-    return ChatFormat(
-        template,
-        tokenizer.special_by_piece,
-        TOOL_PARSERS.get(settings.tool_parser or ""),
-        REASONING_PARSERS.get(settings.reasoning_parser or ""),
-        settings.chat_template_kwargs,
-    )

@@ -1,9 +1,10 @@
 """Turning one stream's tokens into text, reasoning and markers, and finding its stops."""
 
 from gateway.request import Rules
+from gateway.stream.channels import ChannelSplitter
 from gateway.stream.events import NO_ID, Marker, PlacedMarkers, Token
 from gateway.stream.markers import MarkerTable, symbols_of
-from gateway.stream.reasoning import Piece, ReasoningSplitter
+from gateway.stream.reasoning import Piece, ReasoningSplitter, TagSplitter
 from gateway.stream.stops import Match, StopMatcher
 from gateway.stream.text_buffer import TextBuffer
 from gateway.tokenizer import Tokenizer
@@ -19,9 +20,10 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self._splitter: ReasoningSplitter | None = None
-        if rules.thinking:
-            is_open = rules.thinking == "open"
-            self._splitter = ReasoningSplitter(rules.reasoning_tags, is_open=is_open)
+        if rules.thinking and rules.reasoning_tags.answer_header:
+            self._splitter = ChannelSplitter(tokenizer, rules.thinking)
+        elif rules.thinking:
+            self._splitter = TagSplitter(rules.reasoning_tags, rules.thinking)
         self._markers = MarkerTable(tokenizer, rules.marked_ids) if rules.marked_ids else None
         self.stops = StopMatcher(tokenizer, rules, self._markers)
         self._buffer = TextBuffer()
@@ -29,6 +31,14 @@ class Detokenizer:
     @property
     def last_was_reasoning(self) -> bool:
         return self._splitter is not None and self._splitter.last_was_reasoning
+
+    @property
+    def is_in_reasoning(self) -> bool:
+        return self._splitter is not None and self._splitter.is_in_reasoning
+
+    @property
+    def is_past_reasoning(self) -> bool:
+        return self._splitter is None or self._splitter.is_past_reasoning
 
     def bytes_of(self, token_id: int) -> bytes:
         """The bytes that a token contributes. A skipped special token contributes none."""
@@ -68,7 +78,7 @@ class Detokenizer:
 
     def release_all(self, token_id: int, logprob: float | None, match: Match | None) -> Token:
         """The stream's last token, with all the held text up to the stop, if one matched."""
-        cut = self.stops.size
+        cut = 0 if self._rules.reasoning_only else self.stops.size
         if match:
             cut = match.end if self._rules.include_stop else match.start
         return self._token(token_id, logprob, *self._buffer.flush(drop=self.stops.size - cut))

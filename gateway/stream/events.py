@@ -64,6 +64,7 @@ class Finish:
     matched_stop: Stop | None
     prompt_tokens: int
     reasoning_tokens: int = 0
+    ended_in_reasoning: bool = False  # Whether the reasoning's closing tag never came.
 
 
 class StopOverrun(GatewayError):

@@ -1,12 +1,11 @@
 """Separating a model's reasoning from its answer, because stops must match only in the answer."""
 
+from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple
 
-from gateway.request import ReasoningTags
+from gateway.request import ReasoningTags, ThinkingMode
 from gateway.stream.scanner import Scanner
 from gateway.stream.text_buffer import TextBuffer
-
-State = Literal["undecided", "reasoning", "after_reasoning", "answer"]
 
 
 class Piece(NamedTuple):
@@ -17,78 +16,116 @@ class Piece(NamedTuple):
     may_stop: bool  # Whether this token may complete a stop: false before min_new_tokens.
 
 
-class ReasoningSplitter:
-    """Keeps the text between a pair of reasoning tags, and passes the rest on as the answer.
+class ReasoningSplitter(ABC):
+    """Keeps the reasoning in a model's output, and passes the rest on as the answer."""
 
-    The opening tag counts only at the start of the output, after optional whitespace.
-    """
-
-    def __init__(self, tags: ReasoningTags, *, is_open: bool) -> None:
-        self._open, self._close = tags.open.encode(), tags.close.encode()
-        self.state: State = "reasoning" if is_open else "undecided"
-        # Whether the latest token was at least partly inside the reasoning tags.
+    def __init__(self) -> None:
+        self.is_in_reasoning = False
+        # Whether some reasoning has been closed, or the answer has started without any.
+        self.is_past_reasoning = False
+        # Whether the latest token was at least partly reasoning, or one of its tags.
         self.last_was_reasoning = False
-        # The output's first tokens, held while they could still be the opening reasoning tag.
-        self._leading: list[Piece] = []
-        self._leading_text = b""
-        self._close_scanner, self._buffer = Scanner([self._close]), TextBuffer()
+        self._reasoning = TextBuffer()
         self._released = ""
 
+    @abstractmethod
     def awaits_tag(self, data: bytes) -> bool:
-        """Whether a special token is all or part of a reasoning tag that may still come."""
-        return self.state != "answer" and (data in self._open or data in self._close)
+        """Whether a special token is all or part of a tag that may still come."""
 
+    @abstractmethod
     def split(self, piece: Piece) -> list[Piece]:
         """Take one token's bytes. Returns those now known to be answer and not reasoning."""
-        self.last_was_reasoning = self.state == "reasoning"
-        match self.state:
-            case "undecided":
-                return self._look_for_opening_tag(piece)
-            case "reasoning":
-                return self._add_reasoning(piece)
-            case "after_reasoning" if piece.data:
-                return self._skip_whitespace(piece)
-        return [piece]
 
+    @abstractmethod
     def flush(self) -> list[Piece]:
-        """End the output. Pieces that only looked like an opening tag are returned as answer."""
-        self._released += self._buffer.flush()[0]
-        leading, self._leading = self._leading, []
-        return leading
+        """End the output. Pieces that only looked like the start of a tag are returned."""
 
     def take_reasoning(self) -> str:
         """The reasoning text that has been released since the last call."""
         released, self._released = self._released, ""
         return released
 
-    def _look_for_opening_tag(self, piece: Piece) -> list[Piece]:
-        # Pass on a leading token that has no text at once, because it may be a stop id.
-        if not (piece.data or self._leading):
+
+class TagSplitter(ReasoningSplitter):
+    """Splits off the text between a pair of reasoning tags.
+
+    Tags count only until the answer starts. A tag that directly repeats the one before is dropped.
+    """
+
+    def __init__(self, tags: ReasoningTags, mode: ThinkingMode) -> None:
+        super().__init__()
+        self._open, self._close = tags.open.encode(), tags.close.encode()
+        self.is_in_reasoning, self.is_past_reasoning = mode == "open", mode == "closed"
+        # "at_tag": only whitespace has come since the start or the last tag, so a tag may be next.
+        self._state: Literal["at_tag", "reasoning", "answer"] = "at_tag"
+        # The tokens that are held in that state, and their text after any whitespace.
+        self._held: list[Piece] = []
+        self._held_text = b""
+        self._close_scanner = Scanner([self._close])
+
+    def awaits_tag(self, data: bytes) -> bool:
+        return self._state != "answer" and (data in self._open or data in self._close)
+
+    def split(self, piece: Piece) -> list[Piece]:
+        self.last_was_reasoning = self.is_in_reasoning
+        if self._state == "answer":
             return [piece]
-        self._leading.append(piece)
-        text = self._leading_text = (self._leading_text + piece.data).lstrip()
-        if text.startswith(self._open):
-            self.state, self._leading = "reasoning", []
-            return self.split(piece._replace(data=text.removeprefix(self._open)))
-        if self._open.startswith(text):
-            return []
-        self.state = "answer"
-        return self.flush()
+        if self._state == "reasoning":
+            piece = self._add_reasoning(piece)
+        # Pass on a token that has no text at once, because it may be a stop id.
+        elif not (piece.data or self._held or self.is_in_reasoning):
+            return [piece]
+        while self._state == "at_tag" and (piece.data or self._held):
+            piece = self._look_for_tag(piece)
+            if not piece.data:
+                break
+        return self._take_answer()
 
-    def _add_reasoning(self, piece: Piece) -> list[Piece]:
+    def flush(self) -> list[Piece]:
+        held, self._held = self._held, []
+        if self.is_in_reasoning:
+            self._reasoning.add(b"".join(piece.data for piece in held))
+            held = []
+        self._released += self._reasoning.flush()[0]
+        return held
+
+    def _take_answer(self) -> list[Piece]:
+        return self.flush() if self._state == "answer" else []
+
+    def _look_for_tag(self, piece: Piece) -> Piece:
+        """Add a piece to the held ones, and act on them if possible. Returns what is left of it."""
+        if self.is_past_reasoning and not (self.is_in_reasoning or self._held):
+            # Drop the blank line after the closing tag, where a stop of "\n\n" would match.
+            piece = piece._replace(data=piece.data.lstrip())
+            if not piece.data:
+                return piece
+        self._held.append(piece)
+        text = self._held_text = (self._held_text + piece.data).lstrip()
+        # Inside reasoning, a closing tag is left to the scanner, which keeps the whitespace.
+        tags = [self._open] if self.is_in_reasoning else [self._open, self._close]
+        if tag := next(filter(text.startswith, tags), None):
+            self._held, self._held_text = [], b""
+            self.is_in_reasoning, self.last_was_reasoning = tag == self._open, True
+            self.is_past_reasoning |= tag == self._close
+            return piece._replace(data=text.removeprefix(tag))
+        if any(tag.startswith(text) for tag in tags):
+            return piece._replace(data=b"")
+        if not self.is_in_reasoning:
+            self._state, self.is_past_reasoning = "answer", True
+            return piece._replace(data=b"")
+        data = b"".join(held.data for held in self._held)
+        self._state, self._held, self._held_text = "reasoning", [], b""
+        return self._add_reasoning(piece._replace(data=data))
+
+    def _add_reasoning(self, piece: Piece) -> Piece:
+        """Add a piece to the reasoning. Returns the part of it that follows the closing tag."""
         if not (closing_tags := self._close_scanner.feed(piece.data)):
-            self._buffer.add(piece.data)
-            self._released += self._buffer.release(hold=self._close_scanner.undecided)[0]
-            return []
+            self._reasoning.add(piece.data)
+            self._released += self._reasoning.release(hold=self._close_scanner.undecided)[0]
+            return Piece(piece.token_id, b"", piece.may_stop)
         end = closing_tags[0][0]
-        self._buffer.add(piece.data[:end])
-        self._released += self._buffer.flush(drop=len(self._close))[0]
-        self.state = "after_reasoning"
-        return self._skip_whitespace(piece._replace(data=piece.data[end:]))
-
-    def _skip_whitespace(self, piece: Piece) -> list[Piece]:
-        """Drop the blank line after the closing tag, where a stop of "\\n\\n" would match."""
-        if not (data := piece.data.lstrip()):
-            return []
-        self.state = "answer"
-        return [piece._replace(data=data)]
+        self._reasoning.add(piece.data[:end])
+        self._released += self._reasoning.flush(drop=len(self._close))[0]
+        self._reasoning, self._close_scanner = TextBuffer(), Scanner([self._close])
+        self._state, self.is_in_reasoning, self.is_past_reasoning = "at_tag", False, True
+        return piece._replace(data=piece.data[end:])

@@ -120,6 +120,8 @@ class Stream:
             total = min(total, counter.total_after(text[:-bytes_past_stop], None))
         if self._detokenizer.last_was_reasoning:
             self._count_reasoning_in(text, total)
+        if self._rules.reasoning_only and self._detokenizer.is_past_reasoning:
+            reason = "stop_sequence"
         counter.add(text, tokens, total)
 
         if not (match or final or reason or total == limit):
@@ -162,6 +164,10 @@ class Stream:
             # Send no stop words if the model may reason, because the backend would match them in
             # the reasoning.
             sequences, encodings = [], {}
+        if self._rules.reasoning_only:
+            tag = self._rules.reasoning_tags.close
+            encodings = {tag: tuple(self._tokenizer.encode(tag))}
+            sequences = [encodings[tag]]
         further_end_ids = [(token_id,) for token_id in self._end_ids[1:]]
         self.stop_words = list(filter(is_safe, dict.fromkeys([*sequences, *further_end_ids])))
         self.stop_strings = [text for text, ids in encodings.items() if is_safe(ids)]
@@ -187,6 +193,8 @@ class Stream:
         if match:
             end = self._end_with(token_id, logprob, "stop_sequence", match)
             return end._replace(stop_sent=match.stop) if self._ends_in_stop_word() else end
+        if rules.reasoning_only and detokenizer.is_past_reasoning:
+            return self._end_with(token_id, logprob, "stop_sequence")
         if len(self._ids) == rules.max_new_tokens:
             return self._end_with(token_id, logprob, "length")
         return detokenizer.release(token_id, logprob)
@@ -224,6 +232,7 @@ class Stream:
             matched_stop=match.stop if match else None,
             prompt_tokens=self.prompt_tokens,
             reasoning_tokens=self._reasoning_tokens,
+            ended_in_reasoning=self._detokenizer.is_in_reasoning,
         )
         return _End(token, finish)
 

@@ -1,7 +1,7 @@
 """The `Tokenizer` class: encoding prompts and stops, and the bytes of each token id."""
 
 from collections.abc import Iterable, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -10,6 +10,7 @@ import tokenizers
 
 from gateway.errors import SetupError
 from gateway.tokenizer.encoders import for_mid_text, load_encoder
+from gateway.tokenizer.escaping import BREAK, Spellings, for_text_backend
 from gateway.tokenizer.files import (
     TOKENIZER_FILES,
     model_folder,
@@ -44,6 +45,10 @@ class Tokenizer:
         self.special_ids = frozenset(special_tokens(self._start))
         self._pieces = piece_table(self._start)
         self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}
+        added_tokens = self._start.get_added_tokens_decoder()
+        # The tokens that are matched whole before the rest is tokenized, special or not.
+        self.added_tokens = {token_id: token.content for token_id, token in added_tokens.items()}
+        self._added_spellings = Spellings(self.added_tokens.values())
         self.vocab_size = len(self._pieces)
         # An error message if ids cannot be decoded with the table. Text backends still work then.
         self.fault = table_error(self._pieces, self._start)
@@ -71,17 +76,29 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, with no BOS and no dummy space."""
-        return _ids(self._mid_text, text, add_special_tokens=False)
+        return _ids(self._mid_text, text.split(BREAK))
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
-        ids = _ids(self._start, text, add_special_tokens)
+        first, *others = text.split(BREAK)
+        ids = _ids(self._start, [first], add_special_tokens=add_special_tokens)
+        if others:
+            end = len(self.without_appended(ids)) if add_special_tokens else len(ids)
+            ids[end:end] = [token_id for piece in others for token_id in self._after_break(piece)]
         return self._with_one_bos(ids) if add_special_tokens else ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a prompt's ids, special tokens included."""
         [text] = self._start.decode_batch([list(ids)], skip_special_tokens=False)
         return str(text)
+
+    def spell(self, ids: Sequence[int]) -> str:
+        """Text for these ids, escaped where ordinary tokens spell an added token."""
+        pieces = []
+        for is_added, run in groupby(ids, self.added_tokens.__contains__):
+            text = b"".join(map(self.piece, run)).decode(errors="replace")
+            pieces.append(text if is_added else self._added_spellings.escape(text))
+        return "".join(pieces)
 
     def without_appended(self, tokens: list[T]) -> list[T]:
         """A prompt's tokens without the EOS that some tokenizers append, which would end a chat."""
@@ -92,6 +109,7 @@ class Tokenizer:
 
         `ids` are the ids wanted. None is returned if they lack a BOS that the backend would add.
         """
+        text = for_text_backend(text)
         if not self._adds_bos:
             return text
         return text.removeprefix(self.piece(ids[0]).decode()) if ids[0] == self._bos_id else None
@@ -122,6 +140,11 @@ class Tokenizer:
             return [tokens[0], *tokens[1 - count :]]
         return tokens[-count:]
 
+    def _after_break(self, text: str) -> list[int]:
+        """The ids of a prompt's text after a break, with a dummy space only where it would be."""
+        start = self._added_spellings.find(text)
+        return self.encode(text[:start]) + _ids(self._start, [text[start:]])
+
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         bos = self._bos_id
         if bos is not None and self._always_adds_bos and ids[:1] != [bos]:
@@ -132,10 +155,15 @@ class Tokenizer:
         return self._start.token_to_id(token) if isinstance(token, str) else None
 
 
-def _ids(encoder: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _ids(
+    encoder: tokenizers.Tokenizer, texts: list[str], *, add_special_tokens: bool = False
+) -> list[int]:
+    """The ids of these texts, one after another."""
     # Unlike `encode`, the batch method releases the GIL, so other streams keep running.
-    [encoding] = encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    ids: list[int] = encoding.ids
+    first, *others = encoder.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    ids: list[int] = first.ids
+    for encoding in others:
+        ids += encoding.ids
     return ids
 
 

@@ -64,6 +64,7 @@ class Replica:
         self.breaker = CircuitBreaker(address, self._run_canary)
         self._context_probe: asyncio.Task[int | None] | None = None
         self._rpcs: dict[asyncio.Task[None], Rpc] = {}
+        self._is_retired = False
         self._watching = asyncio.create_task(self._watch())
 
     @property
@@ -101,7 +102,7 @@ class Replica:
     async def retire(self) -> None:
         """Stop probing, let the running RPCs finish, and close the channel."""
         self._watching.cancel()
-        self.dialect = None  # With no dialect, no new canary is sent.
+        self._is_retired = True
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
         self.breaker.close()
@@ -197,7 +198,7 @@ class Replica:
         return None
 
     async def _run_canary(self) -> GatewayError | None:
-        if self.dialect is None:
+        if self.dialect is None or self._is_retired:
             return BackendUnavailable(UNREACHABLE)
         return await error_from_prompt(self.start, self.dialect, CANARY_PROMPT, self._own_timeout)
 

@@ -12,6 +12,7 @@ from tests.chat.families import TOOLS
 HELLO = {"role": "user", "content": "Hi"}
 SYSTEM, DEVELOPER = {"role": "system", "content": "A"}, {"role": "developer", "content": "B"}
 TURN = "<{{ m.role }}>{{ m.content }}</>"
+CONTENTS = "{{ messages | map(attribute='content') | join }}|"
 EFFORT = "{{ reasoning_effort }} {{ enable_thinking }} {{ mood }}"
 
 
@@ -24,8 +25,17 @@ def each_call(body):
 
 
 def prepared(source, messages, defaults=None, **fields):
-    chat = ChatFormat(ChatTemplate({"default": source}, {}), {}, None, THINK_TAGS, defaults or {})
+    template = ChatTemplate({"default": source}, {})
+    chat = ChatFormat(
+        template=template, reasoning_tags=THINK_TAGS, default_template_kwargs=defaults or {}
+    )
     return chat.prepare(ChatParams(messages=messages, **fields).to_chat_request())
+
+
+def written(source, messages=(HELLO,), defaults=None, **fields):
+    """What `source` writes, in a template that has written each message's text first."""
+    prompt = prepared(CONTENTS + source, list(messages), defaults, **fields).prompt
+    return prompt.partition("|")[2]
 
 
 def after_call(arguments, call_id="call_1"):
@@ -42,6 +52,8 @@ AS_PAIRS = "{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endf
     ("body", "arguments", "expected"),
     [
         (AS_JSON, '{"a":12345678901234567890123}', '{"a": 12345678901234567890123}'),
+        (AS_JSON, '{"a":[9876543210.987654321,0.10]}', '{"a": [9876543210.987654321, 0.1]}'),
+        (AS_PAIRS, '{"a": 1e999}', "a=1E+999"),
         (AS_JSON, "null", "{}"),
         (AS_JSON, " ", "{}"),
         (AS_JSON, '{"a', r'"{\"a"'),
@@ -54,14 +66,14 @@ AS_PAIRS = "{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endf
     ],
 )
 def test_past_arguments_come_in_the_form_that_the_template_takes(body, arguments, expected):
-    assert prepared(each_call(body), after_call(arguments)).prompt == expected + "."
+    assert written(each_call(body), after_call(arguments)) == expected + "."
 
 
 def test_a_call_id_is_shortened_only_for_a_template_that_refuses_it():
     messages = after_call("{}", "functions.f:0")
-    assert prepared(each_call("{{ c.id }}"), messages).prompt == "functions.f:0."
+    assert written(each_call("{{ c.id }}"), messages) == "functions.f:0."
     strict = "{{ c.id if c.id | length == 9 else raise_exception('nine') }}"
-    assert len(prepared(each_call(strict), messages).prompt) == len("123456789.")
+    assert len(written(each_call(strict), messages)) == len("123456789.")
 
 
 @pytest.mark.parametrize(
@@ -80,9 +92,9 @@ def test_no_leading_instruction_is_lost(condition, expected):
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
-def test_past_reasoning_reaches_the_template_under_both_names(name):
-    source = each_message("{{ m.reasoning }}{{ m.reasoning_content }}")
-    assert prepared(source, [HELLO, {"role": "assistant", name: "Hm"}]).prompt == "HmHm"
+def test_past_reasoning_reaches_the_template_under_each_name(name):
+    source = each_message("{{ m.reasoning }}{{ m.reasoning_content }}{{ m.thinking }}")
+    assert written(source, [HELLO, {"role": "assistant", name: "Hm"}]) == "HmHmHm"
 
 
 @pytest.mark.parametrize(
@@ -99,25 +111,25 @@ def test_past_reasoning_reaches_the_template_under_both_names(name):
 )
 def test_a_request_overrides_the_servers_template_variables(fields, expected):
     defaults = {"enable_thinking": False, "mood": "calm"}
-    assert prepared(EFFORT, [HELLO], defaults, **fields).prompt == expected
+    assert written(EFFORT, [HELLO], defaults, **fields) == expected
 
 
 def test_an_effort_of_none_closes_a_tag_that_the_template_always_opens():
-    chat = prepared("<think>", [HELLO], reasoning_effort="none")
-    assert (chat.prompt, chat.thinking) == ("<think>\n</think>\n\n", None)
+    chat = prepared(CONTENTS + "<think>", [HELLO], reasoning_effort="none")
+    assert (chat.prompt, chat.thinking) == ("Hi|<think>\n</think>\n\n", None)
 
 
 def test_documents_are_used_or_refused():
     documents = [{"title": "Ferries", "text": "At six."}]
     source = "{% for d in documents %}{{ d.text }}{% endfor %}"
-    assert prepared(source, [HELLO], documents=documents).prompt == "At six."
+    assert written(source, documents=documents) == "At six."
     with pytest.raises(InvalidRequest, match="ignores documents"):
         prepared(each_message(TURN), [HELLO], documents=documents)
 
 
 def test_a_template_that_fails_without_tools_is_served_with_them():
     source = "{% for t in tools %}{{ t.function.name }} {% endfor %}"
-    assert prepared(source, [HELLO], tools=TOOLS, tool_choice="required").prompt == "weather time "
+    assert written(source, tools=TOOLS, tool_choice="required") == "weather time "
 
 
 @pytest.mark.parametrize(
@@ -133,8 +145,87 @@ def test_the_final_message_can_be_continued(start, thinking):
 
 @pytest.mark.parametrize(
     ("source", "fields", "cause"),
-    [("Hi", {}, "leaves out"), (each_message(TURN), {"guided_regex": "a"}, "guided_regex")],
+    [
+        ("{{ messages[0].content }}", {}, "leaves out"),
+        (each_message(TURN), {"guided_regex": "a"}, "guided_regex"),
+    ],
 )
 def test_a_message_that_cannot_be_continued_is_refused(source, fields, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        prepared(source, [HELLO], continue_final_message=True, **fields)
+        prepared(
+            source,
+            [HELLO, {"role": "assistant", "content": "So"}],
+            continue_final_message=True,
+            **fields,
+        )
+
+
+USER_TWO, REPLY = {"role": "user", "content": "More"}, {"role": "assistant", "content": "Yes"}
+RULE = {"role": "system", "content": "Rule"}
+
+
+@pytest.mark.parametrize(
+    ("condition", "messages", "expected"),
+    [
+        ("m.role != 'system'", [RULE, HELLO], "<user>Rule\n\nHi</>"),
+        (
+            "m.role != 'system' or loop.first",
+            [SYSTEM, HELLO, REPLY, RULE, USER_TWO],
+            "<system>A</><user>Hi</><assistant>Yes</><user>Rule\n\nMore</>",
+        ),
+        ("m.role != 'system' or loop.first", [HELLO, RULE], "<user>Hi\n\nRule</>"),
+        (
+            "m.role != 'system' or messages[-1].role == 'user'",
+            [RULE, HELLO, REPLY],
+            "<user>Rule\n\nHi</><assistant>Yes</>",
+        ),
+        ("m.role != 'tool'", after_call("{}"), "<user>Hi</><assistant></><user>Done</>"),
+        # The dropped text is also part of a message that is kept.
+        ("m.role != 'system'", [{"role": "system", "content": "Hi"}, HELLO], "<user>Hi\n\nHi</>"),
+    ],
+)
+def test_a_message_that_would_be_dropped_becomes_the_users(condition, messages, expected):
+    source = each_message("{% if " + condition + " %}" + TURN + "{% endif %}")
+    assert prepared(source, messages).prompt == expected
+
+
+def test_a_template_that_edits_a_message_is_not_taken_to_drop_it():
+    source = each_message("<{{ m.role }}>{{ m.content | replace('ul', '') }}")
+    assert prepared(source, [RULE, HELLO]).prompt == "<system>Re<user>Hi"
+
+
+def test_a_conversation_is_refused_if_a_users_message_would_be_dropped():
+    with pytest.raises(InvalidRequest, match="would leave out a user message"):
+        prepared("{{ messages[-1].content }}", [HELLO, REPLY, USER_TWO])
+
+
+@pytest.mark.parametrize(
+    "calls",
+    ["m.tool_calls[:1]", "m.tool_calls if m.tool_calls | length < 2 else raise_exception('')"],
+)
+def test_parallel_calls_become_turns_for_a_template_that_takes_one(calls):
+    names = "{% for c in (" + calls + ") %}{{ c.function.name }}{% endfor %}"
+    source = each_message(TURN + "{% if m.tool_calls %}" + names + "{% endif %}")
+    turn = REPLY | {"tool_calls": [{"id": name, "function": {"name": name}} for name in "fg"]}
+    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
+    assert prepared(source, [HELLO, turn, *results]).prompt == (
+        "<user>Hi</><assistant>Yes</>f<tool>F</><assistant></>g<tool>G</>"
+    )
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"description": None, "parameters": None}, {"parameters": {}}]
+)
+def test_a_tool_needs_no_description_or_parameters(fields):
+    tools = [{"type": "function", "function": {"name": "f"} | fields}]
+    needs_both = (
+        "{{ t.function.name + t.function.description }}{{ t.function.parameters.properties }}"
+    )
+    source = "{% for t in tools %}" + needs_both + "{% endfor %}"
+    assert written(source, tools=tools, tool_choice="required") == "f{}"
+
+
+def test_a_template_may_change_a_list_but_not_for_the_next_request():
+    defaults = {"seen": []}
+    assert written("{{ seen.append(1) or seen }}", defaults=defaults) == "[1]"
+    assert defaults == {"seen": []}

@@ -57,12 +57,14 @@ def test_tokens_listed_only_in_the_tokenizers_config_have_transformers_ids(files
 
 async def test_the_tool_template_in_its_own_folder_is_used_for_tools(triton, files):
     (files / "additional_chat_templates").mkdir()
-    (files / "additional_chat_templates/tool_use.jinja").write_text("{{ tools | length }} {{ a }}")
+    (files / "additional_chat_templates/tool_use.jinja").write_text(
+        "{{ messages[0].content }} {{ tools | length }} {{ a }}"
+    )
     settings = {"tokenizer": str(files), "chat_template_kwargs": '{"a": "tools"}'}
     async with running_gateway(triton.address, **settings) as gateway:
         with_tools = await gateway.post("/tokenize", json={"messages": HELLO, "tools": TOOLS})
         without = await gateway.post("/tokenize", json={"messages": HELLO})
-    assert with_tools.json()["prompt"] == "2 tools"
+    assert with_tools.json()["prompt"] == "Hello 2 tools"
     assert "Hello" in without.json()["prompt"]
 
 

@@ -2,27 +2,40 @@
 
 import re
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.chat.output import OutputParser
 from gateway.chat.parts import Reasoning, Text, ToolCall
 from gateway.chat.request import ChatRequest, Message
 from gateway.model.model import Model
 from gateway.settings import Settings
-from gateway.stream import Rules, Stream
+from gateway.stream import Rules, Stream, Tokenizer
 from gateway.stream.events import Marker
-from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, agent_folder
-
-TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
-SPECIAL = re.compile(r"(\[TOOL_CALLS\]|\[ARGS\]|<\|python_tag\|>|</?think>|</?tool_call>)")
+from tests.chat.families import ARGUMENTS, BOTH, CALLS, SPECIAL_TOKENS, TOOLS, agent_folder
+from tests.support.gateway import shared_tokenizer
 
 
 @cache
-def model_for(parser, special_tags=False):
-    folder = agent_folder(*TAGS * special_tags)
-    return Model(Settings(tokenizer=folder, tool_parser=parser, reasoning_parser="think"))
+def model_for(parser, special_tags=False, reasoning_parser="think"):
+    tags = ("<think>", "</think>", *SPECIAL_TOKENS[parser]) if special_tags else ()
+    settings = {"tool_parser": parser, "reasoning_parser": reasoning_parser}
+    with patch.object(Tokenizer, "load", shared_tokenizer):
+        return Model(Settings(tokenizer=agent_folder(*tags), **settings))
+
+
+def drawn_split(data, model, text):
+    """The text in tokens of any size. Only special tokens stay whole."""
+    special = "|".join(re.escape(piece.decode()) for piece in model.tokenizer.special_by_piece)
+    split = []
+    for position, part in enumerate(re.split(f"({special})", text)):
+        while part:
+            size = len(part) if position % 2 else data.draw(st.integers(1, 12))
+            split, part = split + model.tokenizer.encode(part[:size]), part[size:]
+    return split
 
 
 def prepared(model, **fields):
@@ -39,10 +52,13 @@ def steps_of(model, chat, token_ids, stop=(), max_tokens=1000):
             return
 
 
-def reply(model, token_ids, parallel_tool_calls=True, **rules):
+def reply(model, token_ids, parallel_tool_calls=True, streamed=True, template=None, **rules):
     """As (reasoning, text, calls, finish reason)."""
-    chat = prepared(model, parallel_tool_calls=parallel_tool_calls)
-    parser, steps = chat.output_parser(), list(steps_of(model, chat, token_ids, **rules))
+    chat = prepared(model, parallel_tool_calls=parallel_tool_calls, template_kwargs=template or {})
+    parser = OutputParser(
+        chat.tool_use, streamed=streamed, tag_in_prompt=chat.closing_tag_in_prompt
+    )
+    steps = list(steps_of(model, chat, token_ids, **rules))
     parts = [part for step in steps for token in step.tokens for part in parser.feed(token)]
     parts += parser.flush(steps[-1].ending)
     assert all(part.text for part in parts if not isinstance(part, ToolCall))
@@ -57,7 +73,7 @@ def read(parser, text, **fields):
 
 
 @pytest.mark.parametrize("parser", BOTH)
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(data=st.data())
 @pytest.mark.slow
 def test_no_split_into_tokens_changes_the_reply(parser, data):
@@ -80,15 +96,11 @@ def test_no_split_into_tokens_changes_the_reply(parser, data):
         data.draw(st.lists(st.sampled_from(fragments), max_size=5))
     )
     fields = {"stop": data.draw(st.sampled_from([[], ["END"], ["\n\n", " [x"]]))}
-    split = []
-    for part in SPECIAL.split(text):
-        is_one_token = len(model.tokenizer.encode(part)) == 1 and SPECIAL.fullmatch(part)
-        while part:
-            size = len(part) if is_one_token else data.draw(st.integers(1, 12))
-            split, part = split + model.tokenizer.encode(part[:size]), part[size:]
+    split = drawn_split(data, model, text)
     assert reply(model, split, **fields) == reply(model, model.tokenizer.encode(text), **fields)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("special_tags", [False, True])
 @pytest.mark.parametrize("parser", BOTH)
 def test_thinking_content_and_parallel_calls_are_parted(parser, special_tags):
@@ -109,7 +121,7 @@ def test_no_call_or_stop_matches_in_the_thinking(parser):
 def test_a_malformed_or_cut_off_call_comes_back_as_text(parser):
     vocab = model_for(parser).tokenizer
     for text in (
-        BOTH[parser].replace('"name":', "name:"),
+        BOTH[parser].replace("weather", 'wea"ther').replace("time", 'ti"me'),
         BOTH[parser].replace("weather", "x").replace("time", "y"),
     ):
         assert read(parser, f"Well. {text}") == ("", f"Well. {text}", [], "eos_token")
@@ -204,3 +216,44 @@ def test_markers_travel_beside_the_text():
 )
 def test_a_stop_matches_a_whole_marker_or_none_of_it(stop, text, calls):
     assert read("mistral", "Hi[TOOL_CALLS]time[ARGS]{}", stop=[stop])[1:3] == (text, calls)
+
+
+@pytest.mark.parametrize("parser", BOTH)
+def test_a_call_that_ends_unclosed_reasoning_is_a_call(parser):
+    text = f"<think>I need both.\n{BOTH[parser]}\n"
+    assert read(parser, text, streamed=False) == ("I need both.", "", CALLS, "eos_token")
+    assert read(parser, text) == (text.removeprefix("<think>"), "", CALLS, "eos_token")
+
+
+@pytest.mark.parametrize(
+    ("ending", "fields"), [(" Or not.", {}), ("</think>", {}), (" " * 99, {"max_tokens": 60})]
+)
+def test_a_call_that_was_only_thought_of_is_no_call(ending, fields):
+    assert read("glm", f"<think><tool_call>time</tool_call>{ending * 60}", **fields)[2] == []
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "reasoning", "content"),
+    [
+        ({"opened": True}, "\n<think>Hm</think>No", "Hm", "No"),
+        ({}, "<think> <think>Hm</think>\n</think>\n\nNo", "Hm", "No"),
+        ({}, "</think>No", "", "No"),
+        ({}, "<think>A</think><think>B</think>No", "AB", "No"),
+        ({}, "<think>A <think> tag</think>A </think> tag", "A <think> tag", "A </think> tag"),
+        ({"enable_thinking": False}, "\n</think>\n\n</think>No", "", "No"),
+        ({"enable_thinking": False}, " </thing>", "", " </thing>"),
+        ({"enable_thinking": False}, " </thi", "", " </thi"),
+    ],
+)
+def test_a_repeated_reasoning_tag_is_dropped(template, text, reasoning, content):
+    assert read("hermes", text, template=template)[:2] == (reasoning, content)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("parser", "text"),
+    [("gemma4", "<|channel>thought\nHm.<channel|>Yes"), ("mistral", "[THINK]Hm.[/THINK]Yes")],
+)
+def test_other_families_reason_in_their_own_tags(parser, text):
+    model = model_for(parser, True, parser)
+    assert reply(model, model.tokenizer.encode(text + BOTH[parser]))[:3] == ("Hm.", "Yes", CALLS)

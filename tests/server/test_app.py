@@ -66,7 +66,7 @@ from gateway.api.http.router import Router
 from gateway.api.params.generation import GenerationParams
 from gateway.api.params.normalize import Normalizer
 from gateway.chat.request import ChatRequest, Message
-from gateway.generation.generation import Generation
+from gateway.generation.chat import chat_generation
 
 NORMALIZER = Normalizer(params_type=GenerationParams, ignored=["say"])
 
@@ -82,11 +82,10 @@ class PartsResponder(Responder):
     def __init__(self, models, body):
         params, model = NORMALIZER.validate(NORMALIZER.normalize(body.items())), models.named(None)
         chat = model.chat.prepare(ChatRequest(messages=[Message(role="user", content=body["say"])]))
-        self.generations = [Generation(model, params.request_for_chat(model, chat))]
-        self.parser = chat.output_parser()
+        self.generations = [chat_generation(model, params.request_for_chat(model, chat), chat)]
 
     def events(self, position, tokens, ending):
-        parts = [part for token in tokens for part in self.parser.feed(token)]
+        parts = [part for _, parts in self.generations[0].take_output() for part in parts]
         return b"".join(event({type(part).__name__: part.text}) for part in parts)
 
     def body(self, results):

@@ -36,6 +36,35 @@ class Split:
         return b"".join(data for *_, data in self.answer[:tokens])
 
 
+@dataclass
+class Scanned:
+    is_open: bool
+    reasoning: bytes = b""
+    tag_end: int = 0  # Where the last tag ends.
+    start: int = 0  # Where the answer starts, unless what is there becomes a tag.
+    may_be_tag: bool = False
+
+
+def scan(data, thinking):
+    state = Scanned(is_open=thinking == "open")
+    while True:
+        rest = data[state.tag_end :]
+        visible = rest.lstrip()
+        tags = [OPEN] if state.is_open else [OPEN, CLOSE]
+        if tag := next(filter(visible.startswith, tags), None):
+            state.is_open, state.tag_end = tag == OPEN, len(data) - len(visible) + len(tag)
+        elif state.is_open:
+            thought, closed, after = rest.partition(CLOSE)
+            state.reasoning += decoded(thought).encode()
+            if not closed:
+                return state
+            state.is_open, state.tag_end = False, len(data) - len(after)
+        else:
+            state.start = len(data) - len(visible) if state.tag_end or thinking == "closed" else 0
+            state.may_be_tag = any(tag.startswith(visible) for tag in tags)
+            return state
+
+
 def decoded(data):
     return data.decode(errors="replace")
 
@@ -76,24 +105,18 @@ class Oracle:
         data, thinking = b"".join(pieces), self.rules.thinking
         if not thinking:
             return Split(tokens)
-        start, answer = 0, []
-        if thinking == "may_open":
-            # Leading tokens that have no text cannot be part of the tag.
-            answer = [token for token in tokens if not any(pieces[: token[0]])]
-            if not data.lstrip().startswith(OPEN):
-                is_undecided = OPEN.startswith(data.lstrip()) and not is_over
-                return Split(answer if is_undecided else tokens)
-            start = data.index(OPEN) + len(OPEN)
-        reasoning, closed, rest = data[start:].partition(CLOSE)
-        if not closed:
-            return Split(answer, reasoning, len(ids))
-        tag_end, answer_start = len(data) - len(rest), len(data) - len(rest.lstrip())
+        scanned = scan(data, thinking)
+        has_answer = not scanned.is_open and (is_over or not scanned.may_be_tag)
         ends = [len(b"".join(pieces[:n])) for n, *_ in tokens]
-        closing_token = next(n for n, end in enumerate(ends, 1) if end >= tag_end)
+        answer = []
         for (n, token_id, piece), end in zip(tokens, ends, strict=True):
-            if end > answer_start or (n > closing_token and not piece):
-                answer.append((n, token_id, piece[max(answer_start - end + len(piece), 0) :]))
-        return Split(answer, reasoning, closing_token)
+            if has_answer and end > scanned.start:
+                answer.append((n, token_id, piece[max(scanned.start - end + len(piece), 0) :]))
+            # A token that has no text passes, unless it comes in reasoning or a possible tag.
+            elif not piece and not (then := scan(data[:end], thinking)).is_open:
+                answer += [(n, token_id, piece)] * (then.start == end)
+        count = next((n for n, end in enumerate(ends, 1) if end >= scanned.tag_end > 0), 0)
+        return Split(answer, scanned.reasoning, len(ids) if scanned.is_open else count)
 
     def held(self, split):
         ids, data, lengths = split.ids, split.data(), [0]

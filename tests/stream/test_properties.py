@@ -51,7 +51,7 @@ def cases(draw, names=NAMES, further_end_ids=True, thinking=False):
         include_stop=draw(rarely),
         skip_special_tokens=not draw(rarely),
         ignore_eos=draw(rarely),
-        thinking=draw(st.sampled_from(["may_open", "open"])) if thinking else None,
+        thinking=draw(st.sampled_from(["may_open", "open", "closed"])) if thinking else None,
     )
     return vocab, vocab.encode("Go" + draw(phrases)), rules, tokens
 

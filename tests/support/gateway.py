@@ -99,7 +99,7 @@ def texts(events):
 _load_once = cache(Tokenizer.load)
 
 
-def _shared_tokenizer(name, eos_token_ids):
+def shared_tokenizer(name, eos_token_ids):
     """Loading takes a second, and a tokenizer never changes, so gateways share them."""
     return _load_once(name, eos_token_ids=tuple(eos_token_ids))
 
@@ -107,7 +107,7 @@ def _shared_tokenizer(name, eos_token_ids):
 @asynccontextmanager
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
-    with patch.object(Tokenizer, "load", _shared_tokenizer):
+    with patch.object(Tokenizer, "load", shared_tokenizer):
         model = Model(settings)
     app = partial(create_app, settings, ModelRegistry([model]))
     server = uvicorn.Server(server_config(settings, app))

@@ -11,7 +11,7 @@ A request plays the script that is filed under its prompt:
     error           the text to fail with
     other_tokens    played by every second request, as if its seed were not kept
     afterwards      changes to the script for every request but the first
-    guided_tokens   played in place of `tokens` if the request has a guide
+    guided_tokens, guided_then   in place of `tokens` and `then`, if the request has a guide
 
 A prompt with no script gets a short answer. While the file `broken-PID` exists for this Triton,
 every request fails with the text in that file.
@@ -309,6 +309,7 @@ class TritonPythonModel:
             script["tokens"] = script["other_tokens"]
         if "guided_decoding_guide" in inputs:
             script["tokens"] = script.get("guided_tokens", script["tokens"])
+            script["then"] = script.get("guided_then", script.get("then"))
         if resumed_at := len(whole) - end:
             script |= {"tokens": script["tokens"][resumed_at:], "gate_at": None}
         return file, script | {"gate": file.with_suffix(".gate")}

@@ -21,7 +21,7 @@ from gateway.api.http.router import envelope_for
 from gateway.errors import GatewayError, InternalError, Overloaded
 from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch
-from gateway.generation.generation import Ending
+from gateway.generation.leg import Ending
 from gateway.generation.watchdog import Watchdog
 from gateway.stream import Token
 

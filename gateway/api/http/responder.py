@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from gateway.api.http.encoding import event
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.stream import Token
 
 

@@ -47,6 +47,9 @@ class ChatParams(OpenAiParams):
     reasoning_effort: str | None = Field(
         None, description="Passed to the template, such as low or high. none turns reasoning off."
     )
+    thinking_token_budget: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = Field(
+        None, description="The most tokens that the reasoning may take. -1 means no limit."
+    )
     logprobs: bool = Field(False, description="Return each generated token's log probability.")
     top_logprobs: Annotated[fields.Count, Field(le=fields.MAX_TOP_LOGPROBS)] = Field(
         0,
@@ -74,6 +77,9 @@ class ChatParams(OpenAiParams):
             tool_choice=_read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.grammar(),
+            thinking_budget=None
+            if self.thinking_token_budget == -1
+            else self.thinking_token_budget,
         )
 
     def _reserved_output_tokens(self) -> int:

@@ -1,7 +1,6 @@
 """Rendering the chat layer's parts as the reply of `/v1/chat/completions`."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
 from typing import Any
 
 from gateway.api.openai import responses
@@ -13,13 +12,12 @@ from gateway.api.openai.responder import (
     finish_reason,
     stop_reason,
 )
-from gateway.chat.output import OutputParser
-from gateway.chat.parts import Part, Reasoning, Text, ToolCall
+from gateway.chat.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
 from gateway.errors import InvalidRequest
-from gateway.generation.generation import Ending
+from gateway.generation.chat import ChatGeneration, chat_generation
+from gateway.generation.leg import Ending
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.request import Request
 from gateway.stream import Finish, Token
 
 
@@ -41,7 +39,7 @@ class ChatResponder(OpenAiResponder):
             model, chat, logprobs=params.logprobs, top_logprobs=params.top_logprobs
         )
         choices = [
-            ChatChoice(model, index, its_request, chat.output_parser())
+            ChatChoice(model, index, chat_generation(model, its_request, chat))
             for index, its_request in enumerate(params.for_each_choice([request]))
         ]
         super().__init__(model, params, choices)
@@ -50,36 +48,34 @@ class ChatResponder(OpenAiResponder):
 class ChatChoice(Choice):
     """One assistant message, rendered as a stream of deltas or as a whole."""
 
-    def __init__(self, model: Model, index: int, request: Request, parser: OutputParser) -> None:
-        super().__init__(model, index, request)
-        self._parser = parser
-        self._call_indexes = count()
+    generation: ChatGeneration
+
+    def __init__(self, model: Model, index: int, generation: ChatGeneration) -> None:
+        super().__init__(model, index, generation)
+        self._calls = 0
 
     def opening_chunks(self) -> list[responses.ChatChoice]:
         return [self._choice({"role": "assistant", "content": ""})]
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.ChatChoice]:
-        finish = ending if isinstance(ending, Finish) else None
-        for token in tokens:
-            its_finish = finish if token is tokens[-1] else None
-            logprobs = self._logprobs([token], its_finish) if self.request.logprobs else None
-            delta = self._delta(self._parser.feed(token))
+        for token, parts in self.generation.take_output():
+            logprobs = self._logprobs([token]) if self.request.logprobs else None
+            delta = self._delta(parts)
             if delta or (logprobs and logprobs["content"]):
                 yield self._choice(delta, logprobs)
-        if ending and (delta := self._delta(self._parser.flush(ending))):
-            yield self._choice(delta)
-        if finish:
-            yield self._choice({}, finish=finish)
+        if isinstance(ending, Finish):
+            yield self._choice({}, finish=ending)
 
     def whole(self, tokens: list[Token], finish: Finish) -> responses.ChatChoice:
-        parts = [*chain.from_iterable(map(self._parser.feed, tokens)), *self._parser.flush(finish)]
+        parts = [part for output in self.generation.take_output() for part in output.parts]
         message: responses.Message = {"role": "assistant"}
         if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
             message["reasoning_content"] = reasoning
         message["content"] = "".join(part.text for part in parts if isinstance(part, Text))
         if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
             message["content"], message["tool_calls"] = message["content"] or None, calls
-        logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
+            self._calls = len(calls)
+        logprobs = self._logprobs(tokens) if self.request.logprobs else None
         choice = self._choice(message, logprobs, finish)
         choice["message"] = choice.pop("delta")
         return choice
@@ -91,9 +87,14 @@ class ChatChoice(Choice):
                 delta["content"] = (delta.get("content") or "") + part.text
             elif isinstance(part, Reasoning):
                 delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
+            elif isinstance(part, CallArguments):
+                calls = delta.setdefault("tool_calls", [])
+                if not calls:
+                    calls.append({"index": self._calls - 1, "function": {"arguments": ""}})
+                calls[-1]["function"]["arguments"] += part.text
             else:
                 call = _tool_call(part)
-                call["index"] = next(self._call_indexes)
+                call["index"], self._calls = self._calls, self._calls + 1
                 delta.setdefault("tool_calls", []).append(call)
         return delta
 
@@ -104,7 +105,7 @@ class ChatChoice(Choice):
         finish: Finish | None = None,
     ) -> responses.ChatChoice:
         reason = finish_reason(finish) if finish else None
-        if reason == "stop" and self._parser.has_tool_calls:
+        if reason == "stop" and self._calls:
             reason = "tool_calls"
         return {
             "index": self.index,
@@ -114,11 +115,11 @@ class ChatChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.ChatLogprobs:
+    def _logprobs(self, tokens: list[Token]) -> responses.ChatLogprobs:
         return {
             "content": [
                 {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
-                for own, likeliest in self.token_logprobs(tokens, finish)
+                for own, likeliest in self.token_logprobs(tokens, None)
             ]
         }
 
@@ -127,6 +128,7 @@ def _scored(token: ScoredToken) -> responses.TopLogprob:
     return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
 
-def _tool_call(call: ToolCall) -> responses.ToolCall:
-    function: responses.Function = {"name": call.name, "arguments": call.arguments}
+def _tool_call(call: ToolCall | CallStart) -> responses.ToolCall:
+    arguments = call.arguments if isinstance(call, ToolCall) else ""
+    function: responses.Function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

@@ -12,7 +12,8 @@ from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
 from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS
 from gateway.errors import InvalidRequest
-from gateway.generation.generation import Ending
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Request
@@ -92,7 +93,7 @@ class TextChoice(Choice):
     """One completion, rendered as a stream of chunks or as a whole."""
 
     def __init__(self, model: Model, index: int, request: Request, echo: str) -> None:
-        super().__init__(model, index, request)
+        super().__init__(model, index, Generation(model, request))
         self._echo = echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 

@@ -11,9 +11,9 @@ from gateway.api.http.encoding import event
 from gateway.api.http.responder import Responder, Result
 from gateway.api.openai import responses
 from gateway.api.openai.params import OpenAiParams
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.model.model import Model
-from gateway.request import Request
 from gateway.stream import Finish, Token
 
 DONE = b"data: [DONE]\n\n"
@@ -34,8 +34,9 @@ class ScoredToken(NamedTuple):
 class Choice(ABC):
     """Renders one generation as an entry of the reply's `choices`."""
 
-    def __init__(self, model: Model, index: int, request: Request) -> None:
-        self.model, self.index, self.request = model, index, request
+    def __init__(self, model: Model, index: int, generation: Generation) -> None:
+        self.model, self.index, self.generation = model, index, generation
+        self.request = generation.request
 
     def opening_chunks(self) -> list[Any]:
         """The chunks that start this choice's stream, before any token."""
@@ -83,7 +84,7 @@ class OpenAiResponder(Responder):
 
     def __init__(self, model: Model, params: OpenAiParams, choices: Sequence[Choice]) -> None:
         self.stream = params.stream
-        self.generations = [Generation(model, choice.request) for choice in choices]
+        self.generations = [choice.generation for choice in choices]
         self._model, self._choices, self._choices_per_prompt = model, choices, params.n
         self._has_opened = False
         self._completion: responses.Completion[Any] = {

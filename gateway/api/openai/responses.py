@@ -71,16 +71,16 @@ class ChatLogprobs(TypedDict):
 class Function(TypedDict):
     """The name of the called tool, and its arguments as JSON text."""
 
-    name: str
+    name: NotRequired[str]
     arguments: str
 
 
 class ToolCall(TypedDict):
-    """A complete tool call. `index` is present only in a streamed reply."""
+    """A tool call. A streamed one has an `index`, and may be followed by more of its arguments."""
 
     index: NotRequired[int]
-    id: str
-    type: Literal["function"]
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
     function: Function
 
 

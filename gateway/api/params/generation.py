@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import BaseModel, Field, PrivateAttr
 
 from gateway.api.params import fields
-from gateway.chat.prompt import PreparedChat
+from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar, Request, Rules, Sampling

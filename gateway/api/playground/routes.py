@@ -10,7 +10,7 @@ from gateway.api.http.context import AppContext
 from gateway.api.http.encoding import event
 from gateway.api.http.router import Router
 from gateway.api.tgi.responder import GenerateResponder
-from gateway.generation.generation import Ending
+from gateway.generation.leg import Ending
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Token
 

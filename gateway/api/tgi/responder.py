@@ -11,7 +11,8 @@ from gateway.api.params.fields import MAX_GENERATIONS
 from gateway.api.tgi import responses
 from gateway.api.tgi.params import GenerateParams, read_params
 from gateway.errors import InvalidRequest, UnknownModel
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish, Token
 

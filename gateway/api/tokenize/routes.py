@@ -17,6 +17,7 @@ from gateway.api.tgi.params import body_schema, read_params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
+from gateway.tokenizer.escaping import unescaped
 
 MAX_TOKENS_LISTED = 200_000  # Each listed token takes nearly a kilobyte of memory.
 
@@ -95,8 +96,8 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     if body.get("messages") is not None:
         model, chat = ChatParams.read(models, body)
         prompt = model.chat.prompt(chat.conversation())
-        ids = [token["id"] for token in _tokens(model, prompt, chat)]
-        return json_response(ChatPrompt(prompt=prompt, ids=ids))
+        ids = _chat_ids(model, prompt, chat)
+        return json_response(ChatPrompt(prompt=unescaped(prompt), ids=ids))
     params = read_params(body)
     if not isinstance(params.inputs, str):
         raise InvalidRequest(
@@ -105,15 +106,27 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     return json_response(_tokens(models.named(params.model), params.inputs, params))
 
 
-def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
+def _check_length(model: Model, text: str) -> None:
     most = _most_tokens(model)
     if model.tokenizer.tail_over(text, most):
         raise InvalidRequest(
             f"The text has more than {most} tokens, which is the limit of /tokenize."
         )
+
+
+def _chat_ids(model: Model, prompt: str, params: ChatParams) -> list[int]:
+    _check_length(model, prompt)
+    ids = model.tokenizer.encode_prompt(prompt, add_special_tokens=params.add_special_tokens)
+    if params.add_special_tokens:
+        ids = model.tokenizer.without_appended(ids)
+    if ids and params.truncate:
+        return model.tokenizer.last_tokens(ids, ids[0], params.truncate)
+    return ids
+
+
+def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
+    _check_length(model, text)
     located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
-    if params.add_special_tokens and isinstance(params, ChatParams):
-        located = model.tokenizer.without_appended(located)
     if located and params.truncate:
         located = model.tokenizer.last_tokens(located, located[0][0], params.truncate)
     return [

@@ -8,7 +8,8 @@ from gateway.api.http.encoding import event
 from gateway.api.http.responder import Responder, Result
 from gateway.api.v2.params import read_params
 from gateway.errors import UnknownModel
-from gateway.generation.generation import Ending, Generation
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import FinishReason

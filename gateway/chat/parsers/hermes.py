@@ -1,5 +1,6 @@
-"""Hermes and Qwen write each tool call as `<tool_call>{"name": …, "arguments": …}</tool_call>`."""
+"""Hermes and Qwen 2.5 and 3 write `<tool_call>{"name": …, "arguments": …}</tool_call>`."""
 
-from gateway.chat.tool_format import ToolFormat, parse_json_calls
+from gateway.chat.syntax.json_calls import read_json_call
+from gateway.chat.tool_format import ToolFormat
 
-TOOL_FORMAT = ToolFormat(parse_json_calls, opener="<tool_call>", closer="</tool_call>")
+TOOL_FORMAT = ToolFormat(read_json_call, openers=("<tool_call>",), closers=("</tool_call>",))

@@ -1,35 +1,28 @@
 """Mistral writes tool calls as `[TOOL_CALLS][{"name": …, "arguments": {…}}, …]`.
 
-Its newer models write `[TOOL_CALLS]name[ARGS]{…}` for each call.
+Its newer models write `[TOOL_CALLS]name[ARGS]{…}` for each call, and reason in `[THINK]` tags.
 """
 
-import re
-from contextlib import suppress
+from gateway.chat.syntax.json_calls import read_json_arguments, read_json_call
+from gateway.chat.syntax.reader import Reader, Reading
+from gateway.chat.tool_format import CallBuilder, ToolFormat
+from gateway.request import ReasoningTags
 
-from gateway.chat.tool_format import (
-    ParsedCalls,
-    ToolFormat,
-    call_from_json,
-    parse_json_calls,
-    read_json,
-)
-
-OPENER = "[TOOL_CALLS]"
-NAME = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]")
+CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 
 
-def parse(text: str) -> ParsedCalls:
-    if named := NAME.match(text):
-        arguments, rest = read_json(text[named.end() :])
-        calls = [call_from_json({"name": named[1], "arguments": arguments})]
-    else:
-        calls, rest = parse_json_calls(text)
-    if rest.lstrip().startswith(OPENER):
-        # A malformed later call is returned as text, and the calls before it still count.
-        with suppress(ValueError):
-            more, rest = parse(rest.lstrip().removeprefix(OPENER))
-            calls += more
-    return calls, rest
+def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
+    yield from reader.space()
+    if (yield from reader.peek("{")):
+        yield from read_json_call(reader, call)
+        return
+    name = yield from reader.name()
+    if (yield from reader.accept(CALL_ID)) and not (yield from reader.peek(ARGS)):
+        yield from reader.name()
+    yield from reader.expect(ARGS)
+    call.start(name)
+    yield from read_json_arguments(reader, call.write)
 
 
-TOOL_FORMAT = ToolFormat(parse, opener=OPENER, inner_markers=("[ARGS]", "[CALL_ID]"))
+TOOL_FORMAT = ToolFormat(read_call, openers=("[TOOL_CALLS]",), inner_delimiters=(CALL_ID, ARGS))
+REASONING_TAGS = ReasoningTags("[THINK]", "[/THINK]")

@@ -1,4 +1,4 @@
-"""Qwen 3, QwQ and DeepSeek-R1 write their reasoning between `<think>` and `</think>`."""
+"""Qwen, GLM, DeepSeek and Kimi write their reasoning between `<think>` and `</think>`."""
 
 from gateway.request import THINK_TAGS
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from gateway.errors import quoted
 from gateway.grammar_check.rewrite import cost, scalars
 from gateway.grammar_check.rewrite.cost import Budget
-from gateway.grammar_check.rewrite.references import SchemaDocument
 from gateway.guides.compiling import GuideError
+from gateway.guides.references import SchemaDocument
 from gateway.json_schema import Schema
 
 # Each JSON type, with the keywords that suggest it when a schema has no `type`.

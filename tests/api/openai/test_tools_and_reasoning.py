@@ -74,26 +74,6 @@ async def test_a_reply_ends_only_at_the_stop_in_its_answer(triton, script, model
     )
 
 
-@pytest.mark.parametrize("opened", [False, True])
-async def test_a_guide_in_thinking_mode_is_refused_with_the_way_out(triton, script, opened):
-    async with running_gateway(
-        triton.address, tokenizer=agent_folder(), reasoning_parser="think"
-    ) as gateway:
-        request = {
-            "model": "tensorrt_llm",
-            "messages": ASK,
-            "response_format": {"type": "json_object"},
-        }
-        with pytest.raises(openai.BadRequestError, match="enable_thinking"):
-            await gateway.sdk.chat.completions.create(
-                **request, extra_body={"chat_template_kwargs": {"opened": opened}}
-            )
-        way_out = {"chat_template_kwargs": {"enable_thinking": False}}
-        await answer_with(gateway, script, "{}", ASK, **way_out)
-        reply = await gateway.sdk.chat.completions.create(**request, extra_body=way_out)
-        assert reply.choices[0].message.content == "{}"
-
-
 async def test_an_errors_text_has_nothing_in_place_of_a_marker(triton, script):
     async with running_gateway(
         triton.address, tokenizer=agent_folder(), tool_parser="mistral"

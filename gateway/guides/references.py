@@ -1,7 +1,8 @@
 """Following `$ref` and `allOf` in a JSON schema."""
 
+from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import quote, unquote, urldefrag, urljoin
 
 from gateway.errors import quoted
 from gateway.guides.compiling import GuideError
@@ -31,6 +32,17 @@ class SchemaDocument:
                 if isinstance(schema, dict):
                     waiting += reversed(self._included(schema))
         return list(found.values())
+
+    def at(self, pointer: str) -> Any:
+        """A copy to embed at `pointer` in another schema, with each `$ref` rewritten to match."""
+        paths = {id(node): path for node, path in _with_paths(self.root, pointer)}
+
+        def relocate(schema: Schema) -> Schema:
+            if isinstance(reference := schema.get("$ref"), str):
+                schema["$ref"] = paths[id(self._look_up(reference))]
+            return {key: value for key, value in schema.items() if key not in ("$id", "$anchor")}
+
+        return transform(self.root, relocate)
 
     def _included(self, schema: Schema) -> list[Any]:
         parts = schema.get("allOf")
@@ -65,3 +77,12 @@ class SchemaDocument:
         except (LookupError, TypeError, ValueError):
             raise GuideError(f"$ref {quoted(reference)} points to nothing in the schema") from None
         return target
+
+
+def _with_paths(node: Any, path: str) -> Iterator[tuple[Any, str]]:
+    """Every value in a JSON document, with its JSON pointer as a URI fragment."""
+    yield node, path
+    if isinstance(node, dict | list):
+        for key, child in node.items() if isinstance(node, dict) else enumerate(node):
+            step = quote(str(key).replace("~", "~0").replace("/", "~1"), safe="$")
+            yield from _with_paths(child, f"{path}/{step}")

@@ -1,0 +1,57 @@
+"""A chat that is ready to generate."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from gateway.chat.tool_use import ToolUse
+from gateway.request import Grammar, ReasoningTags, Rules, ThinkingMode
+from gateway.tokenizer.escaping import Spellings
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class PreparedChat:
+    """A chat's prompt, the guide of its answer, and how to read the reply."""
+
+    prompt: str  # Escaped for `Tokenizer`, wherever a message spells a protected token.
+    protected_tokens: Spellings
+    grammar: Grammar | None
+    tool_use: ToolUse | None
+    thinking: ThinkingMode | None
+    thinking_budget: int | None
+    reasoning_tags: ReasoningTags | None
+    has_special_tags: bool
+    closing_tag_in_prompt: str | None
+
+    @property
+    def thinks_first(self) -> bool:
+        """Whether the reasoning needs a request of its own, with no guide or a lower limit."""
+        return bool(self.thinking and (self.grammar or self.thinking_budget is not None))
+
+    @property
+    def free_tool_use(self) -> ToolUse | None:
+        """The tool use, if the model chooses for itself whether to call."""
+        return self.tool_use if self.tool_use and not self.tool_use.grammar else None
+
+    @property
+    def may_call_instead(self) -> bool:
+        """Whether the model may call a tool in place of its guided answer."""
+        return bool(self.grammar and self.free_tool_use)
+
+    @property
+    def is_staged(self) -> bool:
+        """Whether the reply may take more than one request to the backend."""
+        has_strict_tools = bool(self.tool_use and self.tool_use.strict)
+        return self.thinks_first or self.may_call_instead or has_strict_tools
+
+    def without_strict_tools(self) -> Self:
+        return replace(self, tool_use=self.tool_use and replace(self.tool_use, strict=frozenset()))
+
+    def extend_rules(self, rules: Rules) -> Rules:
+        """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""
+        return replace(
+            rules,
+            thinking=self.thinking,
+            reasoning_tags=self.reasoning_tags or rules.reasoning_tags,
+            has_special_tags=self.has_special_tags,
+            marked_ids=tuple(self.tool_use.special_markers.values()) if self.tool_use else (),
+        )

@@ -1,0 +1,177 @@
+"""An incremental reader of a model's answer, on which every tool-call parser is written.
+
+A parser is a generator that reads as if it had the whole text: `yield from reader.expect("{")`.
+It is suspended whenever it needs text that has not come yet. So no split into tokens can change
+its result, and no text is scanned again when more arrives.
+"""
+
+import re
+from collections.abc import Callable, Generator, Iterable
+from functools import lru_cache
+from typing import Literal, TypeVar
+
+from gateway.stream.events import Marker
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]  # A suspended parser, whose result is a `T`.
+Write = Callable[[str], object]
+# How a text ended: where the model meant it to, at a caller's stop, or by the limit or an error.
+TextEnding = Literal["complete", "stopped", "cut_short"]
+
+# Inside the reader, each marker is one lone surrogate, which decoded text can never contain.
+FIRST_SURROGATE = 0xD800
+SPACE = re.compile(r"\s*")
+NAME = re.compile(r'[^\s<>\[\](){}"=\ud800-\udfff]*')
+
+
+class Malformed(ValueError):
+    """The text is not what the parser expects at this point."""
+
+
+class Reader:
+    """A cursor in text that arrives in pieces.
+
+    Methods take and return delimiters by their spelling. A delimiter that is one of the special
+    tokens in `markers` matches only that token, and not ordinary text that spells it.
+    """
+
+    def __init__(self, markers: Iterable[str] = ()) -> None:
+        self._markers = tuple(markers)
+        self._spellings = dict(enumerate(self._markers, FIRST_SURROGATE))
+        self._text, self._at = "", 0
+        # The text read since the last `cut` is `_earlier`, followed by `_text[_start:_at]`.
+        self._earlier: list[str] = []
+        self._start = 0
+        self.ending: TextEnding | None = None  # None while more text can come.
+
+    def add(self, segment: str | Marker) -> None:
+        if isinstance(segment, Marker):
+            segment = _with_surrogates(segment.spelling, self._markers)
+        self._earlier.append(self._text[self._start : self._at])
+        self._text, self._at, self._start = self._text[self._at :] + segment, 0, 0
+
+    def cut(self) -> str:
+        """The text read since the last cut. Pass it to `spelled` before it leaves the parser."""
+        text = "".join(self._earlier) + self._text[self._start : self._at]
+        self._earlier, self._start = [], self._at
+        return text
+
+    def spelled(self, text: str) -> str:
+        """Text from `cut`, with its markers spelled out."""
+        return text.translate(self._spellings) if self._spellings else text
+
+    def rewind_to_last(self, delimiters: tuple[str, ...], text: str) -> str:
+        """Put back the end of `text` from its last delimiter on. Returns what comes before that.
+
+        `text` is from the latest `cut`. A delimiter at its very start does not count.
+        """
+        starts = [text.rfind(_with_surrogates(d, self._markers), 1) for d in delimiters]
+        if (start := max(starts, default=-1)) < 0:
+            return text
+        self._text, self._at, self._start = text[start:] + self._text[self._at :], 0, 0
+        return text[:start]
+
+    def peek(self, *delimiters: str) -> Reading[str | None]:
+        """The longest of these delimiters that comes next, if any. It is left unread."""
+        while True:
+            pattern, spellings = _compiled(delimiters, self._markers, bool(self.ending))
+            found = pattern.match(self._text, self._at)
+            if not (found and found.lastgroup == "unfinished"):
+                return spellings[found[0]] if found else None
+            yield
+
+    def accept(self, *delimiters: str) -> Reading[str | None]:
+        """Read one of these delimiters, if it comes next."""
+        if found := (yield from self.peek(*delimiters)):
+            self._at += len(_with_surrogates(found, self._markers))
+        return found
+
+    def expect(self, *delimiters: str) -> Reading[str]:
+        """Read any whitespace, and then one of these delimiters."""
+        yield from self.space()
+        if found := (yield from self.accept(*delimiters)):
+            return found
+        raise Malformed
+
+    def until(self, delimiters: tuple[str, ...], write: Write) -> Reading[str | None]:
+        """Pass text to `write` as it comes, up to a delimiter, which is left unread.
+
+        Returns that delimiter, or None if the text ends first.
+        """
+        while True:
+            pattern, spellings = _compiled(delimiters, self._markers, bool(self.ending))
+            found = pattern.search(self._text, self._at)
+            start, self._at = self._at, found.start() if found else len(self._text)
+            if start < self._at:
+                write(self.spelled(self._text[start : self._at]))
+            if not (found and found.lastgroup == "unfinished"):
+                return spellings[found[0]] if found else None
+            yield
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Read the longest run of a character class, given as a pattern such as `[a-z]*`."""
+        pieces = []
+        while True:
+            found = characters.match(self._text, self._at)
+            assert found
+            pieces.append(found[0])
+            self._at = found.end()
+            if self._at < len(self._text) or self.ending:
+                return self.spelled("".join(pieces))
+            yield
+
+    def space(self) -> Reading[str]:
+        return self.run(SPACE)
+
+    def name(self) -> Reading[str]:
+        """Read any whitespace, and then the name of a tool or an argument."""
+        yield from self.space()
+        if name := (yield from self.run(NAME)):
+            return name
+        raise Malformed
+
+    def characters(self, count: int) -> Reading[str]:
+        while len(self._text) - self._at < count:
+            if self.ending:
+                raise Malformed
+            yield
+        self._at += count
+        return self.spelled(self._text[self._at - count : self._at])
+
+    def ends_before(self, delimiters: tuple[str, ...]) -> bool:
+        """Whether the text has ended here, or part-way through one of these delimiters."""
+        pattern, _ = _compiled(delimiters, self._markers, False)
+        return bool(self.ending and pattern.fullmatch(self._text, self._at))
+
+
+def read_whole(text: str, parse: Callable[[Reader], Reading[object]]) -> None:
+    """Run a parser on a complete text. Raises `Malformed` unless it reads all of that text."""
+    reader = Reader()
+    reader.add(text)
+    reader.ending = "complete"
+    list(parse(reader))
+    if text[len(reader.cut()) :].strip():
+        raise Malformed
+
+
+@lru_cache(1024)
+def _with_surrogates(delimiter: str, markers: tuple[str, ...]) -> str:
+    for code, marker in sorted(enumerate(markers, FIRST_SURROGATE), key=lambda m: -len(m[1])):
+        delimiter = delimiter.replace(marker, chr(code))
+    return delimiter
+
+
+@lru_cache(1024)
+def _compiled(
+    delimiters: tuple[str, ...], markers: tuple[str, ...], has_ended: bool
+) -> tuple[re.Pattern[str], dict[str, str]]:
+    """A pattern for these delimiters, and the spelling of each text that it can match.
+
+    While more text can come, its group `unfinished` matches an end that may begin a delimiter.
+    """
+    spellings = {_with_surrogates(delimiter, markers): delimiter for delimiter in delimiters}
+    choices = list(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    if not has_ended:
+        starts = {re.escape(text[:size]) for text in spellings for size in range(len(text))}
+        choices.insert(0, rf"(?P<unfinished>(?:{'|'.join(starts)})\Z)")
+    return re.compile("|".join(choices) or "(?!)"), spellings

@@ -1,0 +1,32 @@
+"""Keeping a request's text from becoming special tokens, which only the template may write."""
+
+from collections.abc import Collection
+from typing import Any
+
+from gateway.request import ReasoningTags
+from gateway.tokenizer.escaping import Spellings
+
+
+class UserText:
+    """Escapes the strings that a request passes to the chat template."""
+
+    def __init__(self, tokens: Collection[str], tags: ReasoningTags | None) -> None:
+        self.protected = Spellings(tokens)
+        # The assistant's text keeps its reasoning tags, which templates and a prefill rely on.
+        own = tags.open + tags.close if tags and not tags.answer_header else ""
+        self._in_replies = Spellings(token for token in tokens if token not in own)
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a JSON value, with every string and key escaped."""
+        if isinstance(value, str):
+            return self.protected.escape(value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self.escape, value))
+        return value
+
+    def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        spellings = self._in_replies if message["role"] == "assistant" else self.protected
+        escaped: dict[str, Any] = self.escape(message | {"content": ""})
+        return escaped | {"content": spellings.escape(message["content"])}

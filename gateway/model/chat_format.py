@@ -1,0 +1,100 @@
+"""Loading a model's chat conventions, and telling the operator what was found."""
+
+import logging
+
+from gateway.chat import detection
+from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.prompt import ChatFormat
+from gateway.chat.template import ChatTemplate
+from gateway.errors import SetupError
+from gateway.settings import Settings
+from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.files import chat_templates, tokenizer_config
+
+log = logging.getLogger(__name__)
+
+
+def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
+    config = tokenizer_config(tokenizer.folder)
+    named_tokens = {name: text for name, text in config.items() if name.endswith("_token")}
+    template = ChatTemplate(chat_templates(tokenizer.folder, settings.chat_template), named_tokens)
+    if settings.chat_template and template.error:
+        raise SetupError(template.error)
+    found = detection.fitting_reasoning_parser(template)
+    is_open_to_all = settings.allow_special_tokens_in_messages
+    return ChatFormat(
+        template=template,
+        special_tokens=tokenizer.special_by_piece,
+        protected_tokens=[] if is_open_to_all else _protected_tokens(template, tokenizer),
+        tool_format=TOOL_PARSERS.get(_tool_parser(settings.tool_parser, template) or ""),
+        reasoning_tags=REASONING_PARSERS.get(
+            _reasoning_parser(settings.reasoning_parser, found) or ""
+        ),
+        template_tags=REASONING_PARSERS.get(found or ""),
+        default_template_kwargs=settings.chat_template_kwargs,
+    )
+
+
+def _protected_tokens(template: ChatTemplate, tokenizer: Tokenizer) -> list[str]:
+    """The tokens that only the template may write: the special ones, and its turn markers.
+
+    Some tokenizers, such as DeepSeek's, do not flag their turn markers as special.
+    """
+    chat = detection.plain_chat(template)
+    tags = {tag for tags in REASONING_PARSERS.values() for tag in (tags.open, tags.close)}
+
+    def is_turn_marker(text: str) -> bool:
+        is_bracketed = text[0] in "<[" and text[-1] in ">]"
+        return is_bracketed and text in chat and text not in tags
+
+    return [
+        text
+        for token_id, text in tokenizer.added_tokens.items()
+        if len(text) > 1 and (token_id in tokenizer.special_ids or is_turn_marker(text))
+    ]
+
+
+def _tool_parser(named: str, template: ChatTemplate) -> str | None:
+    fitting = detection.fitting_tool_parsers(template)
+    if named != "auto":
+        if fitting is not None and named not in fitting:
+            log.warning(
+                "--tool-parser %s cannot read tool calls as the chat template writes them%s.",
+                named,
+                f", and {fitting[0]} can: leave the flag out" if fitting else "",
+            )
+        return named
+    if fitting:
+        log.info("The chat template writes tool calls for --tool-parser %s.", fitting[0])
+    elif detection.lists_tools(template):
+        log.warning(
+            "The chat template lists tools, but %s, so tool_choice must force a call: if the model "
+            "writes one of the formats in --help, name it with --tool-parser.",
+            "does not show how calls are written"
+            if fitting is None
+            else "no parser fits its calls",
+        )
+    return fitting[0] if fitting else None
+
+
+def _reasoning_parser(named: str | None, found: str | None) -> str | None:
+    if named is None and found:
+        log.warning(
+            "This model reasons in %s, which stays in the content: set --reasoning-parser auto to "
+            "get it as reasoning_content, and to let the model reason before structured output.",
+            REASONING_PARSERS[found].open.strip(),
+        )
+    elif named == "auto" and found:
+        log.info("The chat template writes reasoning for --reasoning-parser %s.", found)
+    elif named == "auto":
+        log.warning(
+            "The chat template has no known reasoning tags, so --reasoning-parser auto does "
+            "nothing: if the model reasons, name its parser."
+        )
+    elif found and named != found:
+        log.warning(
+            "--reasoning-parser %s does not fit the chat template, and %s does: set it to auto.",
+            named,
+            found,
+        )
+    return found if named == "auto" else named
