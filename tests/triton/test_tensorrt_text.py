@@ -1,5 +1,7 @@
 """The habits of TensorRT-LLM's text models: ensemble, BLS and the LLM API."""
 
+import asyncio
+
 import pytest
 
 from tests.support.gateway import running_gateway, texts
@@ -43,6 +45,17 @@ async def test_an_unstreamed_reply_has_the_timeout_for_each_of_its_tokens(triton
         assert (await gateway.generate(long, inputs="Go")).json()["generated_text"] == COUNT
         stalled = script([], prompt="Go", then="hang")
         assert (await gateway.generate(stalled, inputs="Go", max_tokens=2)).status_code == 504
+
+
+@pytest.mark.slow
+async def test_an_unstreamed_reply_keeps_its_time_while_its_replica_drains(triton, script):
+    async with running_gateway(triton.address, model="bls", token_timeout=0.5) as gateway:
+        long = script(COUNT, prompt="Go", step_s=0.3)
+        reply = asyncio.create_task(gateway.generate(long, inputs="Go"))
+        await long.received()
+        [replica] = gateway.model.fleet.replicas
+        await replica.retire()
+        assert (await reply).json()["generated_text"] == COUNT
 
 
 async def test_bls_is_told_one_stop_and_so_does_not_end_on_a_mix_of_two(triton, script):
