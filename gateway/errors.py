@@ -27,12 +27,18 @@ class InvalidRequest(GatewayError):
 
 
 class PromptTooLong(InvalidRequest):
-    """The backend refused a prompt as too long. `limit` is its limit in tokens, if it said."""
+    """The prompt does not fit in the model's context. Agents compact their history on this error.
 
-    def __init__(self, limit: int | None) -> None:
-        self.limit = limit
-        size = f", whose limit is {limit} tokens" if limit else ""
-        super().__init__(f"The prompt is too long for the engine{size}. Shorten it.")
+    `tokens` is the prompt's length and `limit` the longest that would fit, where they are known.
+    """
+
+    def __init__(self, message: str, *, tokens: int | None = None, limit: int | None) -> None:
+        super().__init__(message)
+        self.tokens, self.limit = tokens, limit
+
+
+class UnknownRoute(InvalidRequest):
+    """The request's path, or its method on that path, is not served."""
 
 
 class TooLarge(GatewayError):

@@ -12,6 +12,7 @@ from gateway.chat.request import ChatRequest
 from gateway.chat.template import ChatTemplate
 from gateway.chat.tool_format import ToolFormat
 from gateway.chat.tool_use import choose_tool_use
+from gateway.chat.turns import TurnOrder
 from gateway.chat.user_text import UserText
 from gateway.errors import InvalidRequest
 from gateway.request import ReasoningTags, ThinkingMode
@@ -40,8 +41,8 @@ class ChatFormat:
         if request.continue_final_message:
             if grammar:
                 raise InvalidRequest(
-                    f"continue_final_message cannot be combined with {grammar.field_name}, which "
-                    "would start its output anew."
+                    f"A prefill (continue_final_message) cannot be combined with "
+                    f"{grammar.field_name}, which would start its output anew."
                 )
             thinking = _thinking_within(request.messages[-1].content, tags)
         budget = request.thinking_budget
@@ -81,6 +82,10 @@ class ChatFormat:
         return prompt
 
     @cached_property
+    def turn_order(self) -> TurnOrder:
+        return TurnOrder.detect(self.template)
+
+    @cached_property
     def _user_text(self) -> UserText:
         return UserText(self.protected_tokens, self.reasoning_tags or self.template_tags)
 
@@ -117,8 +122,8 @@ class ChatFormat:
         prompt, found, _ = self.template.render(marked, variables, self._user_text).rpartition(mark)
         if not found:
             raise InvalidRequest(
-                "continue_final_message needs the last message's text, which this model's chat "
-                "template leaves out."
+                "A prefill (continue_final_message) needs the last message's text, which this "
+                "model's chat template leaves out."
             )
         return prompt
 

@@ -56,3 +56,10 @@ class ChatRequest:
     def offered_tools(self) -> Sequence[Tool]:
         """The tools that the model is told about."""
         return () if self.tool_choice == "none" else self.tools
+
+
+def function_tool(name: str, description: str | None, schema: Any, *, strict: bool) -> Tool:
+    """A tool with only those fields that say something, since each costs prompt tokens."""
+    given = {"name": name, "description": description, "parameters": schema, "strict": strict}
+    function = {key: value for key, value in given.items() if value not in (None, False)}
+    return {"type": "function", "function": function}

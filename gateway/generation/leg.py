@@ -13,6 +13,7 @@ from gateway.errors import (
     GuideViolation,
     InternalError,
     InvalidRequest,
+    PromptTooLong,
 )
 from gateway.generation.failover import Failover
 from gateway.generation.watchdog import Watchdog
@@ -134,6 +135,8 @@ class Leg:
             self._deliver(step.tokens, None)
 
     def on_failure(self, error: GatewayError) -> None:
+        if isinstance(error, PromptTooLong):
+            error.tokens = len(self.request.prompt_ids)
         with self._ending_on_exception():
             if not self._is_waiting_for_end and self._failover.retry(
                 error, self, self._telemetry, started=self._has_started

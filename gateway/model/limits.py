@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from gateway.errors import InvalidRequest, SetupError
+from gateway.errors import InvalidRequest, PromptTooLong, SetupError
 from gateway.settings import Settings
 from gateway.tokenizer.files import read_json, read_json_if_present
 
@@ -32,13 +32,15 @@ class Limits:
         inputs = [settings.max_input_tokens or built_input, total and total - 1]
         return cls(total, min((limit for limit in inputs if limit is not None), default=None))
 
-    def prompt_too_long(self, tokens: int | None = None) -> InvalidRequest:
+    def prompt_too_long(self, tokens: int | None = None) -> PromptTooLong:
         # LiteLLM and LangChain recognise a full context by the words "prompt is too long".
         counted = "is longer" if tokens is None else f"has {tokens}"
         context = f" (its context is {self.max_total_tokens})" if self.max_total_tokens else ""
-        return InvalidRequest(
+        return PromptTooLong(
             f"The prompt is too long: this model takes {self.max_input_tokens} input tokens"
-            f"{context}, and the prompt {counted}. Shorten it, or truncate it to that many."
+            f"{context}, and the prompt {counted}. Shorten it, or truncate it to that many.",
+            tokens=tokens,
+            limit=self.max_input_tokens,
         )
 
     def check_prompt(self, tokens: int) -> None:
@@ -66,10 +68,12 @@ class Limits:
         """A request's token limit: `asked` if it fits, or `default` lowered to the room left."""
         room = self.room_after(prompt_tokens)
         if self.max_total_tokens and asked is not None and asked > room:
-            raise InvalidRequest(
+            raise PromptTooLong(
                 f"The prompt is too long for this limit: its {prompt_tokens} tokens and {asked} "
                 f"new ones do not fit in this model's {self.max_total_tokens}-token context. "
-                f"Ask for at most {room}."
+                f"Ask for at most {room}.",
+                tokens=prompt_tokens,
+                limit=max(self.max_total_tokens - asked, 0),
             )
         return asked or min(default, room)
 

@@ -7,7 +7,7 @@ from os.path import normpath
 from pathlib import Path
 from typing import Any
 
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.model.chat_format import load_chat_format
 from gateway.model.limits import Limits
@@ -22,6 +22,9 @@ log = logging.getLogger(__name__)
 
 SAMPLING_KEYS = ["temperature", "top_k", "top_p", "repetition_penalty"]
 LARGE_CONTEXT = 2**17  # The size to probe a backend with, if the model's files give none.
+# Tokenizing takes time and memory, so a prompt is counted only up to this many tokens, or twice
+# the model's limit if that is more.
+MAX_TOKENS_COUNTED = 200_000
 
 
 class Model:
@@ -114,6 +117,17 @@ class Model:
         if len(ids) < len(whole):
             prompt = self.tokenizer.spell(ids)
         return tuple(ids), self.tokenizer.text_for_backend(prompt, ids)
+
+    def count_chat_tokens(self, prompt: str, *, add_special_tokens: bool) -> int:
+        """A chat prompt's length, even if that is over the model's limit."""
+        limit = self.limits.max_input_tokens
+        most = max(MAX_TOKENS_COUNTED, 2 * (limit or 0))
+        if self.tokenizer.tail_over(prompt, most):
+            raise PromptTooLong(
+                f"The prompt is too long to count: it has more than {most} tokens. Shorten it.",
+                limit=limit,
+            )
+        return len(self.tokenizer.encode_chat(prompt, add_special_tokens=add_special_tokens))
 
     def text_of(self, prompt: str | list[int]) -> str:
         """A validated prompt as text, for a reply that echoes it."""

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
@@ -16,7 +17,7 @@ from gateway.api.http.context import AppContext
 from gateway.api.http.middleware import RequestIdMiddleware
 from gateway.api.http.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
-from gateway.errors import GatewayError, InvalidRequest
+from gateway.errors import GatewayError, UnknownRoute
 from gateway.model.registry import ModelRegistry
 from gateway.observability import tracing
 from gateway.observability.telemetry import record_refusal
@@ -78,10 +79,18 @@ async def _on_refusal(request: Request, error: GatewayError) -> Response:
 
 
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
-    refusal = InvalidRequest(
-        f"{error.detail}. GET /docs lists every route and its method. OpenAI's start with /v1."
-    )
+    refusal = UnknownRoute(f"{error.detail}. {_route_list(request.app.state.routers)}")
     response = envelope_for(request.scope).response(refusal)
     response.status_code = error.status_code
     response.headers.update(error.headers or {})
     return response
+
+
+def _route_list(routers: list[Router]) -> str:
+    routes = [r for router in routers for r in router.routes if isinstance(r, APIRoute)]
+
+    def paths(method: str) -> str:
+        listed = (r for r in routes if r.include_in_schema and method in (r.methods or ()))
+        return ", ".join(sorted(route.path_format for route in listed))
+
+    return f"POST goes to {paths('POST')}. GET goes to {paths('GET')}. GET /docs describes them."

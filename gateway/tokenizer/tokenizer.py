@@ -100,6 +100,11 @@ class Tokenizer:
             pieces.append(text if is_added else self._added_spellings.escape(text))
         return "".join(pieces)
 
+    def encode_chat(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
+        """A chat prompt's ids. They never end in an added EOS, since the reply has yet to come."""
+        ids = self.encode_prompt(prompt, add_special_tokens=add_special_tokens)
+        return self.without_appended(ids) if add_special_tokens else ids
+
     def without_appended(self, tokens: list[T]) -> list[T]:
         """A prompt's tokens without the EOS that some tokenizers append, which would end a chat."""
         return tokens[: len(tokens) - self._appended_tokens]

@@ -51,7 +51,11 @@ def reported(message: str) -> GatewayError:
     if QUEUE_FULL.search(message):
         return Overloaded("Triton's queue is full. Try again shortly.")
     if too_long := TOO_LONG.search(message):
-        return PromptTooLong(int(too_long[1]) if too_long[1] else None)
+        limit = int(too_long[1]) if too_long[1] else None
+        size = f", whose limit is {limit} tokens" if limit else ""
+        return PromptTooLong(
+            f"The prompt is too long for the engine{size}. Shorten it.", limit=limit
+        )
     if ENGINE_DEAD.search(message):
         return EngineDead("The inference engine behind Triton has crashed. Try again shortly.")
     if BAD_SAMPLING in message:

@@ -1,4 +1,4 @@
-"""Authentication by API key, sent as a Bearer token."""
+"""Authentication by API key, sent as a Bearer token or in `x-api-key`."""
 
 import hashlib
 import hmac
@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from fastapi import Depends, params
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
 from pydantic import SecretStr
 
 from gateway.errors import Unauthorized
 
 Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+HeaderKey = Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))]
 
 
 def key_check(keys: Sequence[SecretStr]) -> list[params.Depends]:
@@ -19,9 +20,15 @@ def key_check(keys: Sequence[SecretStr]) -> list[params.Depends]:
     # Compare fixed-length digests, so that timing reveals neither a key nor its length.
     digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
 
-    async def check(given: Credentials) -> None:
-        digest = hashlib.sha256(given.credentials.encode("latin-1") if given else b"").digest()
-        if not sum(hmac.compare_digest(digest, known) for known in digests):
-            raise Unauthorized("Send one of this gateway's API keys, as Authorization: Bearer KEY.")
+    def is_known(key: str | None) -> bool:
+        digest = hashlib.sha256((key or "").encode("latin-1")).digest()
+        return bool(sum(hmac.compare_digest(digest, known) for known in digests))
+
+    async def check(bearer: Credentials, header_key: HeaderKey) -> None:
+        if not (is_known(bearer.credentials if bearer else None) or is_known(header_key)):
+            raise Unauthorized(
+                "Send one of this gateway's API keys, as Authorization: Bearer KEY or as "
+                "x-api-key: KEY."
+            )
 
     return [Depends(check)] if keys else []

@@ -24,3 +24,8 @@ def event(content: Any) -> bytes:
         for raw, escaped in LINE_BREAKS.items():
             data = data.replace(raw, escaped)
     return b"data: %b\n\n" % data
+
+
+def typed_event(content: Mapping[str, Any]) -> bytes:
+    """A server-sent event whose `event:` line repeats the `type` of its data."""
+    return b"event: %b\n%b" % (content["type"].encode(), event(content))

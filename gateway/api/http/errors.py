@@ -47,9 +47,12 @@ class ErrorEnvelope:
     """The shape of an API's errors. This default is TGI's; an API with its own subclasses it."""
 
     body_type: ClassVar[Any] = Error
+    invalid_request_status: ClassVar[int] = ERROR_KINDS["invalid_request"].status
 
     def status(self, code: str) -> int:
-        return ERROR_KINDS[code].status
+        return (
+            self.invalid_request_status if code == "invalid_request" else ERROR_KINDS[code].status
+        )
 
     def body(self, error: GatewayError, text: str | None = None) -> Any:
         """The JSON for an error. `text` is what had been generated before it."""

@@ -29,9 +29,7 @@ log = logging.getLogger(__name__)
 
 # The backpressure limit: how many bytes of events may queue for a client whose socket is full.
 BACKLOG_BYTES_PER_STREAM = 2**20
-# A silent stream gets an SSE comment this often, so that proxies do not time it out.
 KEEP_ALIVE_AFTER_S = 15
-KEEP_ALIVE = b": waiting\n\n"
 EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache, no-transform"),
@@ -140,15 +138,17 @@ class StreamedReply(Reply):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer: ChunkWriter = scope[CHUNK_WRITER]
-        self._keep_alive = Watchdog(KEEP_ALIVE_AFTER_S, lambda: self._write(KEEP_ALIVE))
+        responder = self._responder
+        self._keep_alive = Watchdog(KEEP_ALIVE_AFTER_S, lambda: self._write(responder.keep_alive()))
         try:
             with self._running():
                 # The headers wait for the first event, so an early error gets its own HTTP status.
                 first = [self._first_write, self._done]
                 await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
                 self._raise_if_client_left()
-                if self._error and not self._has_tokens:
-                    await self._envelope.response(self._error)(scope, receive, send)
+                error = self._error
+                if error and not (self._has_tokens or responder.streams_early_error(error)):
+                    await self._envelope.response(error)(scope, receive, send)
                     return
                 headers = EVENT_STREAM_HEADERS + writer.framing_headers()
                 await send({"type": "http.response.start", "status": 200, "headers": headers})

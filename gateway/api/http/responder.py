@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from gateway.api.http.encoding import event
+from gateway.errors import GatewayError
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
 from gateway.stream import Token
@@ -48,6 +49,14 @@ class Responder(ABC):
     def error_event(self, position: int, body: Any) -> bytes:
         """The event that reports a generation's error. `body` is in the router's envelope."""
         return event(body)
+
+    def streams_early_error(self, error: GatewayError) -> bool:
+        """Whether to report an error before the first token as an event, not as an HTTP status."""
+        return False
+
+    def keep_alive(self) -> bytes:
+        """What to send on a silent stream, so that neither a proxy nor the client times it out."""
+        return b": waiting\n\n"
 
     def closing_events(self, endings: list[Ending]) -> bytes:
         """The events that close the stream, once its last generation has finished normally."""

@@ -4,8 +4,10 @@ from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter
+from pydantic import BaseModel
 from starlette.types import Scope
 
+from gateway.api.http import openapi
 from gateway.api.http.errors import DEFAULT_ENVELOPE, ERROR_KINDS, ErrorEnvelope
 
 
@@ -35,6 +37,26 @@ class Router(APIRouter):
         return {
             status: {"model": self.envelope.body_type, "description": ", ".join(its_codes)}
             for status, its_codes in by_status.items()
+        }
+
+    def generating_route(
+        self, params: type[BaseModel], example: dict[str, Any], reply: Any, event: Any
+    ) -> dict[str, Any]:
+        """The route options that document a generating route's body, reply, events and errors."""
+        return {
+            "response_model": reply,
+            "responses": {200: {"content": openapi.event_stream(event)}, **self.error_responses()},
+            "openapi_extra": openapi.request_body(params.model_json_schema(), example),
+        }
+
+    def counting_route(
+        self, params: type[BaseModel], example: dict[str, Any], reply: Any
+    ) -> dict[str, Any]:
+        """The route options that document a route which only counts a body's tokens."""
+        return {
+            "response_model": reply,
+            "responses": self.error_responses("invalid_request", "too_large", "unknown_model"),
+            "openapi_extra": openapi.request_body(params.model_json_schema(), example),
         }
 
 

@@ -12,8 +12,6 @@ from gateway.chat.request import ChatRequest, NamedTool, ToolChoice
 from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
 
-MAX_TOOLS = 256
-
 
 class ChatParams(OpenAiParams):
     """A conversation to reply to, and how to generate the reply."""
@@ -24,7 +22,7 @@ class ChatParams(OpenAiParams):
         min_length=1, description="The conversation. Each message has a role and text content."
     )
     tools: list[Any] = Field(
-        [], max_length=MAX_TOOLS, description="Functions that the model may call."
+        [], max_length=fields.MAX_TOOLS, description="Functions that the model may call."
     )
     tool_choice: str | dict[str, Any] = Field(
         "auto", description="auto, none, required, or an object that names the function to call."
@@ -81,9 +79,6 @@ class ChatParams(OpenAiParams):
             if self.thinking_token_budget == -1
             else self.thinking_token_budget,
         )
-
-    def _reserved_output_tokens(self) -> int:
-        return self.max_new_tokens or self.min_new_tokens or 1
 
 
 def _check_tool(tool: Any, where: str) -> None:

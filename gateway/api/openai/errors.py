@@ -30,10 +30,7 @@ class OpenAiEnvelope(ErrorEnvelope):
     """The gateway's error codes in OpenAI's shape, with status 400 in place of 422."""
 
     body_type = OpenAiError
-
-    def status(self, code: str) -> int:
-        status = super().status(code)
-        return 400 if status == 422 else status
+    invalid_request_status = 400
 
     def body(self, error: GatewayError, text: str | None = None) -> OpenAiError:
         kind = ERROR_KINDS[error.code]

@@ -1,47 +1,16 @@
 """The request fields that `/v1/completions` and `/v1/chat/completions` share."""
 
 from dataclasses import replace
-from functools import cache
-from itertools import chain
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field, model_validator
 
 from gateway.api.params import fields, grammars
-from gateway.api.params.generation import GenerationParams
-from gateway.api.params.normalize import Normalizer
+from gateway.api.params.v1 import V1Params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Grammar, Request
-
-# The generation parameters that have another name on /v1, where vLLM's names are used.
-RENAMED = {
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "include_stop": "include_stop_str_in_output",
-    "truncate": "truncate_prompt_tokens",
-}
-# Unknown fields are ignored on /v1, but a field listed here would change the answer. It is refused
-# unless it has one of its listed values, which ask for nothing.
-UNSUPPORTED: dict[str, list[Any]] = {
-    "allowed_token_ids": [],
-    "audio": [],
-    "chat_template": [],
-    "function_call": ["none", "auto"],
-    "functions": [[]],
-    "grammar": [],
-    "logit_bias": [{}],
-    "min_p": [0],
-    "modalities": [["text"]],
-    "prompt_logprobs": [],
-    "suffix": [""],
-    "use_beam_search": [False],
-    "web_search_options": [],
-}
-# To vLLM's clients, -1 means "no limit" and "no seed". A top_p of 0 leaves the likeliest token.
-SENTINELS = {"top_k": (-1, 0), "seed": (-1, None), "top_p": (0, 1e-9)}
-WHAT_FITS = -1  # The value of truncate_prompt_tokens that keeps as much of the prompt as fits.
 
 
 # Frozen, because pydantic deep-copies a mutable default for every request.
@@ -54,17 +23,9 @@ class StreamOptions(BaseModel, frozen=True):
     )
 
 
-class OpenAiParams(GenerationParams):
+class OpenAiParams(V1Params):
     """The base class of the two OpenAI request bodies."""
 
-    model_config = ConfigDict(alias_generator=lambda name: RENAMED.get(name, name))
-
-    truncate: fields.PositiveOrMinusOne | None = Field(
-        None, description="Keep only the prompt's last N tokens. -1 keeps as many as fit."
-    )
-    seed: fields.SignedSeed | None = Field(
-        None, description="The sampling seed. If it is absent or -1, a random one is used."
-    )
     max_completion_tokens: fields.Positive | None = Field(
         None, description="The maximum number of tokens to generate. It overrides max_tokens."
     )
@@ -89,19 +50,14 @@ class OpenAiParams(GenerationParams):
 
     @classmethod
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
-        """The model that a body names, and its parameters with that model's sampling defaults."""
         if body.get("best_of") not in (None, 1, body.get("n")):
             raise InvalidRequest("best_of is not supported. Leave it out.")
-        model, normalizer = models.named(body.get("model")), _normalizer(cls)
-        pairs = chain(model.sampling_defaults().items(), body.items())
-        params: Self = normalizer.validate(normalizer.normalize(pairs))
-        params.max_new_tokens = params.max_completion_tokens or params.max_new_tokens
-        if params.truncate == WHAT_FITS:
-            params.truncate = model.limits.room_for_prompt(params._reserved_output_tokens())
-        return model, params
+        return super().read(models, body)
 
-    def wants_sampling(self) -> bool:
-        return True
+    @model_validator(mode="after")
+    def _prefer_max_completion_tokens(self) -> Self:
+        self.max_new_tokens = self.max_completion_tokens or self.max_new_tokens
+        return self
 
     def grammar(self) -> Grammar | None:
         guided = [
@@ -119,17 +75,6 @@ class OpenAiParams(GenerationParams):
         """`n` copies of each prompt's request. Every copy has a different seed."""
         repeated = [request for request in requests for _ in range(self.n)]
         return [_with_seed_offset(request, offset) for offset, request in enumerate(repeated)]
-
-    def _reserved_output_tokens(self) -> int:
-        """How much of the context to keep for the output when truncating a prompt to what fits."""
-        return self.max_new_tokens or self.default_max_tokens
-
-
-@cache
-def _normalizer(params_type: type[OpenAiParams]) -> Normalizer[Any]:
-    return Normalizer(
-        params_type=params_type, unsupported=UNSUPPORTED, sentinels=SENTINELS, ignores_unknown=True
-    )
 
 
 def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:

@@ -1,11 +1,9 @@
-"""The routes under `/v1`."""
+"""OpenAI's routes for completions, chat and models."""
 
 import time
-from typing import Any
 
 from fastapi import Request, Response
 
-from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
 from gateway.api.openai import responses
@@ -34,24 +32,21 @@ def routers(context: AppContext) -> list[Router]:
             "max_model_len": model.limits.max_total_tokens,
         }
 
+    text = responses.Completion[responses.TextChoice]
+
     @router.post(
         "/completions",
-        **_docs(
-            router,
-            CompletionParams,
-            {"prompt": "1, 2,"},
-            responses.Completion[responses.TextChoice],
-        ),
+        **router.generating_route(CompletionParams, {"prompt": "1, 2,"}, text, text | OpenAiError),
     )
     async def completions(request: Request) -> Response:
         """Generate a continuation of a prompt, or of each of several prompts."""
         return await context.reply(request, CompletionResponder)
 
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
+    chat = responses.Completion[responses.ChatChoice]
 
     @router.post(
-        "/chat/completions",
-        **_docs(router, ChatParams, hello, responses.Completion[responses.ChatChoice]),
+        "/chat/completions", **router.generating_route(ChatParams, hello, chat, chat | OpenAiError)
     )
     async def chat_completions(request: Request) -> Response:
         """Generate the assistant's reply to a conversation, using the model's chat template."""
@@ -71,13 +66,3 @@ def routers(context: AppContext) -> list[Router]:
         return card(context.models.named(name), name)
 
     return [router]
-
-
-def _docs(router: Router, params: Any, example: dict[str, Any], answer: Any) -> dict[str, Any]:
-    """The route options that document a generating route's body, reply, events and errors."""
-    events = {"content": openapi.event_stream(answer | OpenAiError)}
-    return {
-        "response_model": answer,
-        "responses": {200: events, **router.error_responses()},
-        "openapi_extra": openapi.request_body(params.model_json_schema(), example),
-    }

@@ -9,6 +9,7 @@ from gateway.model.limits import INT32_MAX
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GENERATIONS = 256
+MAX_TOOLS = 256
 MAX_TOP_LOGPROBS = 20  # The limit of OpenAI's API, and vLLM's default.
 # A lower temperature means greedy decoding. As FP32 it could round to 0, which TensorRT-LLM treats
 # as a temperature of 1.

@@ -107,13 +107,10 @@ class GenerationParams(BaseModel):
             add_eos=add_eos,
             truncate=self.truncate,
         )
-        limit = model.limits.output_limit(
-            len(prompt_ids), self.max_new_tokens, self.default_max_tokens
-        )
         return Request(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,
-            rules=self._rules(model, limit),
+            rules=self._rules(model, self._output_limit(model, len(prompt_ids))),
             sampling=self._sampling(),
             # A neutral penalty is dropped, so that a model without that penalty can still serve it.
             repetition_penalty=None if self.repetition_penalty == 1 else self.repetition_penalty,
@@ -142,6 +139,10 @@ class GenerationParams(BaseModel):
         if chat.has_special_tags:
             names["special_tokens"] = "Reasoning (--reasoning-parser)"
         return replace(request, rules=chat.extend_rules(request.rules), field_names=names)
+
+    def _output_limit(self, model: Model, prompt_tokens: int) -> int:
+        asked, default = self.max_new_tokens, self.default_max_tokens
+        return model.limits.output_limit(prompt_tokens, asked, default)
 
     def _check_grammar(self, grammar: Grammar) -> None:
         if len(grammar.text.encode()) > MAX_GRAMMAR_BYTES:

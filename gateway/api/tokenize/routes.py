@@ -116,9 +116,7 @@ def _check_length(model: Model, text: str) -> None:
 
 def _chat_ids(model: Model, prompt: str, params: ChatParams) -> list[int]:
     _check_length(model, prompt)
-    ids = model.tokenizer.encode_prompt(prompt, add_special_tokens=params.add_special_tokens)
-    if params.add_special_tokens:
-        ids = model.tokenizer.without_appended(ids)
+    ids = model.tokenizer.encode_chat(prompt, add_special_tokens=params.add_special_tokens)
     if ids and params.truncate:
         return model.tokenizer.last_tokens(ids, ids[0], params.truncate)
     return ids

@@ -1,0 +1,111 @@
+"""Reading Anthropic's messages and content blocks as the chat layer's `Message`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.chat.parts import ToolCall
+from gateway.chat.request import Message
+from gateway.errors import InvalidRequest, quoted
+
+# Claude Code starts its system prompt with this block. Its text changes between conversations, so
+# it would spoil the backend's prefix cache.
+BILLING_HEADER = "x-anthropic-billing-header:"
+# The assistant's blocks that hold nothing for this model: another model's encrypted thinking, and
+# the work of tools that Anthropic's servers run.
+SKIPPED_SUFFIXES = ("redacted_thinking", "_tool_use", "_tool_result")
+
+
+def read_system(content: Any, where: str) -> Iterator[Message]:
+    """A system prompt as one message, or as none if it has no text."""
+    texts = (_read_text(block, place) for block, place in _blocks(content, where))
+    if text := "\n".join(filter(None, map(_without_billing_header, texts))):
+        yield Message(role="system", content=text)
+
+
+def read_message(message: Any, where: str) -> Iterator[Message]:
+    """Validate one message. `where` is its place in the body, for error messages.
+
+    Each tool result becomes a message, and so does each of the assistant's blocks.
+    """
+    match message:
+        case {"role": "user", "content": content}:
+            yield from _read_user_turn(content, f"{where}.content")
+        case {"role": "assistant", "content": content}:
+            yield Message(role="assistant")  # The turn exists even if every block is skipped.
+            for block, place in _blocks(content, f"{where}.content"):
+                yield _read_assistant_block(block, place)
+        case {"role": "system", "content": content}:
+            yield from read_system(content, f"{where}.content")
+        case _:
+            raise InvalidRequest(
+                f"{where} must be an object with content, and the role user, assistant or system."
+            )
+
+
+def _read_user_turn(content: Any, where: str) -> Iterator[Message]:
+    """The turn's tool results and then its text. Templates want results beside their calls."""
+    blocks, texts = _blocks(content, where), []
+    for block, place in blocks:
+        match block:
+            case {"type": "tool_result"}:
+                yield _read_tool_result(block, place)
+            case _:
+                texts.append(_read_text(block, place))
+    if texts or not blocks:
+        yield Message(role="user", content="\n".join(texts))
+
+
+def _read_tool_result(block: dict[str, Any], where: str) -> Message:
+    if not isinstance(call_id := block.get("tool_use_id"), str):
+        raise InvalidRequest(f"{where}.tool_use_id must be the id of a tool_use block.")
+    content = "" if block.get("content") is None else block["content"]
+    text = "\n".join(_read_text(*placed) for placed in _blocks(content, f"{where}.content"))
+    if block.get("is_error"):  # Chat templates have no field for this.
+        text = f"Error: {text}"
+    return Message(role="tool", content=text, tool_call_id=call_id)
+
+
+def _read_assistant_block(block: Any, where: str) -> Message:
+    match block:
+        case {"type": "thinking", "thinking": str(text)}:
+            return Message(role="assistant", reasoning=text)
+        case {"type": "thinking"}:
+            raise InvalidRequest(f"{where}.thinking must be a string.")
+        case {"type": "tool_use", "id": str(call_id), "name": str(name), "input": dict(arguments)}:
+            call = ToolCall(name, json.dumps(arguments, ensure_ascii=False), call_id)
+            return Message(role="assistant", tool_calls=[call])
+        case {"type": "tool_use"}:
+            raise InvalidRequest(f"{where} needs an id, a name, and a JSON object as its input.")
+        case {"type": str(kind)} if kind.endswith(SKIPPED_SUFFIXES):
+            return Message(role="assistant")
+    return Message(role="assistant", content=_read_text(block, where))
+
+
+def _blocks(content: Any, where: str) -> list[tuple[Any, str]]:
+    """The blocks of some content, each with its place in the body."""
+    if isinstance(content, str):
+        return [(content, where)]
+    if not isinstance(content, list):
+        raise InvalidRequest(f"{where} must be a string or a list of blocks.")
+    return [(block, f"{where}[{position}]") for position, block in enumerate(content)]
+
+
+def _read_text(block: Any, where: str) -> str:
+    match block:
+        case (
+            str(text)
+            | {"type": "text", "text": str(text)}
+            | {"type": "tool_reference", "tool_name": str(text)}
+            | {"type": "document", "source": {"type": "text", "data": str(text)}}
+        ):
+            return text
+        case {"type": str(kind)} if kind != "text":
+            raise InvalidRequest(
+                f"{where} has the type {quoted(kind)}. Only text is supported here."
+            )
+    raise InvalidRequest(f'{where} must be like {{"type": "text", "text": "Hello"}}.')
+
+
+def _without_billing_header(text: str) -> str:
+    return text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text

@@ -1,0 +1,118 @@
+"""Rendering a chat reply's blocks as the reply of `/v1/messages`."""
+
+import secrets
+from typing import Any
+
+import orjson
+
+from gateway.api.anthropic import shapes
+from gateway.api.anthropic.params import MessagesParams
+from gateway.api.http.blocks import Block, BlockResponder
+from gateway.api.http.encoding import typed_event
+from gateway.model.registry import ModelRegistry
+from gateway.stream import Finish
+
+# Anthropic signs each thinking block. If the signature is empty, pydantic-ai sends the thinking
+# back as ordinary text.
+SIGNATURE = "unsigned"
+# For each kind of block, the type of its deltas and the field that holds their text.
+DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+class MessagesResponder(BlockResponder):
+    """Answers `/v1/messages`."""
+
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
+        model, params = MessagesParams.read(models, body)
+        super().__init__(stream=params.stream)
+        generation = params.generation(model)
+        self.generations = [generation]
+        self._max_tokens = params.max_new_tokens or params.default_max_tokens
+        self._empty_message: shapes.AssistantMessage = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": params.model or model.names[0],
+            "content": [],
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {"input_tokens": len(generation.request.prompt_ids), "output_tokens": 0},
+        }
+
+    def opening_events(self) -> bytes:
+        return _event({"type": "message_start", "message": self._empty_message})
+
+    def start_events(self, block: Block) -> bytes:
+        content = _content(block)
+        return _event(
+            {"type": "content_block_start", "index": block.index, "content_block": content}
+        )
+
+    def delta_events(self, block: Block, text: str) -> bytes:
+        delta_type, field = DELTAS[block.kind]
+        return _delta(block, {"type": delta_type, field: text})
+
+    def end_events(self, block: Block) -> bytes:
+        stop = _event({"type": "content_block_stop", "index": block.index})
+        if block.kind == "reasoning":
+            return _delta(block, {"type": "signature_delta", "signature": SIGNATURE}) + stop
+        return stop
+
+    def finish_events(self, finish: Finish) -> bytes:
+        delta = _event(
+            {"type": "message_delta", "delta": self._stop(finish), "usage": _usage(finish)}
+        )
+        return delta + _event({"type": "message_stop"})
+
+    def error_event(self, position: int, body: Any) -> bytes:
+        return typed_event(body)
+
+    def whole(self, finish: Finish) -> shapes.AssistantMessage:
+        content = list(map(_content, self.blocks))
+        return {
+            **self._empty_message,
+            **self._stop(finish),
+            "content": content,
+            "usage": _usage(finish),
+        }
+
+    def _stop(self, finish: Finish) -> shapes.Stop:
+        reason: shapes.StopReason = "end_turn"
+        if finish.reason == "length":
+            had_room = finish.generated_tokens >= self._max_tokens
+            reason = "max_tokens" if had_room else "model_context_window_exceeded"
+        elif any(block.kind == "call" for block in self.blocks):
+            reason = "tool_use"
+        elif isinstance(finish.matched_stop, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched_stop}
+        return {"stop_reason": reason, "stop_sequence": None}
+
+
+def _content(block: Block) -> shapes.ContentBlock:
+    text = block.text
+    if block.kind == "text":
+        return {"type": "text", "text": text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
+    arguments = orjson.Fragment(text or "{}")  # Parsing the JSON would round its long numbers.
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+
+
+def _usage(finish: Finish) -> shapes.MessageUsage:
+    return {
+        "input_tokens": finish.prompt_tokens,
+        "output_tokens": finish.generated_tokens,
+        "output_tokens_details": {"thinking_tokens": finish.reasoning_tokens},
+    }
+
+
+def _delta(block: Block, delta: dict[str, str]) -> bytes:
+    return _event({"type": "content_block_delta", "index": block.index, "delta": delta})
+
+
+def _event(content: shapes.MessageEvent) -> bytes:
+    return typed_event(content)

@@ -1,0 +1,44 @@
+"""The routes of Anthropic's Messages API."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from gateway.api.anthropic import shapes
+from gateway.api.anthropic.errors import AnthropicEnvelope, AnthropicError
+from gateway.api.anthropic.params import MessagesParams
+from gateway.api.anthropic.responder import MessagesResponder
+from gateway.api.http.context import AppContext
+from gateway.api.http.encoding import json_response
+from gateway.api.http.router import Router
+
+# Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
+CLAIMED_PATHS = ("/v1/messages", "/v1/v1/messages", "/messages")
+EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100}
+
+
+def routers(context: AppContext) -> list[Router]:
+    router = Router(tags=["Anthropic"], envelope=AnthropicEnvelope(), claimed_paths=CLAIMED_PATHS)
+    event = shapes.MessageEvent | AnthropicError
+
+    @router.post(
+        "/v1/messages",
+        **router.generating_route(MessagesParams, EXAMPLE, shapes.AssistantMessage, event),
+    )
+    async def messages(request: Request) -> Response:
+        """Generate the assistant's reply to a conversation, as content blocks."""
+        return await context.reply(request, MessagesResponder)
+
+    def count(body: dict[str, Any]) -> Response:
+        model, params = MessagesParams.read(context.models, body)
+        return json_response(shapes.TokenCount(input_tokens=params.count_tokens(model)))
+
+    @router.post(
+        "/v1/messages/count_tokens",
+        **router.counting_route(MessagesParams, EXAMPLE, shapes.TokenCount),
+    )
+    async def count_tokens(request: Request) -> Response:
+        """Count the tokens of the prompt that `/v1/messages` would make of this body."""
+        return await context.bodies.read(request, count)
+
+    return [router]

@@ -1,0 +1,38 @@
+"""Errors of the Responses API, which has OpenAI's envelope and two codes that clients act on."""
+
+from starlette.responses import Response
+
+from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
+from gateway.errors import GatewayError, InvalidRequest, PromptTooLong
+
+
+class PreviousResponseNotFound(InvalidRequest):
+    """The request continues a stored response, and the gateway stores none."""
+
+
+class StreamedOverflow(PromptTooLong):
+    """A full context in a streamed request, with the whole stream that reports it.
+
+    Codex recognises a full context only in a `response.failed` event, and not in an HTTP error.
+    """
+
+    def __init__(self, error: PromptTooLong, events: bytes) -> None:
+        super().__init__(str(error), tokens=error.tokens, limit=error.limit)
+        self.events = events
+
+
+class ResponsesEnvelope(OpenAiEnvelope):
+    """OpenAI's envelope, with OpenAI's codes for a full context and for a missing response."""
+
+    def body(self, error: GatewayError, text: str | None = None) -> OpenAiError:
+        body = super().body(error, text)
+        if isinstance(error, PromptTooLong):
+            body["error"]["code"] = "context_length_exceeded"
+        elif isinstance(error, PreviousResponseNotFound):
+            body["error"]["code"] = "previous_response_not_found"
+        return body
+
+    def response(self, error: GatewayError, text: str | None = None) -> Response:
+        if isinstance(error, StreamedOverflow):
+            return Response(error.events, headers={"content-type": "text/event-stream"})
+        return super().response(error, text)

@@ -1,0 +1,144 @@
+"""The request body of `/v1/responses`, and its translation into a `ChatRequest`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, Field, PrivateAttr
+
+from gateway.api.params import fields
+from gateway.api.params.conversation import ConversationParams
+from gateway.api.responses.errors import PreviousResponseNotFound
+from gateway.api.responses.input_items import read_item
+from gateway.api.responses.tools import Toolbox
+from gateway.chat.request import ChatRequest, Message
+from gateway.chat.turns import with_whole_replies
+from gateway.errors import InvalidRequest
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+from gateway.request import Grammar
+
+SEND_HISTORY = "Send the whole conversation in input, with the output items of earlier responses."
+# The fields that need a server which stores things, each with what to do instead.
+STATEFUL = {
+    "previous_response_id": SEND_HISTORY,
+    "conversation": SEND_HISTORY,
+    "background": "Leave it out, and set stream to follow a long response.",
+    "prompt": "Send the prompt's text in instructions and input.",
+}
+
+
+class ReasoningParams(BaseModel, frozen=True):
+    """How much the model reasons."""
+
+    effort: str | None = Field(
+        None, description="Passed to the template, such as low or high. none turns reasoning off."
+    )
+
+
+class TextParams(BaseModel, frozen=True):
+    """The form that the answer must have."""
+
+    format: dict[str, Any] | None = Field(
+        None, description="Structured output, with the type text, json_object or json_schema."
+    )
+
+
+class ResponsesParams(ConversationParams):
+    """A conversation to respond to, and how to generate the response."""
+
+    aliases = dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_output_tokens")
+    misplaced = {  # noqa: RUF012
+        name: f"On /v1/responses, {name} is called {own_name}."
+        for name, own_name in {
+            "messages": "input",
+            "reasoning_effort": "reasoning.effort",
+            "response_format": "text.format",
+            "system": "instructions",
+        }.items()
+    }
+
+    input: Any = Field(description="The user's text, or the conversation as a list of items.")
+    instructions: str | None = Field(None, description="The system prompt.")
+    max_new_tokens: fields.Positive | None = Field(
+        None,
+        alias="max_output_tokens",
+        description="The most tokens to generate. Default: the room left in the context.",
+    )
+    tool_choice: Any = Field(
+        "auto", description="auto, none, required, or an object that names the tools to call."
+    )
+    parallel_tool_calls: bool = Field(
+        True, description="If false, a response has at most one tool call."
+    )
+    text: TextParams = TextParams()
+    reasoning: ReasoningParams = ReasoningParams()
+    thinking_token_budget: fields.Count | None = Field(
+        None, description="The most tokens that the reasoning may take."
+    )
+    include: list[Any] = Field([], description="Extra output. Log probabilities are refused.")
+    truncation: Literal["auto", "disabled"] = Field(
+        "disabled", description="With either value, a prompt that is too long is an error."
+    )
+    metadata: dict[str, Any] = Field({}, description="Labels that the response repeats.")
+
+    _toolbox: Toolbox = PrivateAttr(default_factory=Toolbox)
+
+    @classmethod
+    def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
+        for name, way_out in STATEFUL.items():
+            if body.get(name):
+                refusal = (
+                    PreviousResponseNotFound if name == "previous_response_id" else InvalidRequest
+                )
+                raise refusal(f"{name} is not supported: this server stores nothing. {way_out}")
+        model, params = super().read(models, body)
+        if "message.output_text.logprobs" in params.include:
+            raise InvalidRequest("include cannot ask for logprobs. /v1/chat/completions has them.")
+        return model, params
+
+    @property
+    def toolbox(self) -> Toolbox:
+        """The tools that `to_chat_request` found, in `tools` and among the input items."""
+        return self._toolbox
+
+    def to_chat_request(self, model: Model) -> ChatRequest:
+        self._toolbox.add(self.tools, "tools")
+        messages = list(with_whole_replies(self._messages()))
+        tools, tool_choice = self._toolbox.offer(self.tool_choice)
+        return ChatRequest(
+            messages=model.chat.turn_order.arrange(messages),
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=_read_format(self.text.format),
+            reasoning_effort=self.reasoning.effort,
+            thinking_budget=self.thinking_token_budget,
+            template_kwargs=self.chat_template_kwargs,
+        )
+
+    def _messages(self) -> list[Message]:
+        is_text = isinstance(self.input, str)
+        items = [{"role": "user", "content": self.input}] if is_text else self.input
+        if not isinstance(items, list):
+            raise InvalidRequest("input must be a string or a list of items.")
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        toolbox = self._toolbox
+        messages += filter(
+            None, (read_item(i, f"input[{n}]", toolbox) for n, i in enumerate(items))
+        )
+        if not messages:
+            raise InvalidRequest("input has no message to respond to.")
+        return messages
+
+
+def _read_format(text_format: dict[str, Any] | None) -> Grammar | None:
+    match text_format:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return Grammar("json", field_name="text.format")
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return Grammar.of_schema(schema, "text.format")
+    raise InvalidRequest(
+        "text.format must have the type text or json_object, or else json_schema with the schema "
+        "in text.format.schema."
+    )
