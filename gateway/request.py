@@ -33,6 +33,10 @@ class ReasoningTags(NamedTuple):
     # Set for a family that writes messages on channels: the header of the answer's message.
     answer_header: str = ""
 
+    @property
+    def has_channels(self) -> bool:
+        return bool(self.answer_header)
+
 
 THINK_TAGS = ReasoningTags("<think>", "</think>", after_close="\n\n")
 

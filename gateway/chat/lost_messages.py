@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Callable
+from itertools import pairwise
 
 from gateway.chat.history import Conversation
+from gateway.chat.request import SYSTEM_ROLES
 from gateway.errors import InvalidRequest
 
-MUST_BE_KEPT = ("system", "developer", "user")
+MUST_BE_KEPT = (*SYSTEM_ROLES, "user")
 LABEL = re.compile(r"ProbeMessage(\d{1,9})")
 
 Render = Callable[[Conversation], str]
@@ -41,6 +43,9 @@ def _must_be_kept(conversation: Conversation) -> list[int]:
 
 def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
     """A quick test, which spares nearly every request a second rendering."""
+    roles = [message["role"] for message in conversation]
+    if any(role in SYSTEM_ROLES and before not in SYSTEM_ROLES for before, role in pairwise(roles)):
+        return False  # Templates often drop a late system message, and a reply may quote its text.
     end = 0
     for position in _must_be_kept(conversation):
         text = conversation[position]["content"].strip()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import takewhile
 
-from gateway.chat.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
+from gateway.chat.parts import CallPart, CallStart, Part, Reasoning, Text, ToolCall
 from gateway.chat.repeated_tag import RepeatedTagFilter
 from gateway.chat.syntax.reader import TextEnding
 from gateway.chat.tool_parser import ToolCallParser
@@ -97,7 +97,7 @@ class OutputParser:
             if isinstance(part, ToolCall | CallStart):
                 self._drops_call = self.has_tool_calls and not self._tool_use.parallel
                 self.has_tool_calls = True
-            if self._drops_call and isinstance(part, ToolCall | CallStart | CallArguments):
+            if self._drops_call and isinstance(part, CallPart):
                 continue
             if isinstance(part, ToolCall) and (
                 self.held_calls or part.name in self._tool_use.strict

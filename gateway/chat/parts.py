@@ -48,4 +48,9 @@ class CallArguments:
     text: str
 
 
-Part = Text | Reasoning | ToolCall | CallStart | CallArguments
+class CallBreak:
+    """The sign that the latest `CallStart` was malformed or cut off, and must not be run."""
+
+
+CallPart = ToolCall | CallStart | CallArguments | CallBreak
+Part = Text | Reasoning | CallPart

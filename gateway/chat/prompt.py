@@ -15,7 +15,7 @@ from gateway.chat.tool_use import choose_tool_use
 from gateway.chat.turns import TurnOrder
 from gateway.chat.user_text import UserText
 from gateway.errors import InvalidRequest
-from gateway.request import ReasoningTags, ThinkingMode
+from gateway.request import Grammar, ReasoningTags, ThinkingMode
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,23 +35,18 @@ class ChatFormat:
         prompt = self.prompt(request)
         tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
         grammar = (tool_use and tool_use.grammar) or request.response_format
+        may_choose_a_tool = bool(tool_use and not tool_use.grammar)
         tags = (tool_use and tool_use.format.required_tags) or self.reasoning_tags
+        if grammar and may_choose_a_tool:
+            # Reasoning that was left in the text would be mistaken for the start of an answer.
+            tags = tags or self.template_tags
+        self._check(request, prompt, grammar, tags)
         thinking = _thinking_after(prompt, tags)
         is_closed = tags and not thinking
+        is_guided_at_once = grammar and request.thinking_budget is None and not may_choose_a_tool
         if request.continue_final_message:
-            if grammar:
-                raise InvalidRequest(
-                    f"A prefill (continue_final_message) cannot be combined with "
-                    f"{grammar.field_name}, which would start its output anew."
-                )
             thinking = _thinking_within(request.messages[-1].content, tags)
-        budget = request.thinking_budget
-        if budget is not None and not tags and _thinking_after(prompt, self.template_tags):
-            raise InvalidRequest(
-                "A thinking budget needs the gateway to be started with --reasoning-parser auto."
-            )
-        is_guided_at_once = grammar and budget is None and not (tool_use and not tool_use.grammar)
-        if is_guided_at_once and thinking == "may_open" and not self._may_reason(request, prompt):
+        elif is_guided_at_once and thinking == "may_open" and not self._may_reason(request, prompt):
             thinking = None
         return PreparedChat(
             prompt=prompt,
@@ -59,7 +54,7 @@ class ChatFormat:
             grammar=grammar,
             tool_use=tool_use,
             thinking=thinking,
-            thinking_budget=budget,
+            thinking_budget=request.thinking_budget,
             reasoning_tags=tags,
             has_special_tags=bool(thinking and tags and self._has_special_tokens(tags)),
             closing_tag_in_prompt=tags.close if tags and is_closed and not grammar else None,
@@ -88,6 +83,22 @@ class ChatFormat:
     @cached_property
     def _user_text(self) -> UserText:
         return UserText(self.protected_tokens, self.reasoning_tags or self.template_tags)
+
+    def _check(
+        self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None
+    ) -> None:
+        """Refuse a prefill or a thinking budget that could not be honoured."""
+        if request.continue_final_message and grammar:
+            raise InvalidRequest(
+                f"A prefill (continue_final_message) cannot be combined with {grammar.field_name}: "
+                "structured output cannot continue a partial message."
+            )
+        has_budget = request.thinking_budget is not None
+        if has_budget and not tags and _thinking_after(prompt, self.template_tags):
+            raise InvalidRequest(
+                "A thinking budget (thinking_token_budget, or thinking.budget_tokens) needs the "
+                "gateway to be started with --reasoning-parser auto."
+            )
 
     def _has_special_tokens(self, tags: ReasoningTags) -> bool:
         both = (tags.open + tags.close).encode()
@@ -148,7 +159,7 @@ class ChatFormat:
         return ""
 
     def _may_reason(self, request: ChatRequest, prompt: str) -> bool:
-        """Whether a model whose prompt leaves the reasoning tag to it is one that would open it."""
+        """Whether the model is expected to open the reasoning tag itself."""
         if self.reasoning_tags == self.template_tags:
             return True
         # A template that reacts to `enable_thinking` is for a model that reasons by default.
@@ -161,7 +172,7 @@ def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | N
     None if the prompt has closed the tag, or the model does not reason.
     """
     end = prompt.rstrip()
-    if tags is None or (end.endswith(tags.close) and not tags.answer_header):
+    if tags is None or (end.endswith(tags.close) and not tags.has_channels):
         return None
     return "open" if end.endswith(tags.open.rstrip()) else "may_open"
 

@@ -9,7 +9,7 @@ from gateway.stream.events import NO_ID, Token
 
 
 class RepeatedTagFilter:
-    """Holds the start of a reply for as long as it could be the tag."""
+    """Drops the tag from the start of a reply, and holds text back while it could be that tag."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag

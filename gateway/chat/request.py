@@ -8,6 +8,7 @@ from gateway.chat.parts import ToolCall
 from gateway.request import Grammar
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+SYSTEM_ROLES = ("system", "developer")
 # A tool as chat templates expect it, which is also how the model sees it:
 # {"type": "function", "function": {"name": …, "description": …, "parameters": SCHEMA}}
 Tool = Mapping[str, Any]

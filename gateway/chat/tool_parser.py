@@ -1,9 +1,16 @@
 """Finding tool calls in a streamed answer, for any model family's format."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
-from gateway.chat.parts import CallArguments, CallStart, Part, Text, ToolCall, new_call_id
+from gateway.chat.parts import (
+    CallArguments,
+    CallBreak,
+    CallStart,
+    Part,
+    Text,
+    ToolCall,
+    new_call_id,
+)
 from gateway.chat.syntax.reader import Malformed, Reader, Reading, TextEnding
 from gateway.chat.tool_use import ToolUse
 from gateway.guides.references import SchemaDocument
@@ -11,6 +18,9 @@ from gateway.stream.events import Marker
 
 # Going back after a malformed call copies the unread text, so a long segment is fed in slices.
 SLICE_CHARS = 4096
+# After a malformed call, reading goes back to the next opener. Once this much has been read again,
+# it goes back only to the last one, so that many malformed calls do not take quadratic time.
+MAX_REREAD_CHARS = 2000
 SEPARATORS = (",", ";", "]")  # What may come between two calls, or end a list of them.
 
 
@@ -33,6 +43,8 @@ class ToolCallParser:
         self._transcript: list[str] = []  # Every piece of text that was cut from the reader.
         # For each call, how many pieces of the transcript precede it, and precede its arguments.
         self._places: dict[ToolCall, tuple[int, int]] = {}
+        self._reread_chars = 0
+        self._new_arguments: list[str] = []  # Streamed arguments that are not yet in `_parts`.
         self.is_in_call = False
 
     def feed(self, segment: str | Marker) -> list[Part]:
@@ -64,6 +76,7 @@ class ToolCallParser:
 
     def _resume(self) -> list[Part]:
         next(self._reading, None)
+        self._pass_on_arguments()
         parts, self._parts = self._parts, []
         return parts
 
@@ -91,7 +104,7 @@ class ToolCallParser:
             yield from reader.space()
         yield from reader.accept("[")
         while True:
-            call = _Call(self._tool_use, self._start_call, self._add_arguments)
+            call = _Call(self._tool_use, self._start_call, self._new_arguments.append)
             self.is_in_call = True
             try:
                 yield from self._format.read_call(reader, call)
@@ -137,14 +150,15 @@ class ToolCallParser:
             call.is_streamed = True
             self._add_call(CallStart(call.name, call.id))
 
-    def _add_arguments(self, text: str) -> None:
-        if self._parts and isinstance(last := self._parts[-1], CallArguments):
-            self._parts[-1] = replace(last, text=last.text + text)
-        else:
+    def _pass_on_arguments(self) -> None:
+        if text := "".join(self._new_arguments):
             self._parts.append(CallArguments(text))
+        self._new_arguments.clear()
 
     def _finish_call(self, call: "_Call", start: int) -> None:
-        if not call.is_streamed:
+        if call.is_streamed:
+            self._pass_on_arguments()
+        else:
             whole = ToolCall(call.name, "".join(call.arguments), call.id)
             self._places[whole] = (start, call.arguments_at)
             self._add_call(whole)
@@ -157,11 +171,15 @@ class ToolCallParser:
         """Give up on a call, whose text begins with this piece of the transcript."""
         self._cut()
         if call.is_streamed:
+            self._pass_on_arguments()
+            self._parts.append(CallBreak())
             return
         text = "".join(self._transcript[start:])
         if self._reader.ending != "cut_short":
             # An unclosed string, or a mere mention of the opener, must not swallow a later call.
-            text = self._reader.rewind_to_last(self._format.openers, text)
+            whole, to_first = text, self._reread_chars <= MAX_REREAD_CHARS
+            text = self._reader.rewind(self._format.openers, whole, to_first=to_first)
+            self._reread_chars += len(whole) - len(text)
         self._transcript[start:] = [text]
         self._add_text(self._reader.spelled(text))
 

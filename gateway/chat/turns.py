@@ -6,11 +6,9 @@ from itertools import groupby, takewhile
 from typing import Self
 
 from gateway.chat.parts import ToolCall
-from gateway.chat.request import Message, Role
+from gateway.chat.request import SYSTEM_ROLES, Message, Role
 from gateway.chat.template import PROBE_TOOL, ChatTemplate
 from gateway.errors import InvalidRequest
-
-SYSTEM_ROLES = ("system", "developer")
 
 
 @dataclass(frozen=True)

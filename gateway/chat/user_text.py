@@ -13,7 +13,7 @@ class UserText:
     def __init__(self, tokens: Collection[str], tags: ReasoningTags | None) -> None:
         self.protected = Spellings(tokens)
         # The assistant's text keeps its reasoning tags, which templates and a prefill rely on.
-        own = tags.open + tags.close if tags and not tags.answer_header else ""
+        own = tags.open + tags.close if tags and not tags.has_channels else ""
         self._in_replies = Spellings(token for token in tokens if token not in own)
 
     def escape(self, value: Any) -> Any:

@@ -21,11 +21,11 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
     if settings.chat_template and template.error:
         raise SetupError(template.error)
     found = detection.fitting_reasoning_parser(template)
-    is_open_to_all = settings.allow_special_tokens_in_messages
+    is_allowed = settings.allow_special_tokens_in_messages
     return ChatFormat(
         template=template,
         special_tokens=tokenizer.special_by_piece,
-        protected_tokens=[] if is_open_to_all else _protected_tokens(template, tokenizer),
+        protected_tokens=[] if is_allowed else _protected_tokens(template, tokenizer),
         tool_format=TOOL_PARSERS.get(_tool_parser(settings.tool_parser, template) or ""),
         reasoning_tags=REASONING_PARSERS.get(
             _reasoning_parser(settings.reasoning_parser, found) or ""
@@ -56,6 +56,11 @@ def _protected_tokens(template: ChatTemplate, tokenizer: Tokenizer) -> list[str]
 
 def _tool_parser(named: str, template: ChatTemplate) -> str | None:
     fitting = detection.fitting_tool_parsers(template)
+    if (fitting or named != "auto") and not detection.lists_tools(template):
+        log.warning(
+            "The chat template does not list tools, so a request that has tools is refused: give a "
+            "--chat-template that lists them."
+        )
     if named != "auto":
         if fitting is not None and named not in fitting:
             log.warning(

@@ -82,7 +82,7 @@ class ChannelSplitter(ReasoningSplitter):
         text, rest, ends = self._held + piece.data, b"", []
         # If the delimiters are special tokens, ordinary tokens that spell one are text.
         if not self._end_ids or piece.token_id in self._end_ids or piece.token_id == NO_ID:
-            ends = self._end_scanner.feed(piece.data)
+            ends = self._end_scanner.feed(piece.data, first=True)
         if ends:
             end, delimiter = ends[0]
             text, rest = text[: len(self._held) + end - len(delimiter)], piece.data[end:]

@@ -20,7 +20,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self._splitter: ReasoningSplitter | None = None
-        if rules.thinking and rules.reasoning_tags.answer_header:
+        if rules.thinking and rules.reasoning_tags.has_channels:
             self._splitter = ChannelSplitter(tokenizer, rules.thinking)
         elif rules.thinking:
             self._splitter = TagSplitter(rules.reasoning_tags, rules.thinking)

@@ -119,7 +119,7 @@ class TagSplitter(ReasoningSplitter):
 
     def _add_reasoning(self, piece: Piece) -> Piece:
         """Add a piece to the reasoning. Returns the part of it that follows the closing tag."""
-        if not (closing_tags := self._close_scanner.feed(piece.data)):
+        if not (closing_tags := self._close_scanner.feed(piece.data, first=True)):
             self._reasoning.add(piece.data)
             self._released += self._reasoning.release(hold=self._close_scanner.undecided)[0]
             return Piece(piece.token_id, b"", piece.may_stop)

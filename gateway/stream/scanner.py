@@ -42,8 +42,11 @@ class Scanner(Generic[Pattern]):
         # The length of the input's longest suffix that could still grow into a pattern.
         self.undecided = 0
 
-    def feed(self, symbols: Sequence[int]) -> list[tuple[int, Pattern]]:
-        """Scan more input. Returns each offset where a match ends, with the longest match there."""
+    def feed(self, symbols: Sequence[int], *, first: bool = False) -> list[tuple[int, Pattern]]:
+        """Scan more input. Returns each offset where a match ends, with the longest match there.
+
+        With `first`, the input after the first match is not read.
+        """
         root, state, matches = self._root, self._state, []
         # The fast path: most tokens start no pattern.
         if state is root and root.onward.keys().isdisjoint(symbols):
@@ -53,6 +56,8 @@ class Scanner(Generic[Pattern]):
                 state = self._after(state, symbol)
                 if state.match is not None:
                     matches.append((end, state.match))
+                    if first:
+                        break
         self._state, self.undecided = state, state.undecided
         return matches
 

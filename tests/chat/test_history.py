@@ -102,6 +102,7 @@ def test_past_reasoning_reaches_the_template_under_each_name(name):
     [
         ({}, " False calm"),
         ({"reasoning_effort": "low"}, "low True calm"),
+        ({"reasoning": {"effort": "low"}}, "low True calm"),
         ({"reasoning_effort": "low", "chat_template_kwargs": {"mood": "glad"}}, "low True glad"),
         (
             {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": 1}},
@@ -187,6 +188,12 @@ RULE = {"role": "system", "content": "Rule"}
 def test_a_message_that_would_be_dropped_becomes_the_users(condition, messages, expected):
     source = each_message("{% if " + condition + " %}" + TURN + "{% endif %}")
     assert prepared(source, messages).prompt == expected
+
+
+def test_a_dropped_message_is_noticed_even_if_a_reply_quotes_it():
+    source = each_message("{% if m.role != 'system' %}" + TURN + "{% endif %}")
+    messages = [HELLO, {"role": "assistant", "content": "Is it A?"}, SYSTEM, HELLO]
+    assert prepared(source, messages).prompt.endswith("<user>A\n\nHi</>")
 
 
 def test_a_template_that_edits_a_message_is_not_taken_to_drop_it():

@@ -114,6 +114,13 @@ BOTH = [("f", '{"a": 1}'), ("g", "{}")]
         ("llama3_json", f"{F}\n{G} Done", " Done", BOTH),
         ("mistral", '[TOOL_CALLS]f[CALL_ID]abc[ARGS]{"a":1}[TOOL_CALLS]g[ARGS]{}', "", BOTH),
         ("llama4_pythonic", "[f(a = 1,), g()]", "", BOTH),
+        ("llama4_pythonic", r"[f(a='\1011\12')]", "", [("f", r'{"a": "A1\n"}')]),
+        (
+            "mistral",
+            '[TOOL_CALLS]f[ARGS]{"a":"x}[TOOL_CALLS]g[ARGS]{}[TOOL_CALLS]g[ARGS]{}',
+            '[TOOL_CALLS]f[ARGS]{"a":"x}',
+            BOTH[1:] * 2,
+        ),
         ("llama4_pythonic", "[f](link) and [g(1)]", "[f](link) and [g(1)]", []),
         ("llama4_pythonic", r'[f(a=(.5, """\d""x"""))]', "", [("f", r'{"a": [0.5, "\\d\"\"x"]}')]),
         ("qwen3_xml", "<function=f><parameter=a>1</parameter></function><function=g>", "", BOTH),
@@ -166,6 +173,10 @@ def test_a_number_keeps_its_digits(family):
         ({"$ref": "#/properties/other"}, "7", '"7"'),
         ({"anyOf": [{"$ref": "#/properties/a"}, {"const": "7"}]}, "7", '"7"'),
         ({"$ref": "#/nowhere"}, "7", "7"),
+        ({}, "007", '"007"'),
+        ({}, "+4912", '"+4912"'),
+        ({}, "(1)", '"(1)"'),
+        ({}, "[1, True]", "[1, true]"),
         ({}, '"quoted"', r'"\"quoted\""'),
     ],
 )
@@ -174,6 +185,16 @@ def test_a_raw_value_is_typed_by_the_tools_schema(schema, text, value):
     for family in ("qwen3_xml", "glm"):
         call = written(family, [("f", {"a": text})])
         assert read(family, [call], parameters)[1] == [("f", f'{{"a": {value}}}')]
+
+
+@pytest.mark.parametrize(
+    ("family", "end"), [("qwen3_xml", "</parameter>"), ("glm", "</arg_value>")]
+)
+def test_a_value_with_no_end_tag_swallows_no_later_argument_or_call(family, end):
+    whole = written(family, [("f", {"a": "y"})])
+    two_arguments = written(family, [("f", {"a": "x", "b": "y"})]).replace(end, "", 1)
+    assert read(family, two_arguments) == (two_arguments, [])
+    assert read(family, whole.replace(end, "") + whole)[1] == [("f", '{"a": "y"}')]
 
 
 def test_kimis_own_call_id_is_kept():

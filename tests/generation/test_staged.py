@@ -303,3 +303,25 @@ async def test_a_required_tool_may_refer_to_any_place_in_its_own_schema(chat_wit
         chat.says('[{"name": "moor", "arguments": {"to": "x"}}]')
         with pytest.raises(openai.InternalServerError, match="does not fit tool_choice"):
             await chat.create()
+
+
+async def test_a_streamed_call_that_breaks_off_is_not_offered_to_be_run(chat_with):
+    async with chat_with({"tools": TOOLS, "stop": "rich"}, stream_tool_arguments=True) as chat:
+        chat.says(BOTH["hermes"])
+        *_, last = [chunk async for chunk in await chat.create(stream=True)]
+    assert (last.choices[0].finish_reason, last.choices[0].stop_reason) == ("stop", "rich")
+
+
+async def test_long_reasoning_can_end_in_a_call_with_no_reasoning_parser(chat_with):
+    async with chat_with(FORMAT | {"tools": TOOLS}, reasoning_parser=None) as chat:
+        thought = f"<think>{'So. ' * 400}</think>"
+        chat.says(thought + GAP + BOTH["hermes"])
+        chat.says(BOTH["hermes"], after=[thought, GAP])
+        assert (await chat.reply())[:3] == ("So. " * 400, None, CALLS)
+
+
+async def test_reasoning_can_be_left_out_of_the_reply(chat_with):
+    async with chat_with({"include_reasoning": False}) as chat:
+        chat.says(THOUGHT + GAP + "Fine")
+        assert (await chat.reply())[:2] == ("", "Fine")
+        assert "reasoning_content" not in str([c async for c in await chat.create(stream=True)])

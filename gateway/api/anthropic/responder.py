@@ -82,10 +82,11 @@ class MessagesResponder(BlockResponder):
 
     def _stop(self, finish: Finish) -> shapes.Stop:
         reason: shapes.StopReason = "end_turn"
+        calls = [block for block in self.blocks if block.kind == "call"]
         if finish.reason == "length":
             had_room = finish.generated_tokens >= self._max_tokens
             reason = "max_tokens" if had_room else "model_context_window_exceeded"
-        elif any(block.kind == "call" for block in self.blocks):
+        elif calls and all(call.is_whole for call in calls):
             reason = "tool_use"
         elif isinstance(finish.matched_stop, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched_stop}

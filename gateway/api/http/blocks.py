@@ -1,13 +1,12 @@
 """A chat reply as a sequence of blocks, the form in which Responses and Messages both send it."""
 
-import json
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from gateway.api.http.responder import Responder, Result
-from gateway.chat.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
+from gateway.chat.parts import CallArguments, CallBreak, CallStart, Reasoning, Text, ToolCall
 from gateway.generation.chat import ChatGeneration
 from gateway.generation.leg import Ending
 from gateway.stream import Finish, Token
@@ -85,6 +84,9 @@ class BlockResponder(Responder):
         events = []
         for _, parts in self.generations[0].take_output():
             for part in parts:
+                if isinstance(part, CallBreak):
+                    events.append(self._close_block(is_whole=False))
+                    continue
                 if block := self._block_started_by(part):
                     events += [
                         self._close_block(),
@@ -100,10 +102,13 @@ class BlockResponder(Responder):
                     events.append(self._close_block())
         # An error leaves the block open, since a client takes a closed one to be whole.
         if isinstance(ending, Finish):
-            events.append(self._close_block(is_at_limit=ending.reason == "length"))
+            is_call = self.blocks and self.blocks[-1].kind == "call"
+            events.append(self._close_block(is_whole=bool(is_call) or ending.reason != "length"))
         return b"".join(events)
 
-    def _block_started_by(self, part: Part) -> Block | None:
+    def _block_started_by(
+        self, part: Text | Reasoning | ToolCall | CallStart | CallArguments
+    ) -> Block | None:
         """A new block for a part, or None if the part continues the last one."""
         if isinstance(part, Text | Reasoning):
             kind: Literal["text", "reasoning"] = "text" if isinstance(part, Text) else "reasoning"
@@ -113,19 +118,9 @@ class BlockResponder(Responder):
             return None
         return Block(len(self.blocks), "call", part.name, part.id)
 
-    def _close_block(self, *, is_at_limit: bool = False) -> bytes:
+    def _close_block(self, *, is_whole: bool = True) -> bytes:
         if not (self.blocks and self.blocks[-1].is_open):
             return b""
         block = self.blocks[-1]
-        block.is_open = False
-        # With --stream-tool-arguments, a call can break off for any reason.
-        block.is_whole = _is_json(block.text) if block.kind == "call" else not is_at_limit
+        block.is_open, block.is_whole = False, is_whole
         return self.end_events(block) if self.stream else b""
-
-
-def _is_json(text: str) -> bool:
-    try:
-        json.loads(text, parse_int=str, parse_float=str)  # A number of any length is valid.
-    except (ValueError, RecursionError):
-        return False
-    return True

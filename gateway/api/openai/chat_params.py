@@ -45,6 +45,10 @@ class ChatParams(OpenAiParams):
     reasoning_effort: str | None = Field(
         None, description="Passed to the template, such as low or high. none turns reasoning off."
     )
+    reasoning: Any = Field(None, description="An object whose effort is read as reasoning_effort.")
+    include_reasoning: bool = Field(
+        True, description="If false, the model may still reason, but the reply leaves that out."
+    )
     thinking_token_budget: Annotated[int, Field(ge=-1, le=INT32_MAX)] | None = Field(
         None, description="The most tokens that the reasoning may take. -1 means no limit."
     )
@@ -61,7 +65,7 @@ class ChatParams(OpenAiParams):
             tools=self.tools,
             tool_choice="none" if self.tool_choice == "none" else "auto",
             documents=self.documents,
-            reasoning_effort=self.reasoning_effort,
+            reasoning_effort=self.reasoning_effort or _effort_in(self.reasoning),
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
@@ -79,6 +83,13 @@ class ChatParams(OpenAiParams):
             if self.thinking_token_budget == -1
             else self.thinking_token_budget,
         )
+
+
+def _effort_in(reasoning: Any) -> str | None:
+    match reasoning:
+        case {"effort": str(effort)}:
+            return effort
+    return None
 
 
 def _check_tool(tool: Any, where: str) -> None:

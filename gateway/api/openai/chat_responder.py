@@ -12,7 +12,7 @@ from gateway.api.openai.responder import (
     finish_reason,
     stop_reason,
 )
-from gateway.chat.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
+from gateway.chat.parts import CallArguments, CallBreak, CallStart, Part, Reasoning, Text, ToolCall
 from gateway.errors import InvalidRequest
 from gateway.generation.chat import ChatGeneration, chat_generation
 from gateway.generation.leg import Ending
@@ -39,7 +39,12 @@ class ChatResponder(OpenAiResponder):
             model, chat, logprobs=params.logprobs, top_logprobs=params.top_logprobs
         )
         choices = [
-            ChatChoice(model, index, chat_generation(model, its_request, chat))
+            ChatChoice(
+                model,
+                index,
+                chat_generation(model, its_request, chat),
+                includes_reasoning=params.include_reasoning,
+            )
             for index, its_request in enumerate(params.for_each_choice([request]))
         ]
         super().__init__(model, params, choices)
@@ -50,9 +55,12 @@ class ChatChoice(Choice):
 
     generation: ChatGeneration
 
-    def __init__(self, model: Model, index: int, generation: ChatGeneration) -> None:
+    def __init__(
+        self, model: Model, index: int, generation: ChatGeneration, *, includes_reasoning: bool
+    ) -> None:
         super().__init__(model, index, generation)
-        self._calls = 0
+        self._calls, self._has_broken_call = 0, False
+        self._includes_reasoning = includes_reasoning
 
     def opening_chunks(self) -> list[responses.ChatChoice]:
         return [self._choice({"role": "assistant", "content": ""})]
@@ -69,7 +77,8 @@ class ChatChoice(Choice):
     def whole(self, tokens: list[Token], finish: Finish) -> responses.ChatChoice:
         parts = [part for output in self.generation.take_output() for part in output.parts]
         message: responses.Message = {"role": "assistant"}
-        if reasoning := "".join(part.text for part in parts if isinstance(part, Reasoning)):
+        reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
+        if reasoning and self._includes_reasoning:
             message["reasoning_content"] = reasoning
         message["content"] = "".join(part.text for part in parts if isinstance(part, Text))
         if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
@@ -86,12 +95,15 @@ class ChatChoice(Choice):
             if isinstance(part, Text):
                 delta["content"] = (delta.get("content") or "") + part.text
             elif isinstance(part, Reasoning):
-                delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
+                if self._includes_reasoning:
+                    delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
             elif isinstance(part, CallArguments):
                 calls = delta.setdefault("tool_calls", [])
                 if not calls:
                     calls.append({"index": self._calls - 1, "function": {"arguments": ""}})
                 calls[-1]["function"]["arguments"] += part.text
+            elif isinstance(part, CallBreak):
+                self._has_broken_call = True
             else:
                 call = _tool_call(part)
                 call["index"], self._calls = self._calls, self._calls + 1
@@ -105,7 +117,7 @@ class ChatChoice(Choice):
         finish: Finish | None = None,
     ) -> responses.ChatChoice:
         reason = finish_reason(finish) if finish else None
-        if reason == "stop" and self._calls:
+        if reason == "stop" and self._calls and not self._has_broken_call:
             reason = "tool_calls"
         return {
             "index": self.index,

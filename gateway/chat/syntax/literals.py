@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from string import octdigits
 
 from gateway.chat.syntax.reader import Malformed, Reader, Reading, Write, read_whole
 
@@ -113,12 +114,16 @@ class Notation:
     def _escape(self, reader: Reader) -> Reading[str]:
         escape = yield from reader.characters(2)
         escape += yield from reader.characters(HEX_DIGITS.get(escape[1], 0))
+        if self.is_loose and escape[1] in octdigits:
+            while len(escape) < 4 and (digit := (yield from reader.accept(*octdigits))):
+                escape += digit
+            return chr(int(escape[1:], 8))
         if "\\ud800" <= escape.lower() <= "\\udbff":  # The first half of a surrogate pair.
             escape += yield from reader.characters(6)
         try:
             if not self.is_loose or escape[1] in "u/":
                 text: str = json.loads(f'"{escape}"')
-            elif escape[1] in "\n\\'\"0abfnrtvxU":
+            elif escape[1] in "\n\\'\"abfnrtvxU":
                 text = codecs.decode(escape, "unicode_escape")
             else:
                 text = escape  # Python keeps an unknown escape, such as a regex's \d.

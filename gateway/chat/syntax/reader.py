@@ -60,14 +60,15 @@ class Reader:
         """Text from `cut`, with its markers spelled out."""
         return text.translate(self._spellings) if self._spellings else text
 
-    def rewind_to_last(self, delimiters: tuple[str, ...], text: str) -> str:
-        """Put back the end of `text` from its last delimiter on. Returns what comes before that.
+    def rewind(self, delimiters: tuple[str, ...], text: str, *, to_first: bool) -> str:
+        """Put back the end of `text`, from its first or last delimiter on. Returns the rest.
 
         `text` is from the latest `cut`. A delimiter at its very start does not count.
         """
-        starts = [text.rfind(_with_surrogates(d, self._markers), 1) for d in delimiters]
-        if (start := max(starts, default=-1)) < 0:
+        pattern, _ = _compiled(delimiters, self._markers, True)
+        if not (starts := [found.start() for found in pattern.finditer(text, 1)]):
             return text
+        start = starts[0 if to_first else -1]
         self._text, self._at, self._start = text[start:] + self._text[self._at :], 0, 0
         return text[:start]
 

@@ -7,11 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from gateway.chat.argument_types import argument_types, json_type
-from gateway.chat.syntax.literals import PYTHON, escaped, member_start
+from gateway.chat.syntax.literals import JSON_WORD, PYTHON, PYTHON_CONSTANTS, escaped, member_start
 from gateway.chat.syntax.reader import Malformed, Reader, Reading, Write
 from gateway.chat.tool_format import CallBuilder
 
 KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
+LITERAL = re.compile(rf"\s*([\[{{]|({JSON_WORD.pattern}|{'|'.join(PYTHON_CONSTANTS)})\s*\Z)")
 LONGEST_NULL = 16  # The most characters that `null` or `None` takes, with whitespace around it.
 
 
@@ -55,7 +56,9 @@ class TaggedArguments:
 
     def _read_value(self, reader: Reader, write: Write) -> Reading[None]:
         """Read a value. Nothing in it is escaped, so only an end tag that a tag follows ends it."""
-        while end := (yield from reader.until(self.value_ends, write)):
+        # A line that starts another argument shows that this one's end tag is missing.
+        delimiters = (*self.value_ends, f"\n{self.key_start}")
+        while (end := (yield from reader.until(delimiters, write))) in self.value_ends:
             yield from reader.accept(end)
             space = yield from reader.space()
             if (yield from self._is_at_tag(reader)):
@@ -87,9 +90,12 @@ class _TypedValue:
             self._write_as_string()
 
     def end(self) -> None:
-        if not self._is_string and self._types != {"string"}:
+        text = "".join(self._held)
+        # With no type to go by, a postcode or a phone number must not be read as Python would.
+        may_be_literal = self._types - {"string"} or (not self._types and LITERAL.match(text))
+        if may_be_literal and not self._is_string:
             with suppress(Malformed):
-                value = PYTHON.to_json("".join(self._held))
+                value = PYTHON.to_json(text)
                 kind = json_type(json.loads(value, parse_int=float))
                 if kind != "string" and (kind in self._types or "string" not in self._types):
                     self._write(value)

@@ -32,7 +32,7 @@ class Output(NamedTuple):
 class ChatGeneration(Generation):
     """A generation that also reads its tokens as the parts of a chat reply.
 
-    Whoever is delivered its tokens calls `take_output` for the parts.
+    After each delivery of tokens, call `take_output` for their parts.
     """
 
     def __init__(self, model: Model, request: Request, chat: PreparedChat) -> None:

@@ -41,13 +41,15 @@ class StagedGeneration(ChatGeneration):
     """Runs a reply's stages in a task. Within a stage, tokens are pushed as in any generation."""
 
     def __init__(self, model: Model, request: Request, chat: PreparedChat) -> None:
-        # The leg made here is never started. It refuses at once what a later stage would.
+        # The leg made here is never started. It refuses at once a request or a guide that the
+        # backend cannot take. A strict tool's schema is compiled only if a call must be corrected.
         super().__init__(model, request, chat)
         self._context = Continuation.of(request, model.tokenizer, chat.protected_tokens)
         # The counts of the stages that are part of the reply. A discarded stage adds nothing.
         self._tokens_used = self._reasoning_tokens = 0
         self._prompt_tokens = len(request.prompt_ids)
         self._leg_ending: asyncio.Future[Ending | None] | None = None
+        self._take: Callable[[list[Output]], None] = self._send  # Gets the current stage's output.
         self._has_ended = False
 
     def cancel(self) -> None:
@@ -69,7 +71,7 @@ class StagedGeneration(ChatGeneration):
         try:
             finish = await self._think() if chat.thinks_first else None
             if not finish and chat.may_call_instead:
-                finish = await self._call_or_give_way()
+                finish = await self._try_tool_calls()
             self._end(finish or await self._answer())
         except _OutOfTokens:
             self._end(Finish("length", "", 0, None, 0))
@@ -112,19 +114,19 @@ class StagedGeneration(ChatGeneration):
         self._context = self._context.after_reasoning(thought, ids, is_cut=is_cut)
         return None
 
-    async def _call_or_give_way(self) -> Finish | None:
+    async def _try_tool_calls(self) -> Finish | None:
         """Let the model call tools. If it starts to answer instead, discard that, and return None.
 
         Text beside the calls is dropped, since clients parse any content by response_format.
         """
-        held: list[Output] | None = []
+        held: list[Output] = []
         preamble = ""
 
         def send_once_calling(new: list[Output]) -> None:
             nonlocal held, preamble
             calls = [Output(t, [p for p in parts if not isinstance(p, Text)]) for t, parts in new]
-            if held is None or self._parser.has_tool_calls:
-                unsent, held = (held or []) + calls, None
+            if self._parser.has_tool_calls:
+                unsent, held = held + calls, []
                 self._send(unsent)
                 return
             held += calls
@@ -135,7 +137,7 @@ class StagedGeneration(ChatGeneration):
         request = self._request(self._context)
         finish = await self._run_leg(request, self._chat.tool_use, send_once_calling)
         is_call_cut_off = finish and finish.reason == "length" and self._parser.ended_in_call
-        if not (finish and (held is None or is_call_cut_off)):
+        if not (finish and (self._parser.has_tool_calls or is_call_cut_off)):
             return None
         self._count(finish)
         await self._send_strict_calls()
@@ -179,15 +181,17 @@ class StagedGeneration(ChatGeneration):
             raise _OutOfTokens
         return replace(call, arguments=JSON.to_json(finish.text))
 
-    def _request(self, context: Continuation, most: int | None = None, **changes: Any) -> Request:
+    def _request(
+        self, context: Continuation, max_tokens: int | None = None, **changes: Any
+    ) -> Request:
         """A request with no guide that continues `context`, within what is left of the limit."""
         rules, used = self.request.rules, self._tokens_used
         left = min(rules.max_new_tokens - used, self._model.limits.room_after(len(context.ids)))
         if left < 1:
             raise _OutOfTokens
-        left = min(left, most or left)
-        least = min(max(rules.min_new_tokens - used, 0), left)
-        changes = {"min_new_tokens": least, "thinking": context.thinking} | changes
+        left = min(left, max_tokens or left)
+        min_tokens = min(max(rules.min_new_tokens - used, 0), left)
+        changes = {"min_new_tokens": min_tokens, "thinking": context.thinking} | changes
         return replace(
             self.request,
             prompt_ids=context.ids,
