@@ -23,6 +23,7 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
     script(COUNT, prompt=(await gateway.post("/tokenize", json=chat)).json()["ids"])
     script(COUNT, prompt="Describe")
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
+    asking, messages = {"input": "Describe"}, {"messages": chat["messages"]}
     others = {
         "/v2": [{"text_input": "Describe", "id": "a"}, {"text_input": ""}],
         "/tokenize": [{"inputs": "a"}, chat],
@@ -33,6 +34,10 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
             good | {"echo": True, "logprobs": 0},
         ],
         "/v1/chat/completions": [chat, chat | streamed],
+        "/v1/responses": [asking, asking | streamed, {"input": []}],
+        "/v1/responses/input_tokens": [asking],
+        "/v1/messages": [messages, messages | streamed, messages | {"model": "b"}],
+        "/v1/messages/count_tokens": [messages],
     }
     for path, operations in document["paths"].items():
         [(method, operation)] = operations.items()
@@ -130,17 +135,22 @@ async def test_a_new_api_is_one_folder_and_a_new_family_one_file(triton, script,
 
 
 @pytest.mark.parametrize(
-    ("method", "path", "status", "is_openai"),
+    ("method", "path", "status", "is_nested"),
     [
         ("GET", "/nowhere", 404, False),
         ("GET", "/generate", 405, False),
         ("GET", "/v1/completions", 405, True),
         ("POST", "/v1/nowhere", 404, True),
         ("POST", "/chat/completions", 404, True),
+        ("POST", "/responses", 404, True),
+        ("GET", "/v1/responses/resp_1", 404, True),
+        ("POST", "/v1/v1/messages", 404, True),
     ],
 )
-async def test_a_wrong_route_gets_the_envelope_that_its_client_reads(
-    gateway, method, path, status, is_openai
+async def test_a_wrong_route_gets_the_envelope_that_its_client_reads_and_the_routes(
+    gateway, method, path, status, is_nested
 ):
     reply = await gateway.request(method, path)
-    assert (reply.status_code, isinstance(reply.json()["error"], dict)) == (status, is_openai)
+    assert (reply.status_code, isinstance(reply.json()["error"], dict)) == (status, is_nested)
+    for route in "/generate", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/health":
+        assert f"{route}," in reply.text

@@ -80,7 +80,8 @@ def _read_call(item: dict[str, Any], where: str) -> ToolCall:
         arguments = {"input": _string(item, "input", where)}
     if isinstance(arguments, dict):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    if not isinstance(arguments, str):
+    # Other text is accepted, because a model's own malformed call must not end its conversation.
+    if not isinstance(arguments, str) or arguments.lstrip().startswith("["):
         raise InvalidRequest(f"{where}.arguments must be a JSON object, as text.")
     return ToolCall(function_name(item), arguments, _string(item, "call_id", where))
 

@@ -20,6 +20,7 @@ async def test_every_route_but_the_probes_and_static_pages_needs_a_key(triton, s
             for headers in (
                 {},
                 {"authorization": "Bearer sesam"},
+                {"x-api-key": "sesam"},
                 {"authorization": "Bearer é".encode()},
             ):
                 reply = await gateway.request(
@@ -29,6 +30,8 @@ async def test_every_route_but_the_probes_and_static_pages_needs_a_key(triton, s
         for page in "/", "/playground/app.js", "/docs":
             assert (await gateway.get(page)).status_code == 200
         assert (await gateway.get("/v1/models")).json()["error"]["code"] == "unauthorized"
+        either = {"authorization": "Bearer stale", "x-api-key": "sesame"}
+        assert (await gateway.get("/v1/models", headers=either)).status_code == 200
         gateway.headers["authorization"] = "bearer sesame"
         assert (await gateway.generate(script(" hi"))).status_code == 200
     assert "sesam" not in caplog.text + str([vars(record) for record in caplog.records])
