@@ -185,7 +185,8 @@ class ServerSettings(CommandSettings):
         1024, description="the maximum number of concurrent generations in each worker"
     )
     api_key: Secrets = Field(
-        [], description="an API key that clients must send as a Bearer token; repeatable"
+        [],
+        description="an API key that clients must send as a Bearer token or in x-api-key; repeatable",
     )
     cors_origin: Names = Field(
         [], description="a web origin that may call the gateway from a browser (CORS); repeatable"

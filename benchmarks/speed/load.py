@@ -73,6 +73,10 @@ class Client(asyncio.Protocol):
 def text_of(event: dict) -> str:
     if "token" in event:
         return event["token"]["text"]
+    if event.get("type") == "response.output_text.delta":
+        return event["delta"]
+    if event.get("type") == "content_block_delta":
+        return event["delta"]["text"]
     return "".join(
         c.get("delta", {}).get("content", c.get("text", "")) for c in event.get("choices", [])
     )
@@ -94,9 +98,12 @@ class Gateway:
         prompt = f"This is stream {number}. " + "Tell me more about it. " * load.sentences
         request = {"model": "paced", "max_tokens": load.tokens, "stop": load.stops, "stream": True}
         messages = [{"role": "user", "content": prompt}]
-        body = json.dumps(
-            request | ({"messages": messages} if "chat" in load.route else {"prompt": prompt})
-        )
+        prompts = {
+            "/v1/chat/completions": {"messages": messages},
+            "/v1/messages": {"messages": messages},
+            "/v1/responses": {"input": messages},
+        }
+        body = json.dumps(request | prompts.get(load.route, {"prompt": prompt}))
         head = f"POST {load.route} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         loop = asyncio.get_running_loop()
