@@ -186,7 +186,7 @@ class ServerSettings(CommandSettings):
     )
     api_key: Secrets = Field(
         [],
-        description="an API key that clients must send as a Bearer token or in x-api-key; repeatable",
+        description="a key that clients must send as a Bearer token or in x-api-key; repeatable",
     )
     cors_origin: Names = Field(
         [], description="a web origin that may call the gateway from a browser (CORS); repeatable"
