@@ -2,11 +2,13 @@
 
 import secrets
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from gateway.chat import detection
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.request import ChatRequest
 from gateway.chat.template import ChatTemplate
@@ -46,7 +48,7 @@ class ChatFormat:
         is_guided_at_once = grammar and request.thinking_budget is None and not may_choose_a_tool
         if request.continue_final_message:
             thinking = _thinking_within(request.messages[-1].content, tags)
-        elif is_guided_at_once and thinking == "may_open" and not self._may_reason(request, prompt):
+        elif is_guided_at_once and thinking == "may_open" and not self._may_reason(request):
             thinking = None
         return PreparedChat(
             prompt=prompt,
@@ -63,7 +65,7 @@ class ChatFormat:
     def prompt(self, request: ChatRequest) -> str:
         """The text that the model is given for a request, escaped for `Tokenizer`."""
         prompt = self._render(request)
-        if request.offered_tools and self._ignores(request, prompt, tools=None):
+        if request.offered_tools and not self._shows_tools(request, prompt):
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would not know of them. "
                 "Start the gateway with a --chat-template that lists them."
@@ -79,6 +81,10 @@ class ChatFormat:
     @cached_property
     def turn_order(self) -> TurnOrder:
         return TurnOrder.detect(self.template)
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        return detection.lists_tools(self.template)
 
     @cached_property
     def _user_text(self) -> UserText:
@@ -138,6 +144,22 @@ class ChatFormat:
             )
         return prompt
 
+    def _shows_tools(self, request: ChatRequest, prompt: str) -> bool:
+        """Whether the prompt lists the tools. The first test nearly always spares a rendering."""
+        match request.offered_tools[0]:
+            case {"function": {"name": str(name)}} if self._lists_tools and name in prompt:
+                return True
+        return not self._ignores(request, prompt, tools=None)
+
+    def _is_changed_by_thinking(self, request: ChatRequest, *, enable_thinking: bool) -> bool:
+        """Whether this value would change the prompt. A short conversation shows that cheaply."""
+        short = replace(
+            request, messages=[detection.QUESTION], tools=(), continue_final_message=False
+        )
+        with suppress(InvalidRequest):
+            return not self._ignores(short, self._render(short), enable_thinking=enable_thinking)
+        return not self._ignores(request, self._render(request), enable_thinking=enable_thinking)
+
     def _ignores(self, request: ChatRequest, prompt: str, **overrides: Any) -> bool:
         """Whether the prompt stays the same with other values for these variables."""
         try:
@@ -154,16 +176,16 @@ class ChatFormat:
         if thinking == "open":
             return closing
         may_open = thinking and tags == self.template_tags and request.add_generation_prompt
-        if may_open and self._ignores(request, prompt, enable_thinking=True):
+        if may_open and not self._is_changed_by_thinking(request, enable_thinking=True):
             return tags.open + closing
         return ""
 
-    def _may_reason(self, request: ChatRequest, prompt: str) -> bool:
+    def _may_reason(self, request: ChatRequest) -> bool:
         """Whether the model is expected to open the reasoning tag itself."""
         if self.reasoning_tags == self.template_tags:
             return True
         # A template that reacts to `enable_thinking` is for a model that reasons by default.
-        return not self._ignores(request, prompt, enable_thinking=False)
+        return self._is_changed_by_thinking(request, enable_thinking=False)
 
 
 def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | None:

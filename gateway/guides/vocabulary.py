@@ -5,8 +5,9 @@ from weakref import WeakKeyDictionary
 
 from llguidance import LLTokenizer, TokenizerWrapper
 
-from gateway.tokenizer.encoders import encoder_from, for_mid_text
-from gateway.tokenizer.pieces import piece_table, special_tokens
+from gateway.tokenizer.encoder import Encoder
+from gateway.tokenizer.loading import for_mid_text
+from gateway.tokenizer.pieces import piece_table
 
 _built: WeakKeyDictionary[Any, LLTokenizer] = WeakKeyDictionary()
 
@@ -31,12 +32,11 @@ class _Pieces:
     bos_token_id = None
 
     def __init__(self, tokenizer: Any) -> None:
-        self._encoder = for_mid_text(encoder_from(tokenizer.backend_tokenizer.to_str()))
-        self._encoder.encode_special_tokens = True
+        spec = tokenizer.backend_tokenizer.to_str()
+        self._encoder = for_mid_text(Encoder(spec, special_as_text=True))
         self.eos_token_id: int = tokenizer.eos_token_id
         self.tokens = piece_table(self._encoder)
-        self.special_token_ids = [*special_tokens(self._encoder), self.eos_token_id]
+        self.special_token_ids = [*sorted(self._encoder.special_ids), self.eos_token_id]
 
     def __call__(self, text: str) -> list[int]:
-        ids: list[int] = self._encoder.encode(text, add_special_tokens=False).ids
-        return ids
+        return self._encoder.encode(text)

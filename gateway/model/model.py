@@ -122,7 +122,7 @@ class Model:
         """A chat prompt's length, even if that is over the model's limit."""
         limit = self.limits.max_input_tokens
         most = max(MAX_TOKENS_COUNTED, 2 * (limit or 0))
-        if self.tokenizer.tail_over(prompt, most):
+        if self.tokenizer.tail_if_far_over(prompt, most):
             raise PromptTooLong(
                 f"The prompt is too long to count: it has more than {most} tokens. Shorten it.",
                 limit=limit,
@@ -155,8 +155,8 @@ class Model:
         """Tokenize a prompt, skipping text that would be refused or truncated anyway."""
         most = self.limits.max_input_tokens
         if truncate and (most is None or truncate <= most):
-            text = self.tokenizer.tail_over(text, truncate) or text
-        elif most is not None and self.tokenizer.tail_over(text, most):
+            text = self.tokenizer.tail_if_far_over(text, truncate) or text
+        elif most is not None and self.tokenizer.tail_if_far_over(text, most):
             raise self.limits.prompt_too_long()
         return self.tokenizer.encode_prompt(text, add_special_tokens=add_special_tokens)
 

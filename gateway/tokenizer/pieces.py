@@ -6,7 +6,7 @@ quadratic time. A table has none of those problems, and is verified against the 
 
 import re
 
-import tokenizers
+from gateway.tokenizer.encoder import Encoder
 
 # Byte-level BPE writes a printable byte as itself, and the others as U+0100 onwards.
 PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -15,22 +15,16 @@ BYTE_OF = {chr(b): b for b in PRINTABLE} | {chr(256 + n): b for n, b in enumerat
 FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
-def special_tokens(tokenizer: tokenizers.Tokenizer) -> dict[int, str]:
-    added = tokenizer.get_added_tokens_decoder()
-    return {token_id: token.content for token_id, token in added.items() if token.special}
-
-
-def piece_table(tokenizer: tokenizers.Tokenizer) -> list[bytes]:
+def piece_table(encoder: Encoder) -> list[bytes]:
     """The bytes of each token, indexed by token id."""
-    special = special_tokens(tokenizer)
-    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
-    byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġ"]) == "a "
+    vocabulary = encoder.vocabulary()
+    byte_level = "ByteLevel" in str(encoder.stage("decoder"))
     spell = _byte_level_piece if byte_level else _sentencepiece_piece
     table = [b""] * (max(vocabulary.values()) + 1)
     for token, token_id in vocabulary.items():
         table[token_id] = spell(token)
-    for token_id, text in special.items():
-        table[token_id] = text.encode()
+    for token_id in encoder.special_ids:
+        table[token_id] = encoder.added_tokens[token_id].encode()
     return table
 
 
@@ -47,14 +41,14 @@ def _sentencepiece_piece(token: str) -> bytes:
     return token.replace("▁", " ").encode()
 
 
-def table_error(table: list[bytes], tokenizer: tokenizers.Tokenizer) -> str | None:
+def table_error(table: list[bytes], encoder: Encoder) -> str | None:
     """An error message if the table decodes any id differently from the tokenizer, else None."""
-    special = special_tokens(tokenizer)
+    special = encoder.special_ids
     ids = [token_id for token_id, piece in enumerate(table) if piece and token_id not in special]
     # Decoders drop a text's leading space, so each id is decoded after a fixed first token.
     anchor = next((i for i in ids if len(table[i]) > 1 and table[i].isalpha()), ids[0])
-    lead = tokenizer.decode([anchor])
-    for token_id, text in zip(ids, tokenizer.decode_batch([[anchor, i] for i in ids]), strict=True):
+    [lead] = encoder.decode([[anchor]])
+    for token_id, text in zip(ids, encoder.decode([[anchor, i] for i in ids]), strict=True):
         if text != lead + table[token_id].decode(errors="replace"):
             return (
                 "This tokenizer cannot be streamed, because its text is not its tokens' bytes "

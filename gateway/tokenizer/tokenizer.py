@@ -1,15 +1,12 @@
 """The `Tokenizer` class: encoding prompts and stops, and the bytes of each token id."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import tokenizers
-
 from gateway.errors import SetupError
-from gateway.tokenizer.encoders import for_mid_text, load_encoder
 from gateway.tokenizer.escaping import BREAK, Spellings, for_text_backend
 from gateway.tokenizer.files import (
     TOKENIZER_FILES,
@@ -17,7 +14,9 @@ from gateway.tokenizer.files import (
     read_json_if_present,
     tokenizer_config,
 )
-from gateway.tokenizer.pieces import piece_table, special_tokens, table_error
+from gateway.tokenizer.loading import for_mid_text, load_encoder
+from gateway.tokenizer.offsets import Span, character_spans
+from gateway.tokenizer.pieces import piece_table, table_error
 
 T = TypeVar("T")
 
@@ -25,6 +24,7 @@ SLICE_CHARS = 16_384
 # An upper bound on how many extra tokens a text gains by being cut in two. Only the tokens next to
 # the cut can change.
 TOKENS_ADDED_BY_A_CUT = 16
+MAX_CHARS_PER_TOKEN = 6  # Prose and code average three to five.
 
 
 class Tokenizer:
@@ -42,12 +42,10 @@ class Tokenizer:
         self.folder = folder
         self._start = load_encoder(folder)
         self._mid_text = for_mid_text(self._start)
-        self.special_ids = frozenset(special_tokens(self._start))
+        self.special_ids = self._start.special_ids
         self._pieces = piece_table(self._start)
         self.special_by_piece = {self._pieces[i]: i for i in self.special_ids}
-        added_tokens = self._start.get_added_tokens_decoder()
-        # The tokens that are matched whole before the rest is tokenized, special or not.
-        self.added_tokens = {token_id: token.content for token_id, token in added_tokens.items()}
+        self.added_tokens = self._start.added_tokens
         self._added_spellings = Spellings(self.added_tokens.values())
         self.vocab_size = len(self._pieces)
         # An error message if ids cannot be decoded with the table. Text backends still work then.
@@ -60,8 +58,8 @@ class Tokenizer:
 
         self._adds_bos = self.encode_prompt("a")[:1] == [self._bos_id]
 
-        added = self._start.encode("a").special_tokens_mask
-        self._appended_tokens = len(list(takewhile(bool, reversed(added))))
+        bare, whole = self._start.encode("a"), self._start.encode("a", add_special_tokens=True)
+        self._appended_tokens = whole[::-1].index(bare[-1]) if bare else 0
 
         eos_id = self._id_named(config.get("eos_token"))
         end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
@@ -76,12 +74,16 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, with no BOS and no dummy space."""
-        return _ids(self._mid_text, text.split(BREAK))
+        first, *others = text.split(BREAK)
+        ids = self._mid_text.encode(first)
+        for piece in others:
+            ids += self._mid_text.encode(piece)
+        return ids
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
         first, *others = text.split(BREAK)
-        ids = _ids(self._start, [first], add_special_tokens=add_special_tokens)
+        ids = self._start.encode(first, add_special_tokens=add_special_tokens)
         if others:
             end = len(self.without_appended(ids)) if add_special_tokens else len(ids)
             ids[end:end] = [token_id for piece in others for token_id in self._after_break(piece)]
@@ -89,8 +91,8 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a prompt's ids, special tokens included."""
-        [text] = self._start.decode_batch([list(ids)], skip_special_tokens=False)
-        return str(text)
+        [text] = self._start.decode([ids])
+        return text
 
     def spell(self, ids: Sequence[int]) -> str:
         """Text for these ids, escaped where ordinary tokens spell an added token."""
@@ -119,11 +121,15 @@ class Tokenizer:
             return text
         return text.removeprefix(self.piece(ids[0]).decode()) if ids[0] == self._bos_id else None
 
-    def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, tuple[int, int]]]:
+    def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, Span]]:
         """The ids of `encode_prompt`, each with the span of characters that it came from."""
-        [encoding] = self._start.encode_batch([text], add_special_tokens=add_special_tokens)
-        ids = self._with_one_bos(encoding.ids) if add_special_tokens else encoding.ids
-        spans = [(0, 0), *encoding.offsets]
+        own = self._start.encode(text)
+        spans = character_spans(text, map(self.piece, own))
+        if not add_special_tokens:
+            return list(zip(own, spans, strict=True))
+        ids = self.encode_prompt(text)
+        spans += [(0, 0)] * self._appended_tokens
+        spans[:0] = [(0, 0)] * (len(ids) - len(spans))
         return list(zip(ids, spans[len(spans) - len(ids) :], strict=True))
 
     def tail_over(self, text: str, tokens: int) -> str | None:
@@ -139,6 +145,13 @@ class Tokenizer:
                 return text[start:]
         return None
 
+    def tail_if_far_over(self, text: str, tokens: int) -> str | None:
+        """`tail_over`, but only for a text so long that it is unlikely to fit.
+
+        So a prompt that fits is nearly always tokenized just once.
+        """
+        return self.tail_over(text, tokens) if len(text) > MAX_CHARS_PER_TOKEN * tokens else None
+
     def last_tokens(self, tokens: list[T], first_id: int, count: int) -> list[T]:
         """Truncate a prompt to its last `count` tokens. A BOS is kept, since models rely on it."""
         if len(tokens) > count > 1 and first_id == self._bos_id:
@@ -148,7 +161,7 @@ class Tokenizer:
     def _after_break(self, text: str) -> list[int]:
         """The ids of a prompt's text after a break, with a dummy space only where it would be."""
         start = self._added_spellings.find(text)
-        return self.encode(text[:start]) + _ids(self._start, [text[start:]])
+        return self.encode(text[:start]) + self._start.encode(text[start:])
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         bos = self._bos_id
@@ -157,19 +170,7 @@ class Tokenizer:
         return ids[1:] if ids[:2] == [bos, bos] else ids
 
     def _id_named(self, token: Any) -> int | None:
-        return self._start.token_to_id(token) if isinstance(token, str) else None
-
-
-def _ids(
-    encoder: tokenizers.Tokenizer, texts: list[str], *, add_special_tokens: bool = False
-) -> list[int]:
-    """The ids of these texts, one after another."""
-    # Unlike `encode`, the batch method releases the GIL, so other streams keep running.
-    first, *others = encoder.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
-    ids: list[int] = first.ids
-    for encoding in others:
-        ids += encoding.ids
-    return ids
+        return self._start.id_of(token) if isinstance(token, str) else None
 
 
 def _model_end_ids(folder: Path) -> list[int]:

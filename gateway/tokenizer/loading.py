@@ -1,63 +1,34 @@
-"""Loading a model's `tokenizers.Tokenizer`, and deriving a variant for text in mid-sequence."""
+"""Loading a model's `Encoder`, and deriving a variant for text in mid-sequence."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from gateway.errors import SetupError, first_line
+from gateway.tokenizer.encoder import Encoder
 from gateway.tokenizer.files import tokenizer_config
 
-TOKEN_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
 
-
-def load_encoder(folder: Path) -> tokenizers.Tokenizer:
+def load_encoder(folder: Path) -> Encoder:
     file = folder / "tokenizer.json"
     if not file.exists():
-        return encoder_from(_converted(folder))
+        return Encoder(_converted(folder))
+    listed_tokens = tokenizer_config(folder).get("added_tokens_decoder", {})
     try:
-        encoder = encoder_from(file.read_text(encoding="utf-8-sig"))
+        return Encoder(file.read_text(encoding="utf-8-sig"), listed_tokens)
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise SetupError(f"{file} is not a tokenizer: {first_line(error)}.") from error
-    _add_listed_tokens(encoder, tokenizer_config(folder).get("added_tokens_decoder", {}))
-    return encoder
 
 
-def _add_listed_tokens(encoder: tokenizers.Tokenizer, listed: dict[str, Any]) -> None:
-    """Add the tokens that only tokenizer_config.json lists, as transformers does."""
-    next_id = encoder.get_vocab_size()
-    # The library gives a new token the next free id, so one that is listed after a gap is left out.
-    while (token := listed.get(str(next_id))) and encoder.token_to_id(token["content"]) is None:
-        flags = {flag: bool(token[flag]) for flag in TOKEN_FLAGS if flag in token}
-        encoder.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-        next_id += 1
-
-
-def encoder_from(spec: str) -> tokenizers.Tokenizer:
-    encoder = tokenizers.Tokenizer.from_str(spec)
-    # tokenizer.json may have truncation or padding turned on, which must not apply to prompts.
-    encoder.no_truncation()
-    encoder.no_padding()
-    return encoder
-
-
-def for_mid_text(encoder: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
-    """A tokenizer that adds no dummy space at the start of a text, as SentencePiece ones do.
+def for_mid_text(encoder: Encoder) -> Encoder:
+    """An encoder that adds no dummy space at the start of a text, as SentencePiece ones do.
 
     If `encoder` already adds none, it is returned itself.
     """
-    # Inspect only the normalizer and pre-tokenizer, because the whole tokenizer is megabytes of
-    # JSON.
-    stages = {
-        name: json.loads(stage.__getstate__())
-        for name in ("normalizer", "pre_tokenizer")
-        if (stage := getattr(encoder, name)) is not None
-    }
+    # Inspect only these stages, because the whole tokenizer is megabytes of JSON.
+    names = ("normalizer", "piece_normalizer", "pre_tokenizer")
+    stages = {name: stage for name in names if (stage := encoder.stage(name))}
     wanted = {name: _without_dummy_space(stage) for name, stage in stages.items()}
-    if wanted == stages:
-        return encoder
-    return encoder_from(json.dumps(json.loads(encoder.to_str()) | wanted))
+    return encoder if wanted == stages else encoder.with_stages(wanted)
 
 
 def _without_dummy_space(stage: Any) -> Any:
@@ -72,6 +43,11 @@ def _without_dummy_space(stage: Any) -> Any:
         # T5's WhitespaceSplit drops real spaces, which would be lost once no dummy space is added.
         case {"type": "WhitespaceSplit"}:
             return {"type": "Sequence", "pretokenizers": []}
+        # tokenizers 1.x turns the two stages below into these piece normalizers.
+        case {"type": "Metaspace", "prepend": _}:
+            return stage | {"prepend": "never", "whitespace_match": "only_space"}
+        case {"type": "PrefixSpace"}:
+            return None
         case {"type": "Metaspace"}:
             return stage | {"prepend_scheme": "never", "add_prefix_space": False}
         case {"type": "ByteLevel", "add_prefix_space": True}:

@@ -1,0 +1,99 @@
+"""One interface to both major versions of the tokenizers library.
+
+1.x encodes dozens of times as fast, with the same ids. transformers still needs 0.x.
+"""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import tokenizers
+
+IS_VERSION_1 = not tokenizers.__version__.startswith("0.")
+TOKEN_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
+
+
+class Encoder:
+    """A tokenizer.json, ready to encode and decode. Threads may share one."""
+
+    def __init__(
+        self, spec: str, listed_tokens: Mapping[str, Any] = {}, *, special_as_text: bool = False
+    ) -> None:
+        """`listed_tokens` are those of tokenizer_config.json, by id.
+
+        With `special_as_text`, text that spells a special token is encoded as ordinary tokens.
+        """
+        self._special_as_text = special_as_text
+        self._editable: Any = tokenizers.Tokenizer.from_str(spec)
+        self._compiled = self._compile()
+        if unknown := self._unknown_tokens(listed_tokens):
+            self._editable.add_tokens(unknown)
+            self._compiled = self._compile()
+        added = (
+            self._compiled.added_tokens
+            if IS_VERSION_1
+            else self._compiled.get_added_tokens_decoder()
+        )
+        # The tokens that are matched whole before the rest is tokenized, special or not.
+        self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """A text's ids. The GIL is released meanwhile, so other streams keep running."""
+        if IS_VERSION_1:
+            encoding = self._compiled.encode(
+                text,
+                add_special_tokens=add_special_tokens,
+                encode_special_tokens=self._special_as_text,
+            )
+        else:  # Here only the batch methods release the GIL.
+            [encoding] = self._compiled.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        ids: list[int] = encoding.ids
+        return ids
+
+    def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
+        """The text of each sequence of ids, special tokens included."""
+        if IS_VERSION_1:
+            return [self._compiled.decode(ids, skip_special_tokens=False) for ids in sequences]
+        return list(self._compiled.decode_batch(sequences, skip_special_tokens=False))
+
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._compiled.get_vocab(with_added_tokens=True))
+
+    def id_of(self, token: str) -> int | None:
+        token_id: int | None = self._compiled.token_to_id(token)
+        return token_id
+
+    def stage(self, name: str) -> Any:
+        """The JSON of one stage, such as the normalizer or the decoder. None if there is none."""
+        stage = getattr(self._editable, name, None)
+        return None if stage is None else json.loads(stage.__getstate__())
+
+    def with_stages(self, stages: Mapping[str, Any]) -> Self:
+        spec = json.dumps(json.loads(self._editable.to_str()) | dict(stages))
+        return type(self)(spec, special_as_text=self._special_as_text)
+
+    def _compile(self) -> Any:
+        # tokenizer.json may have truncation or padding turned on, which must not apply to prompts.
+        editable = self._editable
+        if IS_VERSION_1:
+            editable.truncation = editable.padding = None
+            return editable.compile()
+        editable.no_truncation()
+        editable.no_padding()
+        editable.encode_special_tokens = self._special_as_text
+        return editable
+
+    def _unknown_tokens(self, listed: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
+        """The tokens that only tokenizer_config.json lists, which transformers adds too."""
+        tokens: list[tokenizers.AddedToken] = []
+        size = self._compiled.get_vocab_size()
+        # The library gives a new token the next free id, so one listed after a gap is left out.
+        while (token := listed.get(str(size + len(tokens)))) and self.id_of(
+            token["content"]
+        ) is None:
+            flags = {flag: bool(token[flag]) for flag in TOKEN_FLAGS if flag in token}
+            tokens.append(tokenizers.AddedToken(token["content"], **flags))
+        return tokens
