@@ -38,7 +38,7 @@ class PromptTooLong(InvalidRequest):
 
 
 class UnknownRoute(InvalidRequest):
-    """The request's path, or its method on that path, is not served."""
+    """The request's path is not served."""
 
 
 class TooLarge(GatewayError):

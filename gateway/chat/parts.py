@@ -49,7 +49,7 @@ class CallArguments:
 
 
 class CallBreak:
-    """The sign that the latest `CallStart` was malformed or cut off, and must not be run."""
+    """Marks the streamed call in progress as malformed or cut off, so that no client runs it."""
 
 
 CallPart = ToolCall | CallStart | CallArguments | CallBreak

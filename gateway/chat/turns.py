@@ -58,7 +58,7 @@ class TurnOrder:
         ]
 
 
-def with_whole_replies(messages: Iterable[Message]) -> Iterator[Message]:
+def merge_assistant_messages(messages: Iterable[Message]) -> Iterator[Message]:
     """The messages, with each run of the assistant's reasoning, text and calls as one message."""
     for is_reply, run in groupby(messages, lambda message: message.role == "assistant"):
         if not is_reply:

@@ -17,7 +17,7 @@ from gateway.api.http.context import AppContext
 from gateway.api.http.middleware import RequestIdMiddleware
 from gateway.api.http.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
-from gateway.errors import GatewayError, UnknownRoute
+from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.model.registry import ModelRegistry
 from gateway.observability import tracing
 from gateway.observability.telemetry import record_refusal
@@ -79,7 +79,8 @@ async def _on_refusal(request: Request, error: GatewayError) -> Response:
 
 
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
-    refusal = UnknownRoute(f"{error.detail}. {_route_list(request.app.state.routers)}")
+    kind = UnknownRoute if error.status_code == 404 else InvalidRequest
+    refusal = kind(f"{error.detail}. {_route_list(request.app.state.routers)}")
     response = envelope_for(request.scope).response(refusal)
     response.status_code = error.status_code
     response.headers.update(error.headers or {})

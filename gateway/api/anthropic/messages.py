@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from gateway.api.params.conversation import NOT_TEXT
 from gateway.chat.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
@@ -60,7 +61,8 @@ def _read_tool_result(block: dict[str, Any], where: str) -> Message:
     if not isinstance(call_id := block.get("tool_use_id"), str):
         raise InvalidRequest(f"{where}.tool_use_id must be the id of a tool_use block.")
     content = "" if block.get("content") is None else block["content"]
-    text = "\n".join(_read_text(*placed) for placed in _blocks(content, f"{where}.content"))
+    blocks = _blocks(content, f"{where}.content")
+    text = "\n".join(_read_text(*placed, in_result=True) for placed in blocks)
     if block.get("is_error"):  # Chat templates have no field for this.
         text = f"Error: {text}"
     return Message(role="tool", content=text, tool_call_id=call_id)
@@ -85,21 +87,24 @@ def _read_assistant_block(block: Any, where: str) -> Message:
 def _blocks(content: Any, where: str) -> list[tuple[Any, str]]:
     """The blocks of some content, each with its place in the body."""
     if isinstance(content, str):
-        return [(content, where)]
+        return [({"type": "text", "text": content}, where)]
     if not isinstance(content, list):
         raise InvalidRequest(f"{where} must be a string or a list of blocks.")
     return [(block, f"{where}[{position}]") for position, block in enumerate(content)]
 
 
-def _read_text(block: Any, where: str) -> str:
+def _read_text(block: Any, where: str, *, in_result: bool = False) -> str:
     match block:
         case (
-            str(text)
-            | {"type": "text", "text": str(text)}
+            {"type": "text", "text": str(text)}
             | {"type": "tool_reference", "tool_name": str(text)}
             | {"type": "document", "source": {"type": "text", "data": str(text)}}
         ):
             return text
+        case {"type": "search_result", "content": content} if in_result:
+            return "\n".join(_read_text(*placed) for placed in _blocks(content, f"{where}.content"))
+        case {"type": "image" | "document"} if in_result:
+            return NOT_TEXT
         case {"type": str(kind)} if kind != "text":
             raise InvalidRequest(
                 f"{where} has the type {quoted(kind)}. Only text is supported here."

@@ -9,7 +9,7 @@ from gateway.api.anthropic.messages import read_message, read_system
 from gateway.api.params import fields, grammars
 from gateway.api.params.conversation import ConversationParams
 from gateway.chat.request import ChatRequest, Message, NamedTool, Tool, ToolChoice, function_tool
-from gateway.chat.turns import with_whole_replies
+from gateway.chat.turns import merge_assistant_messages
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar
@@ -80,7 +80,7 @@ class MessagesParams(ConversationParams):
     )
 
     def to_chat_request(self, model: Model) -> ChatRequest:
-        messages = model.chat.turn_order.arrange(list(with_whole_replies(self._messages())))
+        messages = model.chat.turn_order.arrange(list(merge_assistant_messages(self._messages())))
         if messages and messages[-1] == Message(role="assistant", tool_calls=[]):
             messages.pop()  # An empty prefill asks for an ordinary reply.
         if not messages:
@@ -88,10 +88,11 @@ class MessagesParams(ConversationParams):
         is_prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
         is_thinking_off = self.thinking.type == "disabled"
         switch = {} if self.thinking.type is None else {"enable_thinking": not is_thinking_off}
+        tools = list(self._tools())
         return ChatRequest(
             messages=messages,
-            tools=list(self._tools()),
-            tool_choice=self._tool_choice(),
+            tools=tools,
+            tool_choice=self._tool_choice(tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format=grammars.at_most_one(
                 _read_format(self.output_config.format, "output_config.format"),
@@ -121,14 +122,22 @@ class MessagesParams(ConversationParams):
                     continue  # A built-in tool, whose schema only Anthropic's models know.
                 case {"name": str(name), "input_schema": dict(schema)} if name:
                     description, strict = tool.get("description"), bool(tool.get("strict"))
+                    if not isinstance(description, str | None):
+                        raise InvalidRequest(f"tools[{position}].description must be a string.")
                     yield function_tool(name, description, schema, strict=strict)
                 case _:
                     raise InvalidRequest(
                         f"tools[{position}] needs a name, and a JSON schema as its input_schema."
                     )
 
-    def _tool_choice(self) -> ToolChoice:
-        choice = self.tool_choice
+    def _tool_choice(self, tools: list[Tool]) -> ToolChoice:
+        choice, names = self.tool_choice, [tool["function"]["name"] for tool in tools]
+        cannot_be_met = {"any": not tools, "tool": choice.name not in names}.get(choice.type)
+        if cannot_be_met and len(tools) < len(self.tools):
+            raise InvalidRequest(
+                "tool_choice must force a tool that has an input_schema. This server skips "
+                "Anthropic's built-in tools, such as web_search."
+            )
         if choice.type != "tool":
             return TOOL_CHOICES[choice.type]
         if not choice.name:

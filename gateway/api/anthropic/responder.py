@@ -6,15 +6,18 @@ from typing import Any
 import orjson
 
 from gateway.api.anthropic import shapes
+from gateway.api.anthropic.errors import AnthropicEnvelope
 from gateway.api.anthropic.params import MessagesParams
 from gateway.api.http.blocks import Block, BlockResponder
 from gateway.api.http.encoding import typed_event
+from gateway.errors import BackendError
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish
 
 # Anthropic signs each thinking block. If the signature is empty, pydantic-ai sends the thinking
 # back as ordinary text.
 SIGNATURE = "unsigned"
+BROKEN_CALL = "The model broke off a tool call whose arguments were being streamed. Try again."
 # For each kind of block, the type of its deltas and the field that holds their text.
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -63,6 +66,9 @@ class MessagesResponder(BlockResponder):
         return stop
 
     def finish_events(self, finish: Finish) -> bytes:
+        if finish.reason != "length" and any(block.is_broken for block in self.blocks):
+            # The SDK completes cut-off JSON, so after a normal ending the call would look whole.
+            return typed_event(AnthropicEnvelope().body(BackendError(BROKEN_CALL)))
         delta = _event(
             {"type": "message_delta", "delta": self._stop(finish), "usage": _usage(finish)}
         )
@@ -82,11 +88,10 @@ class MessagesResponder(BlockResponder):
 
     def _stop(self, finish: Finish) -> shapes.Stop:
         reason: shapes.StopReason = "end_turn"
-        calls = [block for block in self.blocks if block.kind == "call"]
         if finish.reason == "length":
-            had_room = finish.generated_tokens >= self._max_tokens
-            reason = "max_tokens" if had_room else "model_context_window_exceeded"
-        elif calls and all(call.is_whole for call in calls):
+            reached_max_tokens = finish.generated_tokens >= self._max_tokens
+            reason = "max_tokens" if reached_max_tokens else "model_context_window_exceeded"
+        elif any(block.kind == "call" for block in self.blocks):
             reason = "tool_use"
         elif isinstance(finish.matched_stop, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": finish.matched_stop}

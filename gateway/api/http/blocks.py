@@ -22,6 +22,7 @@ class Block:
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)
     is_open: bool = True
+    is_broken: bool = False  # Whether it is a streamed call that turned out malformed or cut off.
     is_whole: bool = False  # Whether the model finished it, and no limit or error cut it off.
 
     @property
@@ -85,7 +86,7 @@ class BlockResponder(Responder):
         for _, parts in self.generations[0].take_output():
             for part in parts:
                 if isinstance(part, CallBreak):
-                    events.append(self._close_block(is_whole=False))
+                    self.blocks[-1].is_broken = True
                     continue
                 if block := self._block_started_by(part):
                     events += [
@@ -102,8 +103,7 @@ class BlockResponder(Responder):
                     events.append(self._close_block())
         # An error leaves the block open, since a client takes a closed one to be whole.
         if isinstance(ending, Finish):
-            is_call = self.blocks and self.blocks[-1].kind == "call"
-            events.append(self._close_block(is_whole=bool(is_call) or ending.reason != "length"))
+            events.append(self._close_block(is_at_limit=ending.reason == "length"))
         return b"".join(events)
 
     def _block_started_by(
@@ -118,9 +118,12 @@ class BlockResponder(Responder):
             return None
         return Block(len(self.blocks), "call", part.name, part.id)
 
-    def _close_block(self, *, is_whole: bool = True) -> bytes:
+    def _close_block(self, *, is_at_limit: bool = False) -> bytes:
         if not (self.blocks and self.blocks[-1].is_open):
             return b""
         block = self.blocks[-1]
-        block.is_open, block.is_whole = False, is_whole
-        return self.end_events(block) if self.stream else b""
+        block.is_open = False
+        block.is_whole = not (block.is_broken if block.kind == "call" else is_at_limit)
+        # Agents run a call as soon as it is closed. They know that the limit can cut one off.
+        is_announced = self.stream and (block.is_whole or is_at_limit)
+        return self.end_events(block) if is_announced else b""

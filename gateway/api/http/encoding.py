@@ -6,6 +6,11 @@ from typing import Any
 import orjson
 from starlette.responses import Response
 
+EVENT_STREAM_HEADERS = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache, no-transform",
+    "x-accel-buffering": "no",
+}
 # Unicode line separators. JSON allows them unescaped, but a client that reads events with
 # `splitlines` would cut an event there.
 LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\u0085\u2028\u2029"}

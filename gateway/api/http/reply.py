@@ -10,11 +10,12 @@ from abc import ABC, abstractmethod
 from contextlib import closing
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from gateway.api.http.encoding import json_response
+from gateway.api.http.encoding import EVENT_STREAM_HEADERS, json_response
 from gateway.api.http.protocol import CHUNK_WRITER, ChunkWriter
 from gateway.api.http.responder import Responder, Result
 from gateway.api.http.router import envelope_for
@@ -30,11 +31,7 @@ log = logging.getLogger(__name__)
 # The backpressure limit: how many bytes of events may queue for a client whose socket is full.
 BACKLOG_BYTES_PER_STREAM = 2**20
 KEEP_ALIVE_AFTER_S = 15
-EVENT_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache, no-transform"),
-    (b"x-accel-buffering", b"no"),
-]
+RAW_HEADERS = Headers(EVENT_STREAM_HEADERS).raw
 
 
 class Reply(Response, ABC):
@@ -150,7 +147,7 @@ class StreamedReply(Reply):
                 if error and not (self._has_tokens or responder.streams_early_error(error)):
                     await self._envelope.response(error)(scope, receive, send)
                     return
-                headers = EVENT_STREAM_HEADERS + writer.framing_headers()
+                headers = RAW_HEADERS + writer.framing_headers()
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
                 self._writer = writer
                 writer.write(bytes(self._early_events))
@@ -175,8 +172,9 @@ class StreamedReply(Reply):
             else:
                 self._write(self._ending_events(position, InternalError()))
             return
-        if tokens:
+        if tokens and not self._has_tokens:
             self._has_tokens = True
+            self._backlog_limit += len(events)  # The first events may repeat a long request.
         if self._write(events) > self._backlog_limit and ending is None:
             self._responder.generations[position].fail(
                 Overloaded(

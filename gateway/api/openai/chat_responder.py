@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gateway.api.openai import responses
+from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.responder import (
     Choice,
@@ -62,10 +62,10 @@ class ChatChoice(Choice):
         self._calls, self._has_broken_call = 0, False
         self._includes_reasoning = includes_reasoning
 
-    def opening_chunks(self) -> list[responses.ChatChoice]:
+    def opening_chunks(self) -> list[shapes.ChatChoice]:
         return [self._choice({"role": "assistant", "content": ""})]
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.ChatChoice]:
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
         for token, parts in self.generation.take_output():
             logprobs = self._logprobs([token]) if self.request.logprobs else None
             delta = self._delta(parts)
@@ -74,9 +74,9 @@ class ChatChoice(Choice):
         if isinstance(ending, Finish):
             yield self._choice({}, finish=ending)
 
-    def whole(self, tokens: list[Token], finish: Finish) -> responses.ChatChoice:
+    def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
         parts = [part for output in self.generation.take_output() for part in output.parts]
-        message: responses.Message = {"role": "assistant"}
+        message: shapes.Message = {"role": "assistant"}
         reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
         if reasoning and self._includes_reasoning:
             message["reasoning_content"] = reasoning
@@ -89,8 +89,8 @@ class ChatChoice(Choice):
         choice["message"] = choice.pop("delta")
         return choice
 
-    def _delta(self, parts: Iterable[Part]) -> responses.Message:
-        delta: responses.Message = {}
+    def _delta(self, parts: Iterable[Part]) -> shapes.Message:
+        delta: shapes.Message = {}
         for part in parts:
             if isinstance(part, Text):
                 delta["content"] = (delta.get("content") or "") + part.text
@@ -112,10 +112,10 @@ class ChatChoice(Choice):
 
     def _choice(
         self,
-        delta: responses.Message,
-        logprobs: responses.ChatLogprobs | None = None,
+        delta: shapes.Message,
+        logprobs: shapes.ChatLogprobs | None = None,
         finish: Finish | None = None,
-    ) -> responses.ChatChoice:
+    ) -> shapes.ChatChoice:
         reason = finish_reason(finish) if finish else None
         if reason == "stop" and self._calls and not self._has_broken_call:
             reason = "tool_calls"
@@ -127,7 +127,7 @@ class ChatChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token]) -> responses.ChatLogprobs:
+    def _logprobs(self, tokens: list[Token]) -> shapes.ChatLogprobs:
         return {
             "content": [
                 {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
@@ -136,11 +136,11 @@ class ChatChoice(Choice):
         }
 
 
-def _scored(token: ScoredToken) -> responses.TopLogprob:
+def _scored(token: ScoredToken) -> shapes.TopLogprob:
     return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
 
 
-def _tool_call(call: ToolCall | CallStart) -> responses.ToolCall:
+def _tool_call(call: ToolCall | CallStart) -> shapes.ToolCall:
     arguments = call.arguments if isinstance(call, ToolCall) else ""
-    function: responses.Function = {"name": call.name, "arguments": arguments}
+    function: shapes.Function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

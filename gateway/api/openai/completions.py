@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
-from gateway.api.openai import responses
+from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
 from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS
@@ -97,19 +97,17 @@ class TextChoice(Choice):
         self._echo = echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[responses.TextChoice]:
+    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
         finish = ending if isinstance(ending, Finish) else None
         for token in tokens:
             last = finish if token is tokens[-1] else None
             if token.text or last or self.request.logprobs:
                 yield self._choice(token.text, [token], last)
 
-    def whole(self, tokens: list[Token], finish: Finish) -> responses.TextChoice:
+    def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
         return self._choice(finish.text, tokens, finish)
 
-    def _choice(
-        self, text: str, tokens: list[Token], finish: Finish | None
-    ) -> responses.TextChoice:
+    def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
         text, self._echo = self._echo + text, ""
         return {
             "index": self.index,
@@ -119,7 +117,7 @@ class TextChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> responses.TextLogprobs:
+    def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
         scored = self.token_logprobs(tokens, finish)
         # Offsets count characters. A token that starts inside a character gets that character's
         # offset.

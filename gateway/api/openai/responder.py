@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from gateway.api.http.encoding import event
 from gateway.api.http.responder import Responder, Result
-from gateway.api.openai import responses
+from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
@@ -66,11 +66,11 @@ class Choice(ABC):
         ]
 
 
-def finish_reason(finish: Finish) -> responses.FinishReason:
+def finish_reason(finish: Finish) -> shapes.FinishReason:
     return "length" if finish.reason == "length" else "stop"
 
 
-def stop_reason(finish: Finish) -> responses.StopReason:
+def stop_reason(finish: Finish) -> shapes.StopReason:
     stop = finish.matched_stop
     return (stop[0] if len(stop) == 1 else list(stop)) if isinstance(stop, tuple) else stop
 
@@ -87,7 +87,7 @@ class OpenAiResponder(Responder):
         self.generations = [choice.generation for choice in choices]
         self._model, self._choices, self._choices_per_prompt = model, choices, params.n
         self._has_opened = False
-        self._completion: responses.Completion[Any] = {
+        self._completion: shapes.Completion[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.stream else self.whole_object,
             "created": int(time.time()),
@@ -122,7 +122,7 @@ class OpenAiResponder(Responder):
         usage = self._usage(_finishes(endings))
         return event(self._completion | {"choices": [], "usage": usage}) + DONE
 
-    def body(self, results: list[Result]) -> responses.Completion[Any]:
+    def body(self, results: list[Result]) -> shapes.Completion[Any]:
         finishes = _finishes(result.ending for result in results)
         choices = [
             choice.whole(result.tokens, finish)
@@ -130,7 +130,7 @@ class OpenAiResponder(Responder):
         ]
         return {**self._completion, "choices": choices, "usage": self._usage(finishes)}
 
-    def _usage(self, finishes: list[Finish]) -> responses.Usage:
+    def _usage(self, finishes: list[Finish]) -> shapes.Usage:
         generated = sum(finish.generated_tokens for finish in finishes)
         # A prompt counts once, however many choices it has.
         prompts = sum(finish.prompt_tokens for finish in finishes[:: self._choices_per_prompt])
@@ -141,7 +141,7 @@ class OpenAiResponder(Responder):
         return usage
 
 
-def _usage_of(prompt_tokens: int, completion_tokens: int) -> responses.Usage:
+def _usage_of(prompt_tokens: int, completion_tokens: int) -> shapes.Usage:
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

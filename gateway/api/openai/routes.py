@@ -6,7 +6,7 @@ from fastapi import Request, Response
 
 from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
-from gateway.api.openai import responses
+from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.chat_responder import ChatResponder
 from gateway.api.openai.completions import CompletionParams, CompletionResponder
@@ -23,7 +23,7 @@ def routers(context: AppContext) -> list[Router]:
     )
     started = int(time.time())
 
-    def card(model: Model, name: str) -> responses.ModelCard:
+    def card(model: Model, name: str) -> shapes.ModelCard:
         return {
             "id": name,
             "object": "model",
@@ -32,7 +32,7 @@ def routers(context: AppContext) -> list[Router]:
             "max_model_len": model.limits.max_total_tokens,
         }
 
-    text = responses.Completion[responses.TextChoice]
+    text = shapes.Completion[shapes.TextChoice]
 
     @router.post(
         "/completions",
@@ -43,7 +43,7 @@ def routers(context: AppContext) -> list[Router]:
         return await context.reply(request, CompletionResponder)
 
     hello = {"messages": [{"role": "user", "content": "Hello"}]}
-    chat = responses.Completion[responses.ChatChoice]
+    chat = shapes.Completion[shapes.ChatChoice]
 
     @router.post(
         "/chat/completions", **router.generating_route(ChatParams, hello, chat, chat | OpenAiError)
@@ -53,7 +53,7 @@ def routers(context: AppContext) -> list[Router]:
         return await context.reply(request, ChatResponder)
 
     @router.get("/models")
-    async def list_models() -> responses.ModelList:
+    async def list_models() -> shapes.ModelList:
         """List the served models, with one entry for each served name."""
         return {
             "object": "list",
@@ -61,7 +61,7 @@ def routers(context: AppContext) -> list[Router]:
         }
 
     @router.get("/models/{name:path}", responses=router.error_responses("unknown_model"))
-    async def one_model(name: str) -> responses.ModelCard:
+    async def one_model(name: str) -> shapes.ModelCard:
         """Describe one served model."""
         return card(context.models.named(name), name)
 

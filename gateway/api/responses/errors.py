@@ -2,6 +2,7 @@
 
 from starlette.responses import Response
 
+from gateway.api.http.encoding import EVENT_STREAM_HEADERS
 from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.errors import GatewayError, InvalidRequest, PromptTooLong
 
@@ -11,7 +12,7 @@ class PreviousResponseNotFound(InvalidRequest):
 
 
 class StreamedOverflow(PromptTooLong):
-    """A full context in a streamed request, with the whole stream that reports it.
+    """The gateway's own refusal of a streamed request's long prompt, with the stream to send.
 
     Codex recognises a full context only in a `response.failed` event, and not in an HTTP error.
     """
@@ -34,5 +35,5 @@ class ResponsesEnvelope(OpenAiEnvelope):
 
     def response(self, error: GatewayError, text: str | None = None) -> Response:
         if isinstance(error, StreamedOverflow):
-            return Response(error.events, headers={"content-type": "text/event-stream"})
+            return Response(error.events, headers=EVENT_STREAM_HEADERS)
         return super().response(error, text)

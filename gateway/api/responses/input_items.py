@@ -4,6 +4,7 @@ import json
 import re
 from typing import Any
 
+from gateway.api.params.conversation import NOT_TEXT
 from gateway.api.responses.tools import Toolbox, function_name
 from gateway.chat.parts import ToolCall
 from gateway.chat.request import Message
@@ -13,6 +14,7 @@ ROLES = ("system", "developer", "user", "assistant")
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 # Items that hold nothing for this model: the work of hosted tools, and encrypted summaries.
 SKIPPED_TYPES = re.compile(r"\w+_call(_output)?|mcp_\w+|\w*compaction\w*")
+JSON_NON_OBJECT = re.compile(r"\[.*\]|true|false|-?\d[\d.eE+-]*", re.DOTALL)
 OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{24}_\d+")
 
 
@@ -34,13 +36,14 @@ def read_item(item: Any, where: str, toolbox: Toolbox) -> Message | None:
         case "function_call" | "custom_tool_call":
             return Message(role="assistant", tool_calls=[_read_call(item, where)])
         case "function_call_output" | "custom_tool_call_output":
-            text = _read_text(item.get("output"), f"{where}.output")
+            text = _read_text(item.get("output"), f"{where}.output", in_result=True)
             return Message(role="tool", content=text, tool_call_id=_string(item, "call_id", where))
         case "agent_message":
             return _read_agent_message(item, where)
         case "additional_tools" | "tool_search_output":
             toolbox.add(item.get("tools") or [], f"{where}.tools")
-        # The Vercel AI SDK refers to past reasoning by default, and a model can do without it.
+        # A reference is refused, unless it is to our own reasoning. The Vercel AI SDK sends those
+        # by default, and the prompt can do without them.
         case "item_reference" if not OWN_REASONING_ID.fullmatch(str(item.get("id"))):
             raise InvalidRequest(
                 f"{where} is an item_reference, but this server stores no responses. Send the "
@@ -81,23 +84,25 @@ def _read_call(item: dict[str, Any], where: str) -> ToolCall:
     if isinstance(arguments, dict):
         arguments = json.dumps(arguments, ensure_ascii=False)
     # Other text is accepted, because a model's own malformed call must not end its conversation.
-    if not isinstance(arguments, str) or arguments.lstrip().startswith("["):
+    if not isinstance(arguments, str) or JSON_NON_OBJECT.fullmatch(arguments.strip()):
         raise InvalidRequest(f"{where}.arguments must be a JSON object, as text.")
     return ToolCall(function_name(item), arguments, _string(item, "call_id", where))
 
 
-def _read_text(content: Any, where: str) -> str:
+def _read_text(content: Any, where: str, *, in_result: bool = False) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise InvalidRequest(f"{where} must be a string or a list of text parts.")
-    return "\n".join(_read_part(part, f"{where}[{n}]") for n, part in enumerate(content))
+    return "\n".join(_read_part(part, f"{where}[{n}]", in_result) for n, part in enumerate(content))
 
 
-def _read_part(part: Any, where: str) -> str:
+def _read_part(part: Any, where: str, in_result: bool) -> str:
     match part:
-        case str(text) | {"type": "refusal", "refusal": str(text)}:
+        case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_image" | "input_file" | "encrypted_content"} if in_result:
+            return NOT_TEXT
         case {"type": str(kind)} if kind not in TEXT_PARTS:
             raise InvalidRequest(f"{where} has the type {quoted(kind)}. Only text is supported.")
         case {"text": str(text)}:

@@ -1,8 +1,9 @@
 """The request body of `/v1/responses`, and its translation into a `ChatRequest`."""
 
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, Field, PrivateAttr
+from pydantic import BaseModel, Field
 
 from gateway.api.params import fields
 from gateway.api.params.conversation import ConversationParams
@@ -10,7 +11,7 @@ from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import read_item
 from gateway.api.responses.tools import Toolbox
 from gateway.chat.request import ChatRequest, Message
-from gateway.chat.turns import with_whole_replies
+from gateway.chat.turns import merge_assistant_messages
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
@@ -24,6 +25,13 @@ STATEFUL = {
     "background": "Leave it out, and set stream to follow a long response.",
     "prompt": "Send the prompt's text in instructions and input.",
 }
+
+
+class Conversation(NamedTuple):
+    """A request's messages, and the tools that it lists in `tools` or among its input items."""
+
+    messages: list[Message]
+    toolbox: Toolbox
 
 
 class ReasoningParams(BaseModel, frozen=True):
@@ -80,8 +88,6 @@ class ResponsesParams(ConversationParams):
     )
     metadata: dict[str, Any] = Field({}, description="Labels that the response repeats.")
 
-    _toolbox: Toolbox = PrivateAttr(default_factory=Toolbox)
-
     @classmethod
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
         for name, way_out in STATEFUL.items():
@@ -95,15 +101,9 @@ class ResponsesParams(ConversationParams):
             raise InvalidRequest("include cannot ask for logprobs. /v1/chat/completions has them.")
         return model, params
 
-    @property
-    def toolbox(self) -> Toolbox:
-        """The tools that `to_chat_request` found, in `tools` and among the input items."""
-        return self._toolbox
-
     def to_chat_request(self, model: Model) -> ChatRequest:
-        self._toolbox.add(self.tools, "tools")
-        messages = list(with_whole_replies(self._messages()))
-        tools, tool_choice = self._toolbox.offer(self.tool_choice)
+        messages, toolbox = self.conversation
+        tools, tool_choice = toolbox.offer(self.tool_choice)
         return ChatRequest(
             messages=model.chat.turn_order.arrange(messages),
             tools=tools,
@@ -115,19 +115,21 @@ class ResponsesParams(ConversationParams):
             template_kwargs=self.chat_template_kwargs,
         )
 
-    def _messages(self) -> list[Message]:
+    @cached_property
+    def conversation(self) -> Conversation:
         is_text = isinstance(self.input, str)
         items = [{"role": "user", "content": self.input}] if is_text else self.input
         if not isinstance(items, list):
             raise InvalidRequest("input must be a string or a list of items.")
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
-        toolbox = self._toolbox
+        toolbox = Toolbox()
+        toolbox.add(self.tools, "tools")
         messages += filter(
             None, (read_item(i, f"input[{n}]", toolbox) for n, i in enumerate(items))
         )
         if not messages:
             raise InvalidRequest("input has no message to respond to.")
-        return messages
+        return Conversation(list(merge_assistant_messages(messages)), toolbox)
 
 
 def _read_format(text_format: dict[str, Any] | None) -> Grammar | None:

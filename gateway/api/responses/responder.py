@@ -6,8 +6,8 @@ from typing import Any
 from gateway.api.http.blocks import Block, BlockResponder
 from gateway.api.http.encoding import typed_event
 from gateway.api.responses import shapes
+from gateway.api.responses.builder import ResponseBuilder, content_part, final_status
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
-from gateway.api.responses.output import Output, content_part, final_status
 from gateway.api.responses.params import ResponsesParams
 from gateway.errors import GatewayError, PromptTooLong
 from gateway.model.registry import ModelRegistry
@@ -27,7 +27,7 @@ class ResponsesResponder(BlockResponder):
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = ResponsesParams.read(models, body)
         super().__init__(stream=params.stream)
-        self._output, self._numbers = Output(model, params), count()
+        self._builder, self._numbers = ResponseBuilder(model, params), count()
         try:
             self.generations = [params.generation(model)]
         except PromptTooLong as error:
@@ -37,7 +37,9 @@ class ResponsesResponder(BlockResponder):
             raise StreamedOverflow(error, events) from error
 
     def opening_events(self) -> bytes:
-        return self._event("response.created", response=self._output.in_progress) + self._progress()
+        return (
+            self._event("response.created", response=self._builder.in_progress) + self._progress()
+        )
 
     def keep_alive(self) -> bytes:
         # Codex's idle timer counts events, so a comment would not keep it waiting.
@@ -56,19 +58,21 @@ class ResponsesResponder(BlockResponder):
             return self._part_event("response.output_text.delta", block, delta=text, logprobs=[])
         if block.kind == "reasoning":
             return self._part_event("response.reasoning_text.delta", block, delta=text)
-        if self._output.is_custom_call(block):
+        if self._builder.is_custom_call(block):
             return b""  # Its input is sent at the end, once the JSON around it can be removed.
-        return self._call_event("response.function_call_arguments.delta", block, delta=text)
+        return self._content_event("response.function_call_arguments.delta", block, delta=text)
 
     def end_events(self, block: Block) -> bytes:
-        item = self._output.item(block, final_status(block))
+        item = self._builder.item(block, final_status(block))
         if item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
-            events = self._call_event("response.function_call_arguments.done", block, **fields)
+            events = self._content_event("response.function_call_arguments.done", block, **fields)
         elif item["type"] == "custom_tool_call":
+            if not block.is_whole:
+                return b""  # Unlike cut-off JSON, cut-off text would look like a whole input.
             text = item["input"]
-            events = self._call_event("response.custom_tool_call_input.delta", block, delta=text)
-            events += self._call_event("response.custom_tool_call_input.done", block, input=text)
+            events = self._content_event("response.custom_tool_call_input.delta", block, delta=text)
+            events += self._content_event("response.custom_tool_call_input.done", block, input=text)
         else:
             [part] = item["content"]
             done = f"response.{part['type']}.done"
@@ -82,6 +86,7 @@ class ResponsesResponder(BlockResponder):
         return self._event(f"response.{response['status']}", response=response)
 
     def streams_early_error(self, error: GatewayError) -> bool:
+        """The backend's refusal of a long prompt is streamed, as the gateway's own is."""
         return isinstance(error, PromptTooLong)
 
     def error_event(self, position: int, body: Any) -> bytes:
@@ -91,24 +96,24 @@ class ResponsesResponder(BlockResponder):
         events = self.open_once()
         # OpenAI's types have the error's fields at the top, and its SDK raises on the nested ones.
         events += self._event("error", code=code, message=message, param=None, error=detail)
-        failed = self._output.failed(self.blocks, FAILURE_CODES.get(code, "server_error"), message)
+        failed = self._builder.failed(self.blocks, FAILURE_CODES.get(code, "server_error"), message)
         return events + self._event("response.failed", response=failed)
 
     def whole(self, finish: Finish) -> shapes.ResponseObject:
-        return self._output.finished(self.blocks, finish)
+        return self._builder.finished(self.blocks, finish)
 
     def _progress(self) -> bytes:
-        return self._event("response.in_progress", response=self._output.in_progress)
+        return self._event("response.in_progress", response=self._builder.in_progress)
 
     def _item_event(self, kind: str, block: Block, status: shapes.ItemStatus) -> bytes:
-        return self._event(kind, output_index=block.index, item=self._output.item(block, status))
+        return self._event(kind, output_index=block.index, item=self._builder.item(block, status))
 
-    def _call_event(self, kind: str, block: Block, **fields: Any) -> bytes:
-        item_id = self._output.item_id(block)
+    def _content_event(self, kind: str, block: Block, **fields: Any) -> bytes:
+        item_id = self._builder.item_id(block)
         return self._event(kind, item_id=item_id, output_index=block.index, **fields)
 
     def _part_event(self, kind: str, block: Block, **fields: Any) -> bytes:
-        item_id = self._output.item_id(block)
+        item_id = self._builder.item_id(block)
         return self._event(
             kind, item_id=item_id, output_index=block.index, content_index=0, **fields
         )

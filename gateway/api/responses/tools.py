@@ -9,6 +9,7 @@ from gateway.api.params.fields import MAX_TOOLS
 from gateway.chat.request import NamedTool, Tool, ToolChoice, function_tool
 from gateway.errors import InvalidRequest, quoted
 
+MAX_NAME_LENGTH = 256  # A namespace's name is repeated for each of its tools.
 # A custom tool takes free text. The model is shown a function with that text as its one argument.
 CUSTOM_SCHEMA = {
     "type": "object",
@@ -39,6 +40,8 @@ class Toolbox:
         for position, tool in enumerate(tools):
             place = f"{where}[{position}]"
             match tool:
+                case {"name": str(name)} if len(name) > MAX_NAME_LENGTH:
+                    raise InvalidRequest(f"{place}.name has over {MAX_NAME_LENGTH} characters.")
                 case {"type": "namespace", "name": str(name)} if name and namespace is None:
                     self.add(tool.get("tools"), f"{place}.tools", name, _description(tool, place))
                 case {"type": "function" | "custom", "name": str(name)} if name:
@@ -81,7 +84,8 @@ class Toolbox:
             case {"type": "grammar", "syntax": str(syntax), "definition": str(grammar)}:
                 descriptions.append(f"The input must follow this {syntax} grammar:\n{grammar}")
         name = function_name({"name": tool["name"], "namespace": namespace})
-        if name in self.tools and self.tools[name].namespace != namespace:
+        earlier = self.tools.get(name)
+        if earlier and (earlier.namespace, earlier.is_custom) != (namespace, is_custom):
             raise InvalidRequest(
                 f"{where} and another tool would both be shown to the model as {quoted(name)}. "
                 "Rename one."

@@ -8,7 +8,7 @@ from gateway.api.http.encoding import event
 from gateway.api.http.errors import DEFAULT_ENVELOPE
 from gateway.api.http.responder import Responder, Result
 from gateway.api.params.fields import MAX_GENERATIONS
-from gateway.api.tgi import responses
+from gateway.api.tgi import shapes
 from gateway.api.tgi.params import GenerateParams, read_params
 from gateway.errors import InvalidRequest, UnknownModel
 from gateway.generation.generation import Generation
@@ -30,8 +30,8 @@ class BatchItem:
         self._lists_tokens = params.details or params.logprobs
         self._tokens_sent = 0
 
-    def events(self, tokens: list[Token], ending: Ending | None) -> list[responses.Event]:
-        events: list[responses.Event] = [
+    def events(self, tokens: list[Token], ending: Ending | None) -> list[shapes.Event]:
+        events: list[shapes.Event] = [
             {"index": index, "token": _token(token), "generated_text": None, "details": None}
             for index, token in enumerate(tokens, self._tokens_sent + 1)
         ]
@@ -49,9 +49,9 @@ class BatchItem:
         if not isinstance(ending, Finish):
             return DEFAULT_ENVELOPE.body(ending, result.text)
         details = self._details(ending, tokens if self._lists_tokens else [])
-        return responses.Generated(generated_text=self._prefix + ending.text, details=details)
+        return shapes.Generated(generated_text=self._prefix + ending.text, details=details)
 
-    def _details(self, finish: Finish, tokens: list[Token]) -> responses.Details:
+    def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
         stop, sampling = finish.matched_stop, self.request.sampling
         return {
             "finish_reason": finish.reason,
@@ -126,9 +126,9 @@ class GenerateResponder(Responder):
 
     def body(self, results: list[Result]) -> Any:
         bodies = [item.result(result) for item, result in zip(self.items, results, strict=True)]
-        body = responses.Results(results=bodies) if self._is_batch else bodies[0]
+        body = shapes.Results(results=bodies) if self._is_batch else bodies[0]
         return [body] if self._in_list else body
 
 
-def _token(token: Token) -> responses.Token:
+def _token(token: Token) -> shapes.Token:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

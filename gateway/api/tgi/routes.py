@@ -9,7 +9,7 @@ from gateway.api.http.context import AppContext
 from gateway.api.http.errors import Error
 from gateway.api.http.router import Router
 from gateway.api.params.fields import MAX_GENERATIONS
-from gateway.api.tgi import responses
+from gateway.api.tgi import shapes
 from gateway.api.tgi.params import body_schema
 from gateway.api.tgi.responder import GenerateResponder
 
@@ -23,12 +23,12 @@ def routers(context: AppContext) -> list[Router]:
     body["properties"]["requests"] = batch
     generating = partial(
         router.post,
-        responses={200: {"content": openapi.event_stream(responses.Event | Error)}}
+        responses={200: {"content": openapi.event_stream(shapes.Event | Error)}}
         | router.error_responses(),
         openapi_extra=openapi.request_body(body, EXAMPLE),
     )
 
-    @generating("/generate", response_model=responses.Generated | responses.Results)
+    @generating("/generate", response_model=shapes.Generated | shapes.Results)
     async def generate(request: Request) -> Response:
         """Generate text for one prompt, or for each item of `requests`. Set `stream` to stream."""
         return await context.reply(request, GenerateResponder)
@@ -38,7 +38,7 @@ def routers(context: AppContext) -> list[Router]:
         """The same as `/generate`, but always streamed as server-sent events."""
         return await context.reply(request, partial(GenerateResponder, always_stream=True))
 
-    @generating("/", response_model=list[responses.Generated | responses.Results])
+    @generating("/", response_model=list[shapes.Generated | shapes.Results])
     async def generate_in_list(request: Request) -> Response:
         """The same as `/generate`, but an unstreamed result is wrapped in a list, as in TGI."""
         return await context.reply(request, partial(GenerateResponder, in_list=True))

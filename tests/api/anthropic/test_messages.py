@@ -5,6 +5,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
+from gateway.api.params.conversation import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, WEATHER
 from tests.support.agents import (
     ASK,
@@ -205,8 +206,16 @@ async def test_a_failure_in_mid_stream_is_an_error_event_and_no_ending(agent, be
 async def test_a_streamed_call_that_breaks_off_is_not_offered_to_be_run(triton, script):
     async with agent_gateway(triton, script, stream_tool_arguments=True) as gateway:
         await gateway.says(BOTH["hermes"], chat=WITH_TOOLS)
-        *_, delta, _ = await events_for(gateway, tools=MESSAGES_TOOLS, stop_sequences=["rich"])
-    assert delta["delta"] == {"stop_reason": "stop_sequence", "stop_sequence": "rich"}
+        events = await events_for(gateway, tools=MESSAGES_TOOLS, stop_sequences=["rich"])
+        assert [event["type"] for event in events[-2:]] == ["content_block_delta", "error"]
+        *_, stop, delta, _ = await events_for(gateway, tools=MESSAGES_TOOLS, max_tokens=22)
+    assert (stop["type"], delta["delta"]["stop_reason"]) == ("content_block_stop", "max_tokens")
+
+
+async def test_an_image_in_a_tools_result_does_not_end_the_conversation(agent):
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "image"}]}
+    await agent.says("No image", [{"role": "tool", "tool_call_id": "a", "content": NOT_TEXT}])
+    assert (await reply_to(agent, **user(result))).content[0].text == "No image"
 
 
 async def test_the_sdks_key_is_taken_and_errors_have_its_types(triton, script):
@@ -246,6 +255,8 @@ def assistant(*blocks):
         ({"tools": MESSAGES_TOOLS * 200}, "tools"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),
         ({"tool_choice": {"type": "any"}}, "no tools"),
+        ({"tool_choice": {"type": "any"}, "tools": [{"type": "bash_20250124"}]}, "built-in"),
+        (user("a bare string"), "messages[0].content[0] must be like"),
         ({"thinking": {"type": "enabled", "budget_tokens": -2}}, "thinking.budget_tokens"),
         ({"thinking": {"budget_tokens": "many"}}, "thinking.budget_tokens"),
         ({"output_config": {"format": {"type": "xml"}}}, "output_config.format"),

@@ -6,6 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from openresponses_types.types import ResponseResource
 from pydantic import TypeAdapter
 
+from gateway.api.params.conversation import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, WEATHER, written
 from tests.support.agents import ASK, RESPONSES_TOOLS, THINKS_AND_CALLS, agent_gateway, typed_events
 from tests.support.triton import eventually
@@ -180,8 +181,22 @@ async def test_allowed_tools_are_the_only_ones_shown(agent):
 async def test_a_streamed_call_that_breaks_off_is_incomplete(triton, script):
     async with agent_gateway(triton, script, stream_tool_arguments=True) as gateway:
         await gateway.says(BOTH["hermes"], chat=WITH_TOOLS)
-        *_, done, _ = await events_for(gateway, tools=RESPONSES_TOOLS, stop="rich")
-    assert (done["item"]["arguments"], done["item"]["status"]) == ('{"city": "Zü', "incomplete")
+        *_, before, last = await events_for(gateway, tools=RESPONSES_TOOLS, stop="rich")
+    [call] = last["response"]["output"]
+    assert before["type"] == "response.function_call_arguments.delta"
+    assert (call["arguments"], call["status"]) == ('{"city": "Zü', "incomplete")
+
+
+async def test_repeating_a_long_request_does_not_count_as_a_slow_reader(agent):
+    await agent.says(" one two three")
+    *_, last = await events_for(agent, metadata={"note": "a" * 2**20})
+    assert last["type"] == "response.completed"
+
+
+async def test_an_image_in_a_tools_output_does_not_end_the_conversation(agent):
+    result = {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_image"}]}
+    await agent.says("No image", [{"role": "tool", "tool_call_id": "a", "content": NOT_TEXT}])
+    assert (await response_to(agent, input=[result])).output_text == "No image"
 
 
 @pytest.mark.parametrize("fields", [{"input": " one" * 500}, {"max_output_tokens": 400}, {}])
@@ -282,6 +297,8 @@ CLASH += [{"type": "namespace", "name": "a", "tools": [{"type": "function", "nam
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"reasoning": {"effort": 3}}, "reasoning.effort"),
         ({"tools": TOOLS}, "tools[0] must be"),
+        ({"tools": [{"type": "namespace", "name": "a" * 300}]}, "tools[0].name"),
+        ({"input": [CALL | {"arguments": "5"}]}, "input[0].arguments"),
         ({"tools": CLASH}, "tools[1].tools[0] and another tool"),
         ({"tool_choice": {"type": "web_search"}}, "A hosted tool cannot be chosen"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

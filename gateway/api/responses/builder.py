@@ -14,12 +14,12 @@ from gateway.stream import Finish
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
-class Output:
+class ResponseBuilder:
     """Builds one request's response object, at each stage of its life."""
 
     def __init__(self, model: Model, params: ResponsesParams) -> None:
         self._unique = secrets.token_hex(12)
-        self._tools = params.toolbox.tools
+        self._tools = params.conversation.toolbox.tools
         self.in_progress = _new_response(f"resp_{self._unique}", model, params)
 
     def item_id(self, block: Block) -> str:
