@@ -123,6 +123,7 @@ class Request:
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
     streamed: bool = True  # Whether the client reads the output as it is generated.
     grammar: Grammar | None = None
+    routing_key: bytes | None = None  # Requests with the same key prefer the same replica.
     # Maps a backend ability to the request field that needs it, where their names differ, so
     # that a refusal names what the caller sent.
     field_names: Mapping[str, str] = field(default_factory=dict)

@@ -123,7 +123,8 @@ class ModelSettings(CommandSettings):
         description="a model name for clients to use; repeatable (default: the tokenizer's name)",
     )
     engine_config: Path | None = Field(
-        None, description="the TensorRT-LLM engine's config.json, from which to read token limits"
+        None,
+        description="the TensorRT-LLM engine's config.json, for its token limits and KV block size",
     )
     max_total_tokens: Count | None = Field(
         None,
@@ -169,6 +170,11 @@ class ModelSettings(CommandSettings):
     )
     token_timeout: Seconds = Field(
         300, description="seconds to wait for Triton's next response before a stream fails"
+    )
+    routing: Literal["prefix", "least-busy"] = Field(
+        "prefix",
+        description="how to choose a replica: prefix, to keep each conversation where its KV cache "
+        "is, or least-busy",
     )
     resume: bool = Field(
         True, description="if a replica dies in mid-stream, continue the stream on another one"

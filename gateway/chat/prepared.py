@@ -1,8 +1,10 @@
 """A chat that is ready to generate."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from gateway.chat.request import Message
 from gateway.chat.tool_use import ToolUse
 from gateway.request import Grammar, ReasoningTags, Rules, ThinkingMode
 from gateway.tokenizer.escaping import Spellings
@@ -13,6 +15,7 @@ class PreparedChat:
     """A chat's prompt, the guide of its answer, and how to read the reply."""
 
     prompt: str  # Escaped for `Tokenizer`, wherever a message spells a protected token.
+    messages: Sequence[Message]
     protected_tokens: Spellings
     grammar: Grammar | None
     tool_use: ToolUse | None

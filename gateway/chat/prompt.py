@@ -52,6 +52,7 @@ class ChatFormat:
             thinking = None
         return PreparedChat(
             prompt=prompt,
+            messages=request.messages,
             protected_tokens=self._user_text.protected,
             grammar=grammar,
             tool_use=tool_use,

@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
 from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner, Segment
+from gateway.cpu.prefix_cache import PrefixCache
 from gateway.cpu.request import EngineConfig, Inputs, InvalidInputs, Request
 from gateway.cpu.sequence import ResponseSender, Sequence
 
@@ -30,6 +31,7 @@ class Engine:
     ) -> None:
         self._runner, self._guides, self._config, self._log = runner, guides, config, log
         self._sequences: list[Sequence] = []
+        self._prefixes = PrefixCache(config.prefix_cache_bytes, config.tokens_per_block)
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -71,6 +73,10 @@ class Engine:
                     self._start_or_stop(sequence)
             if running := [sequence for sequence in sequences if not sequence.ended][:MAX_RUNNING]:
                 self._step(running)
+            for sequence in sequences:
+                if sequence.ended:
+                    with suppress(RuntimeError):  # torch raises this if memory is short.
+                        sequence.keep_cache(self._prefixes)
 
     def _wait_for_sequences(self) -> list[Sequence]:
         """Block until some sequences are ready to run. Returns none once the engine is closed."""
@@ -90,7 +96,7 @@ class Engine:
             self._log(f"Request {sequence.request_id!r} was {cause} after {count} ids.")
             sequence.end()
         elif not sequence.begun:
-            sequence.begin(self._config.fast_forward)
+            sequence.begin(self._prefixes, self._config.fast_forward)
 
     def _step(self, sequences: list[Sequence]) -> None:
         segments = _schedule(sequences)

@@ -22,6 +22,18 @@ class KvCache:
         self.length = 0
         self._layers: dict[int, Tensor] = {}
 
+    @property
+    def size_in_bytes(self) -> int:
+        """The size of the tokens' keys and values, without any spare room."""
+        return sum(store[:, :, : self.length].nbytes for store in self._layers.values())
+
+    def first(self, length: int) -> "KvCache":
+        """A copy that has only the first tokens."""
+        copy = KvCache()
+        copy.length = length
+        copy._layers = {n: store[:, :, :length].clone() for n, store in self._layers.items()}
+        return copy
+
     def extend(self, layer: int, new: Tensor) -> Tensor:
         """Append keys and values, and return all so far, as [2, heads, tokens, head size]."""
         end = self.length + new.shape[2]

@@ -33,6 +33,8 @@ class EngineConfig:
     exclude_input_in_output: bool
     tokens_per_response: int
     fast_forward: bool
+    prefix_cache_bytes: int
+    tokens_per_block: int
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from gateway.cpu.model_runner import KvCache
+from gateway.cpu.prefix_cache import PrefixCache
 from gateway.cpu.request import Request
 from gateway.cpu.sampling import Sampler
 from gateway.guides import FastForward, Guide, GuideLogitsProcessor
@@ -17,6 +18,7 @@ class ResponseSender(Protocol):
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None: ...
     def fail(self, message: str) -> None: ...
+    def note_reuse(self, tokens: int) -> None: ...
     def is_cancelled(self) -> bool: ...
 
 
@@ -49,8 +51,10 @@ class Sequence:
     def uncached_prompt_tokens(self) -> int:
         return len(self._request.prompt) - self.cache.length
 
-    def begin(self, fast_forward: bool) -> None:
+    def begin(self, prefixes: PrefixCache, fast_forward: bool) -> None:
         self.begun = True
+        self.cache = prefixes.longest_match(self._ids)
+        self.sender.note_reuse(self.cache.length)
         if self._guide:
             self._mask = GuideLogitsProcessor(self._guide.result())
             self._forced = FastForward(self._guide.result()) if fast_forward else None
@@ -67,6 +71,9 @@ class Sequence:
         log_prob = float(scores.log_softmax(0)[token_id]) if self._request.log_probs else 0.0
         self._append(token_id, log_prob)
         self._write_and_respond()
+
+    def keep_cache(self, prefixes: PrefixCache) -> None:
+        prefixes.keep(self._ids, self.cache)
 
     def end(self) -> None:
         self.ended = True

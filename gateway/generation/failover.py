@@ -64,12 +64,12 @@ class Failover:
         self._encoded = {}
 
     def send(self, listener: Listener, telemetry: RequestTelemetry) -> bool:
-        """Send the request to the least busy untried replica. False if none can take it."""
+        """Send the request to the best untried replica. False if none can take it."""
         unable: list[Replica] = []
         while len(self._tried) < MAX_REPLICAS_TRIED:
             replica, fleet, passed = self.replica, self._model.fleet, [*self._tried, *unable]
             if replica is None or replica in passed or replica not in fleet.usable:
-                replica = fleet.least_busy(exclude=passed)
+                replica = fleet.choose(self._request.routing_key, exclude=passed)
             if not (replica and (dialect := replica.dialect)):
                 break
             try:

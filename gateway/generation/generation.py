@@ -1,11 +1,13 @@
 """One prompt's run to exactly one ending, which metrics, logs and admission count as one."""
 
+from dataclasses import replace
+
 from gateway.errors import GatewayError
 from gateway.generation.leg import Deliver, Ending, Leg
 from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
 from gateway.request import Request
-from gateway.stream import Token
+from gateway.stream import Finish, Token
 
 
 class Generation:
@@ -49,6 +51,8 @@ class Generation:
     def _pass_on(self, tokens: list[Token], ending: Ending | None) -> None:
         try:
             if ending is not None:
+                if isinstance(ending, Finish) and self._telemetry.cached_tokens is not None:
+                    ending = replace(ending, cached_tokens=self._telemetry.cached_tokens)
                 self._telemetry.end(ending)
         finally:
             self._deliver(tokens, ending)

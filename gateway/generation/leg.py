@@ -108,6 +108,8 @@ class Leg:
         stream = self._stream
         stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
         if isinstance(chunk, IdChunk):
+            if chunk.cached_tokens is not None and not self._has_started:
+                self._telemetry.on_cached_tokens(chunk.cached_tokens)
             step = stream.feed(
                 chunk.ids,
                 logprobs=chunk.logprobs,

@@ -78,11 +78,21 @@ class Limits:
         return asked or min(default, room)
 
 
-def _engine_limits(path: Path) -> tuple[int, int | None]:
-    """The total and input limits that a TensorRT-LLM engine was built with."""
+def tokens_per_block(engine_config: Path | None) -> int | None:
+    """The size of a TensorRT-LLM engine's KV cache blocks, if its config is given and has it."""
+    build = _build_config(engine_config)[1] if engine_config else {}
+    return _count(_section(build, "plugin_config"), "tokens_per_block")
+
+
+def _build_config(path: Path) -> tuple[Path, dict[str, Any]]:
     file = path / "config.json" if path.is_dir() else path
     config = read_json(file)
-    build = _section(config, "build_config") or _section(config, "builder_config")
+    return file, _section(config, "build_config") or _section(config, "builder_config")
+
+
+def _engine_limits(path: Path) -> tuple[int, int | None]:
+    """The total and input limits that a TensorRT-LLM engine was built with."""
+    file, build = _build_config(path)
     max_input, max_output = _count(build, "max_input_len"), _count(build, "max_output_len")
     total = _count(build, "max_seq_len") or (max_input and max_output and max_input + max_output)
     if not total:

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.model.chat_format import load_chat_format
-from gateway.model.limits import Limits
+from gateway.model.limits import Limits, tokens_per_block
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Ids, Request
 from gateway.settings import Settings
@@ -37,7 +37,7 @@ class Model:
         self.chat = load_chat_format(settings, self.tokenizer)
         config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
         self._sampling_defaults = {k: config[k] for k in SAMPLING_KEYS if config.get(k) is not None}
-        self.fleet = Fleet(settings, self.tokenizer)
+        self.fleet = Fleet(settings, self.tokenizer, tokens_per_block(settings.engine_config))
         self.grammar_checker = GrammarChecker()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer

@@ -45,6 +45,7 @@ def _histogram(name: str, about: str) -> BulkHistogram:
 
 REQUESTS = _counter("requests", "Finished generations and refused requests.", "route", "ending")
 INPUT_TOKENS = _counter("input_tokens", "Prompt tokens received.")
+CACHED_TOKENS = _counter("cached_tokens", "Prompt tokens that the backend found in its KV cache.")
 OUTPUT_TOKENS = _counter("output_tokens", "Tokens generated.")
 HELD_TOKENS = _counter("held_tokens", "Tokens whose text was held back when they arrived.")
 STOP_OVERRUNS = _counter("stop_overruns", "Generations that Triton continued after a stop.")
@@ -74,6 +75,7 @@ class ModelMetrics:
             INPUT_TOKENS.labels(model),
             OUTPUT_TOKENS.labels(model),
         )
+        self.cached_tokens = CACHED_TOKENS.labels(model)
         self.held_tokens = HELD_TOKENS.labels(model)
         self.stop_overruns = STOP_OVERRUNS.labels(model)
         self.guide_violations = GUIDE_VIOLATIONS.labels(model)

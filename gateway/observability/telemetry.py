@@ -37,10 +37,17 @@ class RequestTelemetry:
         self._first_token_s: float | None = None
         self._tokens = self._tokens_counted = 0
         self._gaps_s: list[float] = []  # The gaps between responses, since the last update.
+        self.cached_tokens: int | None = None
         self.replicas: list[str] = []
         self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT)
         series.in_flight.inc()
         series.input_tokens.inc(prompt_tokens)
+
+    def on_cached_tokens(self, tokens: int) -> None:
+        """Record the backend's cache hit. A later request of the same generation does not count."""
+        if self.cached_tokens is None:
+            self.cached_tokens = tokens
+            self._series.cached_tokens.inc(tokens)
 
     def on_tokens(self, tokens: Sequence[Token], generated: int) -> None:
         """Record one backend response. `generated` is the generation's token count so far."""

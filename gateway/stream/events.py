@@ -65,6 +65,7 @@ class Finish:
     prompt_tokens: int
     reasoning_tokens: int = 0
     ended_in_reasoning: bool = False  # Whether the reasoning's closing tag never came.
+    cached_tokens: int | None = None  # How much of the prompt was in the KV cache, if reported.
 
 
 class StopOverrun(GatewayError):

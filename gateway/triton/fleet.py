@@ -11,7 +11,7 @@ from tritonclient.grpc import model_config_pb2
 from gateway.errors import BackendUnavailable
 from gateway.settings import CheckSettings, Settings
 from gateway.tokenizer import Tokenizer
-from gateway.triton import channels
+from gateway.triton import channels, routing
 from gateway.triton.dialects import dialect_for
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.replica import CANNOT_GENERATE, UNREACHABLE, Replica
@@ -25,7 +25,12 @@ RESOLVE_EVERY_S = 2.0
 class Fleet:
     """The replicas of one model. The set follows DNS, so servers can join and leave."""
 
-    def __init__(self, settings: Settings | CheckSettings, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self,
+        settings: Settings | CheckSettings,
+        tokenizer: Tokenizer,
+        tokens_per_block: int | None = None,
+    ) -> None:
         self._model, self._tls = settings.model, channels.credentials(settings)
         self._token_timeout = settings.token_timeout
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
@@ -37,7 +42,8 @@ class Fleet:
         @lru_cache(8)  # Replicas with identical configs share one Dialect object.
         def shared_dialect(config: bytes, engine_config: bytes) -> Dialect:
             parse = model_config_pb2.ModelConfig.FromString
-            signature = Signature(parse(config), parse(engine_config) if engine_config else None)
+            engine = parse(engine_config) if engine_config else None
+            signature = Signature(parse(config), engine, tokens_per_block)
             return dialect_for(signature, tokenizer, settings)
 
         self._dialect_for = shared_dialect
@@ -64,16 +70,20 @@ class Fleet:
         ready = [replica for replica in self.replicas if replica.is_ready]
         return ready or [replica for replica in self.replicas if replica.dialect]
 
-    def least_busy(self, exclude: Collection[Replica] = ()) -> Replica | None:
-        """The usable replica with the fewest of this worker's requests, healthy ones first."""
+    def choose(self, routing_key: bytes | None, exclude: Collection[Replica]) -> Replica | None:
+        """A usable replica, and a healthy one if possible.
 
-        def load(replica: Replica) -> tuple[bool, int]:
-            return replica.breaker.state != "healthy", replica.in_flight
-
-        if chosen := min((r for r in self.usable if r not in exclude), key=load, default=None):
-            # Move the chosen replica to the end of the list, so that equally busy replicas take
-            # turns.
-            self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
+        With no key, it is the one that has the fewest of this worker's requests.
+        """
+        usable = [replica for replica in self.usable if replica not in exclude]
+        candidates = [replica for replica in usable if replica.breaker.state == "healthy"] or usable
+        if len(candidates) < 2:
+            return next(iter(candidates), None)
+        if routing_key:
+            return routing.replica_for(routing_key, candidates)
+        chosen = min(candidates, key=lambda replica: replica.in_flight)
+        # Move it to the end of the list, so that equally busy replicas take turns.
+        self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
         return chosen
 
     @asynccontextmanager

@@ -22,7 +22,9 @@ FORMATS = {
 class Signature:
     """A model's declared inputs and outputs. Triton refuses a tensor that differs from these."""
 
-    def __init__(self, config: Any, engine_config: Any = None) -> None:
+    def __init__(
+        self, config: Any, engine_config: Any = None, tokens_per_block: int | None = None
+    ) -> None:
         self.model: str = config.name
         self.platform: str = config.platform
         # For an ensemble or BLS model, the token-id engine model that it wraps.
@@ -31,6 +33,9 @@ class Signature:
         self.inputs = {tensor.name: _datatype(tensor) for tensor in config.input}
         self.outputs = {tensor.name for tensor in config.output}
         self.parameters = {key: value.string_value for key, value in config.parameters.items()}
+        # The size of a KV cache block, in which the engine counts reuse. Triton does not report it.
+        stated = self.parameters.get("tokens_per_block", "")
+        self.tokens_per_block = int(stated) if stated.isdecimal() else tokens_per_block
         self._batch_shape = [1] if config.max_batch_size else []
 
     def first_declared(self, *names: str) -> str:

@@ -93,3 +93,15 @@ def test_where_the_wheel_cannot_run_the_demo_points_to_compose(monkeypatch):
         launch.running_cpu_triton("a", "::1", 0),
     ):
         pass
+
+
+async def test_a_second_turn_finds_the_first_in_the_cache(demo):
+    async def turn(messages):
+        reply = await demo.sdk.chat.completions.create(model=None, messages=messages, max_tokens=2)
+        return reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens
+
+    messages = [{"role": "user", "content": "Remember this. " * 30}]
+    first_tokens, _ = await turn(messages)
+    messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "What?"}]
+    _, cached = await turn(messages)
+    assert first_tokens - 32 < cached <= first_tokens + 2

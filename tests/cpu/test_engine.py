@@ -41,6 +41,7 @@ def read(message):
         final=message.infer_response.parameters["triton_final_response"].bool_param,
         ids=values("output_ids", "INT32"),
         length=values("sequence_length", "INT32"),
+        reused=values("kv_cache_reused_blocks", "INT32"),
         log_probs=values("output_log_probs", "FP32"),
     )
 
@@ -59,6 +60,7 @@ def triton(tmp_path_factory, tiny_model):
         "limited", "true", max_sequence_length="10", max_input_length="4", tokens_per_response="3"
     )
     variant("burst", "false")
+    variant("forgetful", "true", prefix_cache_mb="0")
     write_model(models, hf_model=tiny_model)
     with running_triton(models) as triton:
         yield triton
@@ -72,7 +74,7 @@ async def engines(triton):
             name: Engine(
                 stub, (await stub.ModelConfig(service_pb2.ModelConfigRequest(name=name))).config
             )
-            for name in (MODEL, "limited", "burst")
+            for name in (MODEL, "limited", "burst", "forgetful")
         }
 
 
@@ -217,3 +219,15 @@ async def test_a_cancelled_rpc_is_noticed(triton, engine):
     await call.read()
     call.cancel()
     assert await eventually(lambda: "Request 'gone' was cancelled" in triton.log())
+
+
+async def test_a_known_prefix_is_reused_and_greedy_output_stays_the_same(engines):
+    first = [n * 7 % 300 for n in range(100)]
+    second, branch = [*first, *range(60)], [*first[:70], 5]
+    for prompt, blocks in (first, 0), (second, 3), (branch, 2), (first[:64], 1), ([1, *first], 0):
+        cached, fresh = [
+            await engines[name].responses(input_ids=prompt, return_perf_metrics=True)
+            for name in (MODEL, "forgetful")
+        ]
+        assert (cached[0].reused, fresh[0].reused) == ([blocks], [0])
+        assert [response.ids for response in cached] == [response.ids for response in fresh]

@@ -8,6 +8,7 @@ A request plays the script that is filed under its prompt:
     gate_at         after this many tokens, wait for `Script.open_gate`; a resumed request does not
     honours_stops, honours_limit, honours_stop_request   (true)
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
+    reused_blocks   the KV cache blocks to report as reused (0)
     error           the text to fail with
     other_tokens    played by every second request, as if its seed were not kept
     afterwards      changes to the script for every request but the first
@@ -86,6 +87,9 @@ class Play:
             "sequence_length": np.array([[len(ids)]], np.int32),
             "output_log_probs": -np.arange(1, total + 1, dtype=np.float32)[None, None] / 8,
         }
+        if [True] in map(self.inputs.get, ["return_perf_metrics", "return_kv_cache_reuse_stats"]):
+            blocks = self.script.get("reused_blocks", 0)
+            outputs["kv_cache_reused_blocks"] = np.array([[blocks]], np.int32)
         tensors = [pb.Tensor(name, a) for name, a in outputs.items() if name in self.wanted]
         self.sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
 

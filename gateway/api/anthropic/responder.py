@@ -109,11 +109,14 @@ def _content(block: Block) -> shapes.ContentBlock:
 
 
 def _usage(finish: Finish) -> shapes.MessageUsage:
-    return {
-        "input_tokens": finish.prompt_tokens,
+    usage: shapes.MessageUsage = {
+        "input_tokens": finish.prompt_tokens - (finish.cached_tokens or 0),
         "output_tokens": finish.generated_tokens,
         "output_tokens_details": {"thinking_tokens": finish.reasoning_tokens},
     }
+    if finish.cached_tokens is not None:
+        usage["cache_read_input_tokens"] = finish.cached_tokens
+    return usage
 
 
 def _delta(block: Block, delta: dict[str, str]) -> bytes:

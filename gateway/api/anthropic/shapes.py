@@ -37,9 +37,10 @@ ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
 class MessageUsage(TypedDict):
-    """A reply's token counts. `output_tokens` includes the thinking."""
+    """A reply's token counts. `input_tokens` leaves out those that were read from the cache."""
 
     input_tokens: int
+    cache_read_input_tokens: NotRequired[int]
     output_tokens: int
     output_tokens_details: NotRequired[dict[Literal["thinking_tokens"], int]]
 

@@ -133,8 +133,10 @@ class OpenAiResponder(Responder):
     def _usage(self, finishes: list[Finish]) -> shapes.Usage:
         generated = sum(finish.generated_tokens for finish in finishes)
         # A prompt counts once, however many choices it has.
-        prompts = sum(finish.prompt_tokens for finish in finishes[:: self._choices_per_prompt])
-        usage = _usage_of(prompts, generated)
+        firsts = finishes[:: self._choices_per_prompt]
+        usage = _usage_of(sum(finish.prompt_tokens for finish in firsts), generated)
+        if cached := [f.cached_tokens for f in firsts if f.cached_tokens is not None]:
+            usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}
         if self._model.chat.reasoning_tags:
             reasoning = sum(finish.reasoning_tokens for finish in finishes)
             usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}

@@ -15,6 +15,7 @@ class Usage(TypedDict):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
+    prompt_tokens_details: NotRequired[dict[Literal["cached_tokens"], int]]
     completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 

@@ -1,7 +1,6 @@
 """The generation parameters that all APIs share, and how they become a `Request`."""
 
 import secrets
-from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import BaseModel, Field, PrivateAttr
@@ -9,8 +8,9 @@ from pydantic import BaseModel, Field, PrivateAttr
 from gateway.api.params import fields
 from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest
+from gateway.model import routing_keys
 from gateway.model.model import Model
-from gateway.request import Grammar, Request, Rules, Sampling
+from gateway.request import Grammar, Ids, Request, Rules, Sampling
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 
@@ -71,6 +71,9 @@ class GenerationParams(BaseModel):
     bad_words: fields.Words = Field(
         [], description="Words that the model may not generate, with or without a leading space."
     )
+    prompt_cache_key: str | None = Field(
+        None, description="Requests with the same key go to the same replica, to use its KV cache."
+    )
     stream: bool = Field(False, description="Stream the reply as server-sent events.")
 
     _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)
@@ -96,21 +99,28 @@ class GenerationParams(BaseModel):
         grammar: Grammar | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
-        add_eos: bool = True,
+        chat: PreparedChat | None = None,
     ) -> Request:
-        """Tokenize `prompt`, and check it and these parameters against the model's limits."""
+        """Tokenize `prompt`, and check it and these parameters against the model's limits.
+
+        `chat` is the chat whose prompt it is, if any.
+        """
         if grammar:
             self._check_grammar(grammar)
         prompt_ids, prompt_text = model.encode_prompt(
             prompt,
             add_special_tokens=self.add_special_tokens,
-            add_eos=add_eos,
+            add_eos=chat is None,
             truncate=self.truncate,
         )
+        rules = self._rules(model, self._output_limit(model, len(prompt_ids)))
+        names = self._field_names(prompt, grammar)
+        if chat and chat.has_special_tags:
+            names["special_tokens"] = "Reasoning (--reasoning-parser)"
         return Request(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,
-            rules=self._rules(model, self._output_limit(model, len(prompt_ids))),
+            rules=chat.extend_rules(rules) if chat else rules,
             sampling=self._sampling(),
             # A neutral penalty is dropped, so that a model without that penalty can still serve it.
             repetition_penalty=None if self.repetition_penalty == 1 else self.repetition_penalty,
@@ -121,24 +131,32 @@ class GenerationParams(BaseModel):
             top_logprobs=top_logprobs,
             streamed=self.stream,
             grammar=grammar,
-            field_names=self._field_names(prompt, grammar),
+            routing_key=self._routing_key(model, prompt_ids, chat),
+            field_names=names,
         )
 
     def request_for_chat(
         self, model: Model, chat: PreparedChat, *, logprobs: bool = False, top_logprobs: int = 0
     ) -> Request:
-        request = self.request_for(
+        return self.request_for(
             model,
             chat.prompt,
             grammar=chat.grammar,
             logprobs=logprobs,
             top_logprobs=top_logprobs,
-            add_eos=False,
+            chat=chat,
         )
-        names = dict(request.field_names)
-        if chat.has_special_tags:
-            names["special_tokens"] = "Reasoning (--reasoning-parser)"
-        return replace(request, rules=chat.extend_rules(request.rules), field_names=names)
+
+    def _routing_key(
+        self, model: Model, prompt_ids: Ids, chat: PreparedChat | None
+    ) -> bytes | None:
+        if model.settings.routing != "prefix":
+            return None
+        if self.prompt_cache_key:
+            return routing_keys.of_text(self.prompt_cache_key)
+        if chat:
+            return routing_keys.of_chat(chat.messages)
+        return routing_keys.of_prompt(prompt_ids, model.tokenizer.end_ids)
 
     def _output_limit(self, model: Model, prompt_tokens: int) -> int:
         asked, default = self.max_new_tokens, self.default_max_tokens

@@ -77,7 +77,10 @@ def content_part(block: Block) -> shapes.ContentPart:
 def _usage(finish: Finish) -> shapes.ResponseUsage:
     return {
         "input_tokens": finish.prompt_tokens,
-        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "input_tokens_details": {
+            "cached_tokens": finish.cached_tokens or 0,
+            "cache_write_tokens": 0,
+        },
         "output_tokens": finish.generated_tokens,
         "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
         "total_tokens": finish.prompt_tokens + finish.generated_tokens,
@@ -117,7 +120,7 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
         "previous_response_id": None,
         "max_tool_calls": None,
         "safety_identifier": None,
-        "prompt_cache_key": None,
+        "prompt_cache_key": params.prompt_cache_key,
     }
 
 

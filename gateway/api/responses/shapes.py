@@ -33,7 +33,7 @@ class OutputItem(TypedDict):
 
 
 class ResponseUsage(TypedDict):
-    """A response's token counts. Backends do not report cache hits, so those counts are 0."""
+    """A response's token counts. A cache count that the backend does not report is 0."""
 
     input_tokens: int
     input_tokens_details: dict[Literal["cached_tokens", "cache_write_tokens"], int]
@@ -75,7 +75,7 @@ class ResponseObject(TypedDict):
     previous_response_id: None
     max_tool_calls: None
     safety_identifier: None
-    prompt_cache_key: None
+    prompt_cache_key: str | None
 
 
 class ResponseEvent(TypedDict):

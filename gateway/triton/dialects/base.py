@@ -83,6 +83,7 @@ class IdChunk:
     reason: FinishReason | None = None
     prompt_tokens: int | None = None
     top_logprobs: Sequence[TopLogprobs] = ()
+    cached_tokens: int | None = None  # How much of the prompt the backend found in its KV cache.
 
 
 @dataclass(slots=True)

@@ -16,6 +16,8 @@ from gateway.triton.tensors import Signature
 # TensorRT-LLM's C++ backend fails a request that lacks output_ids or sequence_length.
 OUTPUTS = ["output_ids", "sequence_length"]
 PADDING = -1
+REUSED_BLOCKS = "kv_cache_reused_blocks"
+ASKS_FOR_REUSE = ("return_perf_metrics", "return_kv_cache_reuse_stats")  # The second is v0.17's.
 
 
 class Engine(Dialect):
@@ -45,6 +47,12 @@ class Engine(Dialect):
         # an input or as a config parameter.
         exclude = "exclude_input_in_output"
         self._echoes = not (exclude in signature.inputs or signature.is_set(exclude))
+        # The input that asks how much of the prompt was cached, if the answer can be used.
+        self._reuse_input: dict[str, bool] = {}
+        if signature.tokens_per_block and REUSED_BLOCKS in signature.outputs:
+            self._reuse_input = signature.declared(
+                {signature.first_declared(*ASKS_FOR_REUSE): True}
+            )
         self._stop_request = None
         if "stop" in signature.inputs:
             self._stop_request = signature.request(
@@ -73,8 +81,11 @@ class Engine(Dialect):
             "bad_words_list": _word_list([tuple(ids) for ids in bad_words if ids]),
             "return_log_probs": request.logprobs or None,
             **tensorrt.decoding_inputs(signature, request, "runtime_"),
+            **self._reuse_input,
         }
         outputs = [*OUTPUTS, "output_log_probs"] if request.logprobs else OUTPUTS
+        if self._reuse_input:
+            outputs = [*outputs, REUSED_BLOCKS]
         return EncodedRequest(
             signature.request(backend_request.id, inputs, outputs),
             self._stop_request,
@@ -108,7 +119,12 @@ class Engine(Dialect):
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds the negative token id {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if request.logprobs and ids else None
-        return IdChunk(ids, logprobs, response.final, not self.streams)
+        chunk = IdChunk(ids, logprobs, response.final, not self.streams)
+        if self._reuse_input and (blocks := response.count(REUSED_BLOCKS)) is not None:
+            # A partly matched block counts as whole, and the last token is never reused.
+            tokens = blocks * (self.signature.tokens_per_block or 0)
+            chunk.cached_tokens = min(tokens, len(request.prompt_ids) - 1)
+        return chunk
 
 
 def _last_logprobs(response: Response, count: int) -> Sequence[float]:

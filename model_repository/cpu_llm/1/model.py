@@ -17,15 +17,22 @@ FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 class ResponseSender:
     """Sends the engine's output for one request as Triton responses."""
 
-    def __init__(self, request: Any) -> None:
+    def __init__(self, request: Any, tokens_per_block: int, *, reports_reuse: bool) -> None:
+        self._reports_reuse = reports_reuse
         self._sender = request.get_response_sender()
         self._wanted = set(request.requested_output_names())
+        self._tokens_per_block, self._reused_blocks = tokens_per_block, 0
+
+    def note_reuse(self, tokens: int) -> None:
+        self._reused_blocks = tokens // self._tokens_per_block
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None:
         outputs: dict[str, Any] = {
             "output_ids": np.array([[ids]], np.int32),
             "sequence_length": np.array([[len(ids)]], np.int32),
         }
+        if self._reports_reuse:
+            outputs["kv_cache_reused_blocks"] = np.array([[self._reused_blocks]], np.int32)
         if log_probs is not None:
             outputs["output_log_probs"] = np.array([[log_probs]], np.float32)
             outputs["cum_log_probs"] = np.array([[sum(log_probs)]], np.float32)
@@ -60,13 +67,17 @@ class TritonPythonModel:
             exclude_input_in_output=given["exclude_input_in_output"] == "true",
             tokens_per_response=int(given["tokens_per_response"]),
             fast_forward=given["fast_forward"] == "true",
+            prefix_cache_bytes=int(given["prefix_cache_mb"]) * 10**6,
+            tokens_per_block=int(given["tokens_per_block"]),
         )
+        self._tokens_per_block = config.tokens_per_block
         self._engine = Engine(runner, GuideCompiler(given["hf_model"]), config, pb.Logger.log_info)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             inputs = {t.name(): t.as_numpy().ravel().tolist() for t in request.inputs()}
-            sender = ResponseSender(request)
+            reports_reuse = inputs.get("return_perf_metrics") == [True]
+            sender = ResponseSender(request, self._tokens_per_block, reports_reuse=reports_reuse)
             if inputs.get("stop") != [True]:
                 self._engine.submit(request.request_id(), inputs, sender)
             elif request.request_id():

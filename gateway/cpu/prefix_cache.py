@@ -1,0 +1,49 @@
+"""The KV caches of finished requests, kept for later prompts that start with the same tokens."""
+
+from collections.abc import Sequence
+from os.path import commonprefix
+
+from gateway.cpu.model_runner import KvCache
+
+
+class PrefixCache:
+    """Keeps whole blocks of tokens, within a size in bytes. The least recently used go first."""
+
+    def __init__(self, max_bytes: int, tokens_per_block: int) -> None:
+        self._max_bytes, self._block = max_bytes, tokens_per_block
+        self._caches: dict[tuple[int, ...], KvCache] = {}  # In the order of their last use.
+
+    @property
+    def size_in_bytes(self) -> int:
+        return sum(cache.size_in_bytes for cache in self._caches.values())
+
+    def longest_match(self, prompt: Sequence[int]) -> KvCache:
+        """A new cache with as much of the prompt as is known.
+
+        The last token is always left out, because the engine needs its logits.
+        """
+        wanted = tuple(prompt[:-1])
+        matches = {ids: len(commonprefix([ids, wanted])) for ids in self._caches}  # noqa: RUF071
+        best = max(matches, key=matches.__getitem__, default=())
+        if not (length := self._in_whole_blocks(matches.get(best, 0))):
+            return KvCache()
+        self._caches[best] = self._caches.pop(best)
+        return self._caches[best].first(length)
+
+    def keep(self, ids: Sequence[int], cache: KvCache) -> None:
+        """Keep a copy of a finished sequence's cache, or of as much of it as may fit."""
+        if not cache.length:
+            return
+        fitting = self._max_bytes * cache.length // cache.size_in_bytes
+        if not (new := tuple(ids[: self._in_whole_blocks(min(cache.length, fitting))])):
+            return
+        if any(kept[: len(new)] == new for kept in self._caches):
+            return
+        # The earlier turns of this conversation are contained in the new entry.
+        self._caches = {kept: c for kept, c in self._caches.items() if new[: len(kept)] != kept}
+        self._caches[new] = cache.first(len(new))
+        while self.size_in_bytes > self._max_bytes:
+            del self._caches[next(iter(self._caches))]
+
+    def _in_whole_blocks(self, tokens: int) -> int:
+        return tokens - tokens % self._block

@@ -1,0 +1,45 @@
+"""The keys by which requests with a common prefix are sent to the same replica.
+
+A key must stay the same while a conversation grows, and differ between conversations that share
+only their system prompt. So it is a hash of everything before the model's first reply.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from gateway.chat.request import Message
+from gateway.request import Ids
+
+# A prompt that shows no turns is known by this many first tokens. A shorter one has no key, since
+# a cache would save it little.
+PREFIX_TOKENS = 256
+
+
+def of_text(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def of_chat(messages: Iterable[Message]) -> bytes:
+    """The key of a chat: its messages up to the first reply that follows a user's."""
+    digest, has_user = hashlib.sha256(), False
+    for message in messages:
+        if has_user and message.role == "assistant":
+            break
+        digest.update(message.content.encode())
+        has_user |= message.role == "user"
+    return digest.digest()
+
+
+def of_prompt(ids: Ids, end_ids: Collection[int]) -> bytes | None:
+    """The key of a plain prompt. If its client applied a chat template, its first two turns."""
+    if len(ids) < PREFIX_TOKENS:
+        return None
+    turn_ends: list[int] = []
+    for end_id in end_ids:
+        with suppress(ValueError):
+            turn_ends.append(first := ids.index(end_id))
+            turn_ends.append(ids.index(end_id, first + 1))
+    end = sorted(turn_ends)[1] if len(turn_ends) > 1 else PREFIX_TOKENS
+    return hashlib.sha256(array("q", ids[:end])).digest()
