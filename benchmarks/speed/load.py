@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -50,6 +50,7 @@ class Client(asyncio.Protocol):
     """Only notes what arrives and when; parsing waits until the clock has stopped."""
 
     def __init__(self) -> None:
+        self.sent_at = 0.0
         self.reads: list[tuple[float, bytes]] = []
         self.closed = asyncio.get_running_loop().create_future()
 
@@ -78,7 +79,7 @@ def text_of(event: dict) -> str:
     if event.get("type") == "content_block_delta":
         return event["delta"]["text"]
     return "".join(
-        c.get("delta", {}).get("content", c.get("text", "")) for c in event.get("choices", [])
+        c.get("delta", {}).get("content") or c.get("text", "") for c in event.get("choices", [])
     )
 
 
@@ -86,12 +87,16 @@ def text_of(event: dict) -> str:
 class Gateway:
     process: psutil.Process
     port: int
-    pacer: Pacer
+    pacers: list[Pacer]
     ready_s: float = 0
     idle_mb: float = 0
 
     def megabytes(self) -> float:
         return self.process.memory_info().rss / 1e6
+
+    def cpu_seconds(self) -> float:
+        family = [self.process, *self.process.children(recursive=True)]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
 
     async def stream(self, load: Load, number: int) -> Client:
         await asyncio.sleep(number * load.spacing_s)
@@ -104,27 +109,32 @@ class Gateway:
             "/v1/responses": {"input": messages},
         }
         body = json.dumps(request | prompts.get(load.route, {"prompt": prompt}))
-        head = f"POST {load.route} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+        return await self.post(load.route, body)
+
+    async def post(self, route: str, body: str) -> Client:
+        head = f"POST {route} HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
         head += f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
         loop = asyncio.get_running_loop()
         transport, client = await loop.create_connection(Client, "127.0.0.1", self.port)
+        client.sent_at = time.perf_counter()
         transport.write((head + body).encode())
         await client.closed
         return client
 
     async def measure(self, load: Load) -> Figures:
-        self.pacer.step_s = 1 / load.rate
-        cpu, start, peak = sum(self.process.cpu_times()[:2]), time.perf_counter(), self.megabytes()
+        [pacer] = self.pacers
+        pacer.step_s = 1 / load.rate
+        cpu, start, peak = self.cpu_seconds(), time.perf_counter(), self.megabytes()
         streams = asyncio.gather(*(self.stream(load, number) for number in range(load.streams)))
         while not (await asyncio.wait([streams], timeout=0.25))[0]:
             peak = max(peak, self.megabytes())
-        cpu, wall = sum(self.process.cpu_times()[:2]) - cpu, time.perf_counter() - start
+        cpu, wall = self.cpu_seconds() - cpu, time.perf_counter() - start
         expected, delays = "".join(WORDS[n % len(WORDS)] for n in range(load.tokens)), []
         for number, client in enumerate(streams.result()):
             text, arrivals = client.text_and_arrivals()
             if text != expected:
                 raise RuntimeError(f"stream {number} is wrong: {text[:80]!r}, {client.reads[-1:]}")
-            sent = self.pacer.jobs[number].sent_at
+            sent = pacer.jobs[number].sent_at
             delays += [1e3 * (got - left) for got, left in zip(arrivals, sent, strict=True)]
         centiles, total = statistics.quantiles(delays, n=100), load.streams * load.tokens
         return Figures(
@@ -142,18 +152,25 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def command(executable: str, port: int, source: str, model_dir: str) -> list[str]:
+def command(executable: str, port: int, sources: list[str], model_dir: str) -> list[str]:
     listen = ["--host", "127.0.0.1", "--port", str(port)]
     if executable == "relay":
         relay = str(Path(__file__).with_name("relay.py"))
-        return [sys.executable, relay, source, model_dir, str(port)]
+        return [sys.executable, relay, *sources, model_dir, str(port)]
     if executable != "smg":
-        backend = ["--triton", source, "--tokenizer", model_dir, "--served-name", "paced"]
+        backend = [
+            "--triton",
+            ",".join(sources),
+            "--tokenizer",
+            model_dir,
+            "--served-name",
+            "paced",
+        ]
         return [executable, "serve", *backend, *listen]
     metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
     backend = [
         "--worker-urls",
-        f"grpc://{source}",
+        *(f"grpc://{source}" for source in sources),
         "--model-path",
         model_dir,
         "--log-level",
@@ -163,24 +180,23 @@ def command(executable: str, port: int, source: str, model_dir: str) -> list[str
 
 
 @asynccontextmanager
-async def running(executable: str, model_dir: str) -> AsyncIterator[Gateway]:
+async def running(
+    executable: str,
+    model_dir: str,
+    flags: Sequence[str] = (),
+    kinds: Sequence[type[Pacer]] = (Pacer,),
+) -> AsyncIterator[Gateway]:
+    """A gateway in front of one token source of each of these kinds."""
     os.sched_setaffinity(0, CORES[:1])
-    pacer, source, port = (
-        Pacer(Tokenizer.from_file(f"{model_dir}/tokenizer.json"), 0.02),
-        free_port(),
-        free_port(),
-    )
-    serving, start = asyncio.create_task(pacer.serve(source)), time.perf_counter()
-    argv = [
-        "taskset",
-        "-c",
-        str(CORES[-1]),
-        *command(executable, port, f"127.0.0.1:{source}", model_dir),
-    ]
+    tokenizer, port = Tokenizer.from_file(f"{model_dir}/tokenizer.json"), free_port()
+    pacers = {free_port(): kind(tokenizer, 0.02) for kind in kinds}
+    serving = [asyncio.create_task(pacer.serve(source)) for source, pacer in pacers.items()]
+    sources, start = [f"127.0.0.1:{source}" for source in pacers], time.perf_counter()
+    argv = ["taskset", "-c", str(CORES[-1]), *command(executable, port, sources, model_dir), *flags]
     with tempfile.TemporaryFile() as log:
         child = subprocess.Popen(argv, stdout=log, stderr=log)  # noqa: ASYNC220
         try:
-            gateway = Gateway(psutil.Process(child.pid), port, pacer)
+            gateway = Gateway(psutil.Process(child.pid), port, list(pacers.values()))
             await asyncio.wait_for(until_streaming(gateway), 60)
             gateway.ready_s, gateway.idle_mb = time.perf_counter() - start, gateway.megabytes()
             yield gateway
@@ -189,9 +205,13 @@ async def running(executable: str, model_dir: str) -> AsyncIterator[Gateway]:
             print(log.read()[-3000:].decode(errors="replace"), file=sys.stderr)
             raise
         finally:
+            if child.poll() is None:
+                for worker in psutil.Process(child.pid).children(recursive=True):
+                    worker.kill()
             child.kill()
             child.wait()
-            serving.cancel()
+            for task in serving:
+                task.cancel()
 
 
 async def until_streaming(gateway: Gateway) -> None:

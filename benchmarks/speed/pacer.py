@@ -152,9 +152,12 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.write: Callable[[bytes], None] = transport.write  # type: ignore[attr-defined]
-        streams = h2.settings.SettingCodes.MAX_CONCURRENT_STREAMS
-        self.h2.local_settings = h2.settings.Settings(False, {streams: 1 << 20})
+        codes = h2.settings.SettingCodes
+        # Wide windows, as Triton's are, so that a long prompt arrives without round trips.
+        wide = {codes.MAX_CONCURRENT_STREAMS: 1 << 20, codes.INITIAL_WINDOW_SIZE: 1 << 22}
+        self.h2.local_settings = h2.settings.Settings(False, wide)
         self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(1 << 24)
         self.write(self.h2.data_to_send())
         self.pacer.connections.add(self)
 

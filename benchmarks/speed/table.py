@@ -1,10 +1,11 @@
-"""The table of docs/performance.md. Each figure is a median, beside its comparison in each run."""
+"""The table of benchmarks/README.md. Each figure is a median, beside its comparison in each run."""
 
 import argparse
 import statistics
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import turns
 import uvloop
 from huggingface_hub import snapshot_download
 from load import Load, running
@@ -29,9 +30,22 @@ LOADS = {
 }
 # The work, the figure, our run, the run to compare it with, and the bound on their ratio.
 ROWS = [
-    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 3"),
+    ("long chats", "cpu_ms_per_turn", "ours chats", "smg chats", "at most 0.85"),
+    ("", "forward_p50_ms", "ours chats", "smg chats", "at most 1"),
+    ("", "cached_percent", "ours chats", "smg chats", "at least 0.97"),
+    ("", "busiest_percent", "ours chats", "smg chats", "ours at most 150"),
+    ("with `--workers 2`", "cached_percent", "two workers", "smg chats", "at least 0.97"),
+    (
+        "with one system prompt",
+        "cached_percent",
+        "ours one system",
+        "smg one system",
+        "at least 0.97",
+    ),
+    ("with `--routing least-busy`", "cached_percent", "least busy", "smg chats", ""),
+    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 2.4"),
     ("", "delay_p50_ms", "ours", "smg", "at most 4"),
-    ("", "delay_p99_ms", "ours", "smg", ""),
+    ("", "delay_p99_ms", "ours", "smg", "at most 8"),
     ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
     ("a bare relay in our place", "cpu_us_per_token", "relay", "smg", ""),
     ("`/generate`", "cpu_us_per_token", "generate", "completions", "within 15%"),
@@ -42,11 +56,15 @@ ROWS = [
     ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "at most 1.2"),
     ("twice the saturating load", "tokens_per_s", "overloaded", "saturated", "at least 1"),
     ("", "peak_mb", "overloaded", "saturated", "bounded"),
-    ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 4"),
+    ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 1.5"),
     ("start to first stream", "ready_s", "ours", "smg", ""),
     ("idle", "idle_mb", "ours", "smg", ""),
 ]
 UNITS = {
+    "cpu_ms_per_turn": "CPU a turn, ms",
+    "forward_p50_ms": "median time until Triton has the prompt, ms",
+    "cached_percent": "prompt tokens found in the cache, %",
+    "busiest_percent": "busiest replica, % of the mean",
     "cpu_us_per_token": "CPU a token, µs",
     "cpu_us_per_request": "CPU a request, µs",
     "delay_p50_ms": "median delay, ms",
@@ -61,6 +79,11 @@ UNITS = {
 async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict[str, float]]:
     """`order` is 1 or -1, so that neither side of a comparison always goes first."""
     run = {}
+    for side, gateway in [("ours", executable), ("smg", "smg")][::order]:
+        run[f"{side} chats"] = await turns.measure(gateway, model_dir)
+        run[f"{side} one system"] = await turns.measure(gateway, model_dir, systems=1)
+    run["two workers"] = await turns.measure(executable, model_dir, "--workers", "2")
+    run["least busy"] = await turns.measure(executable, model_dir, "--routing", "least-busy")
     async with (
         running("smg", model_dir) as smg,
         running(executable, model_dir) as ours,
@@ -116,7 +139,7 @@ def main() -> None:
     for work, figure, ours, other, bound in ROWS:
         ratios = [run[ours][figure] / run[other][figure] for run in runs]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        against = other.removesuffix(" short")
+        against = "smg" if other.startswith("smg") else other
         cells = f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio}"
         print(f"| {work} | {UNITS[figure]} | {cells} | {bound} |")
     memory = median("many", "kb_per_stream")

@@ -34,6 +34,8 @@ class HistoryFormat:
     has_developer_role: bool = True
     takes_several_system_messages: bool = True
     has_tool_role: bool = True
+    # SmolLM3's template asks for calls in Hermes's tags, and expects past ones inside the content.
+    takes_calls_as_content: bool = False
     takes_parallel_calls: bool = True
     takes_any_call_id: bool = True
     # A past call's arguments are an object if possible, since `tojson` would quote text again.
@@ -70,13 +72,15 @@ class HistoryFormat:
         is_object_mangled = not with_object or "{'key': 'value'}" in with_object
         refuses_id = not any(with_call(text, "call:1") for text in ("{}", "{"))
         first, second = ToolCall("first_probe", "{}"), ToolCall("second_probe", "{}")
-        loses_second = first.name in with_calls(first) and second.name not in with_calls(
-            first, second
+        loses_calls = (
+            "Probe done" in (with_first := with_calls(first)) and first.name not in with_first
         )
+        loses_second = first.name in with_first and second.name not in with_calls(first, second)
         return cls(
             has_developer_role=names_developer and keeps(developer) and keeps(system, developer),
             takes_several_system_messages=keeps(system, replace(developer, role="system")),
             has_tool_role="Probe done" in with_object or not with_object,
+            takes_calls_as_content="<tool_call>" in source and loses_calls,
             takes_parallel_calls=not loses_second,
             takes_any_call_id=not (refuses_id and (with_object or with_text)),
             takes_argument_objects=not (is_object_mangled and with_text),
@@ -115,7 +119,10 @@ class HistoryFormat:
             # gpt-oss's template reads this name, and raises if a call has content beside it.
             if not (message.content and message.tool_calls):
                 fields["thinking"] = message.reasoning
-        if message.tool_calls:
+        if message.tool_calls and self.takes_calls_as_content:
+            texts = [message.content, *map(_in_hermes_tags, message.tool_calls)]
+            fields["content"] = "\n".join(filter(None, texts))
+        elif message.tool_calls:
             fields["tool_calls"] = [self._tool_call(call, position) for call in message.tool_calls]
         if message.tool_call_id is not None:
             fields["tool_call_id"] = self._call_id(message.tool_call_id)
@@ -147,6 +154,11 @@ class HistoryFormat:
         if self.takes_any_call_id or is_short:
             return given
         return hashlib.sha256(given.encode()).hexdigest()[:CALL_ID_LENGTH]
+
+
+def _in_hermes_tags(call: ToolCall) -> str:
+    name, arguments = json.dumps(call.name, ensure_ascii=False), call.arguments.strip() or "{}"
+    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
 
 
 def _one_call_a_turn(conversation: Conversation) -> Conversation:

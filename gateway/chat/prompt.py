@@ -67,6 +67,11 @@ class ChatFormat:
         """The text that the model is given for a request, escaped for `Tokenizer`."""
         prompt = self._render(request)
         if request.offered_tools and not self._shows_tools(request, prompt):
+            if self._lists_tools:
+                raise InvalidRequest(
+                    "This model's chat template ignores tools in a conversation like this one, so "
+                    "the model would not know of them. Check that it has a user's message."
+                )
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would not know of them. "
                 "Start the gateway with a --chat-template that lists them."

@@ -13,12 +13,13 @@ from gateway.errors import InvalidRequest
 
 @dataclass(frozen=True)
 class TurnOrder:
-    """What a chat template allows before a user's message.
+    """Which orders of roles a chat template allows.
 
     Coding agents send several user messages in a row, and system messages between turns. Many
     templates raise on either.
     """
 
+    takes_system_role: bool
     roles_refused_before_user: frozenset[Role]
 
     @classmethod
@@ -35,7 +36,10 @@ class TurnOrder:
             return True
 
         starts = [[user], [user, Message(role="assistant", tool_calls=[call]), result]]
-        return cls(frozenset(start[-1].role for start in starts if not accepts(*start, user)))
+        return cls(
+            accepts(Message(role="system", content="Be kind"), user) or not accepts(user),
+            frozenset(start[-1].role for start in starts if not accepts(*start, user)),
+        )
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
         """The messages, with each late system message as the user's, and joined where they must be.
@@ -43,7 +47,8 @@ class TurnOrder:
         Moving a system message to the top would change the prompt's start, and so spoil the
         backend's prefix cache on every turn.
         """
-        leading = list(takewhile(lambda message: message.role in SYSTEM_ROLES, messages))
+        kept_roles = SYSTEM_ROLES if self.takes_system_role else ()
+        leading = list(takewhile(lambda message: message.role in kept_roles, messages))
         groups = [[message] for message in leading]
         for message in messages[len(leading) :]:
             if message.role in SYSTEM_ROLES:

@@ -68,13 +68,14 @@ class Limits:
         """A request's token limit: `asked` if it fits, or `default` lowered to the room left."""
         room = self.room_after(prompt_tokens)
         if self.max_total_tokens and asked is not None and asked > room:
-            raise PromptTooLong(
+            message = (
                 f"The prompt is too long for this limit: its {prompt_tokens} tokens and {asked} "
                 f"new ones do not fit in this model's {self.max_total_tokens}-token context. "
-                f"Ask for at most {room}.",
-                tokens=prompt_tokens,
-                limit=max(self.max_total_tokens - asked, 0),
+                f"Ask for at most {room}."
             )
+            if (longest := self.max_total_tokens - asked) < 1:
+                raise InvalidRequest(message)  # No shorter prompt would help.
+            raise PromptTooLong(message, tokens=prompt_tokens, limit=longest)
         return asked or min(default, room)
 
 

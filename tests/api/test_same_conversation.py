@@ -169,3 +169,11 @@ def test_a_late_system_message_keeps_its_place_in_a_form_that_the_template_takes
     messages.insert(3, Message(role="assistant", tool_calls=[ToolCall("f", "{}")]))
     template = refusing_user_after(refused)
     assert template.render(TurnOrder.detect(template).arrange(messages), {}) == expected
+
+
+def test_a_system_prompt_is_the_users_for_a_template_that_refuses_the_role():
+    refusal = "{{ raise_exception('no') if m.role == 'system' }}"
+    source = "{% for m in messages %}" + refusal + "<{{ m.role }}>{{ m.content }}{% endfor %}"
+    template = ChatTemplate({"default": source}, {})
+    messages = [Message(role="system", content="A"), Message(role="user", content="B")]
+    assert template.render(TurnOrder.detect(template).arrange(messages), {}) == "<user>A<user>B"

@@ -69,6 +69,12 @@ def test_past_arguments_come_in_the_form_that_the_template_takes(body, arguments
     assert written(each_call(body), after_call(arguments)) == expected + "."
 
 
+def test_past_calls_go_in_the_content_if_the_template_asks_for_tags_and_writes_none():
+    source = "Call in <tool_call>." + each_message("{{ m.content }}|")
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    assert prepared(source, after_call('{"a": 1}')).prompt.endswith(f"Hi|{call}|Done|")
+
+
 def test_a_call_id_is_shortened_only_for_a_template_that_refuses_it():
     messages = after_call("{}", "functions.f:0")
     assert written(each_call("{{ c.id }}"), messages) == "functions.f:0."

@@ -85,7 +85,7 @@ def _parse(body: bytes) -> dict[str, Any]:
     except orjson.JSONDecodeError as error:
         raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}.") from error
     if not isinstance(content, dict):
-        raise InvalidRequest('The body must be a JSON object, such as {"inputs": "Hello"}.')
+        raise InvalidRequest("The body must be a JSON object. GET /docs has an example of each.")
     return content
 
 

@@ -59,10 +59,15 @@ class Toolbox:
         """The functions to show the model under a request's `tool_choice`, and that choice."""
         functions = {name: tool.function for name, tool in self.tools.items()}
         match choice:
+            case "required" if not functions:
+                raise InvalidRequest(
+                    "tool_choice is required, but there is no function or custom tool to call. "
+                    "This server skips hosted tools."
+                )
             case "none" | "auto" | "required":
                 return list(functions.values()), choice
             case {"type": "function" | "custom", "name": str()}:
-                return list(functions.values()), NamedTool(function_name(choice))
+                return list(functions.values()), NamedTool(self._chosen_name(choice))
             case {"type": "allowed_tools", "tools": list(allowed)}:
                 mode: ToolChoice = choice.get("mode") or "auto"
                 if mode in ("none", "auto", "required"):
@@ -96,6 +101,13 @@ class Toolbox:
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequest(f"{where} is over the limit of {MAX_TOOLS} tools in a request.")
 
+    def _chosen_name(self, choice: dict[str, Any]) -> str:
+        """The function that a choice names. It may leave out the namespace, if only one fits."""
+        if (name := function_name(choice)) in self.tools:
+            return name
+        fitting = [shown for shown, tool in self.tools.items() if tool.name == name]
+        return fitting[0] if len(fitting) == 1 else name
+
     def _names_among(self, allowed: Iterable[Any]) -> set[str]:
         """The functions that an `allowed_tools` list names, directly or by their namespace."""
         names, namespaces = set(), set()
@@ -104,7 +116,7 @@ class Toolbox:
                 case {"type": "namespace", "name": str(namespace)}:
                     namespaces.add(namespace)
                 case {"type": "function" | "custom", "name": str()}:
-                    names.add(function_name(entry))
+                    names.add(self._chosen_name(entry))
         if unknown := names - self.tools.keys():
             raise InvalidRequest(
                 f"tool_choice allows {quoted(min(unknown))}, which is not listed in tools."

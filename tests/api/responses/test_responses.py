@@ -153,6 +153,14 @@ async def test_namespace_and_custom_tools_work_and_hosted_ones_are_skipped(
             '+ "a"\n',
         )
 
+        guided = gateway.model.tokenizer.encode("{}")
+        await gateway.says("", chat=in_chat | {"reasoning_effort": "none"}, guided_tokens=guided)
+        forcing = {
+            "tool_choice": {"type": "function", "name": "find"},
+            "reasoning": {"effort": "none"},
+        }
+        assert (await response_to(gateway, tools=tools, **forcing)).output[0].namespace == "crm"
+
         chat_calls = [
             {"id": item.call_id, "function": {"name": name, "arguments": arguments}}
             for item, (name, arguments) in zip(output, calls, strict=True)
@@ -199,7 +207,7 @@ async def test_an_image_in_a_tools_output_does_not_end_the_conversation(agent):
     assert (await response_to(agent, input=[result])).output_text == "No image"
 
 
-@pytest.mark.parametrize("fields", [{"input": " one" * 500}, {"max_output_tokens": 400}, {}])
+@pytest.mark.parametrize("fields", [{"input": " one" * 500}, {"max_output_tokens": 399}, {}])
 async def test_a_full_context_is_reported_as_each_client_expects(agent, fields):
     await agent.says("", then="fail", error="Prompt length exceeds maximum input length (7)")
     with pytest.raises(openai.BadRequestError) as error:
@@ -302,6 +310,8 @@ CLASH += [{"type": "namespace", "name": "a", "tools": [{"type": "function", "nam
         ({"tools": CLASH}, "tools[1].tools[0] and another tool"),
         ({"tool_choice": {"type": "web_search"}}, "A hosted tool cannot be chosen"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"tool_choice": "required", "tools": [{"type": "web_search"}]}, "skips hosted tools"),
+        ({"max_output_tokens": 400}, "Ask for at most"),
         ({"top_logprobs": 3}, "top_logprobs"),
     ],
 )
