@@ -3,6 +3,7 @@ PYTHON ?= $(shell for python in python3 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null \
 	&& echo $$python && break; done)
 BIN = .venv/bin
+TOKENIZERS_1 = 1.0.1
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
 .PHONY: demo bench test test-fast browser lint constraints
@@ -37,10 +38,11 @@ bench: | $(BIN)/pip
 	$(PYTHON) -m venv .venv/plain && .venv/plain/bin/pip install --constraint constraints.txt .
 	.venv/peer/bin/python benchmarks/speed/table.py .venv/plain/bin/triton-gateway $(FLAGS)
 
-# Pins what is installed, by name and version alone.
+# Pins what is installed, by name and version alone. tokenizers gets a range: transformers needs
+# its 0.x, and an install without transformers takes the newest.
 constraints:
 	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip \
-		| sed 's/+.*//' > constraints.txt
+		| sed 's/+.*//; s/^tokenizers==\(.*\)/tokenizers>=\1,<=$(TOKENIZERS_1)/' > constraints.txt
 
 .venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[demo]'

@@ -4,7 +4,7 @@ import pytest
 
 from gateway.api.openai.chat_params import ChatParams
 from gateway.chat.prompt import ChatFormat
-from gateway.chat.template import ChatTemplate
+from gateway.chat.template import JINJA, ChatTemplate
 from gateway.errors import InvalidRequest
 from gateway.request import THINK_TAGS
 from tests.chat.families import TOOLS
@@ -242,3 +242,13 @@ def test_a_template_may_change_a_list_but_not_for_the_next_request():
     defaults = {"seen": []}
     assert written("{{ seen.append(1) or seen }}", defaults=defaults) == "[1]"
     assert defaults == {"seen": []}
+
+
+@pytest.mark.parametrize("fields", [{"tools": TOOLS}, {"reasoning_effort": "none"}])
+def test_a_conversation_is_rendered_once(fields, monkeypatch):
+    rendered = []
+    monkeypatch.setitem(JINJA.globals, "note", rendered.append)
+    source = "{{ tools }}<think></think>" + each_message("{{ note(m.content) or m.content }}")
+    chat = ChatFormat(template=ChatTemplate({"default": source}, {}), template_tags=THINK_TAGS)
+    chat.prompt(ChatParams(messages=[{"role": "user", "content": "Ours"}], **fields).conversation())
+    assert rendered.count("Ours") == 1

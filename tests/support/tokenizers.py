@@ -11,6 +11,8 @@ from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
 
 HUB = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "gpt2": "openai-community/gpt2"}
 NAMES = [*HUB, "mistral"]
+AWKWARD = ["a", " ", "  ", "\n", "\r\n", " world", "é", "e\u0301", "漢", "🦜", "123", "'s", "\x00"]
+AWKWARD += ["<s>", "</s>", "<|im_end|>", "<|endoftext|>", "\u200b", "\u00a0", "!!"]
 SCRATCH = tempfile.TemporaryDirectory(prefix="tokenizers-")
 
 

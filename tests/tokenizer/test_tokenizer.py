@@ -1,5 +1,6 @@
 import json
 import shutil
+from functools import cache
 
 import pytest
 import tokenizers
@@ -7,9 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.tokenizer import Tokenizer
-from tests.support.tokenizers import NAMES, folder, sentencepiece_model, tokenizer
+from tests.support.tokenizers import AWKWARD, NAMES, folder, sentencepiece_model, tokenizer
 
 pytestmark = pytest.mark.slow
+
+
+@cache
+def library_tokenizer(name):
+    return tokenizers.Tokenizer.from_file(str(folder(name) / "tokenizer.json"))
 
 
 def edited(tmp_path, name, file, **changes):
@@ -68,6 +74,19 @@ def test_a_prompt_gets_no_bos_unless_it_is_wanted():
 def test_a_bos_that_only_the_config_asks_for_is_added(tmp_path):
     vocab = edited(tmp_path, "smollm2", "tokenizer_config.json", add_bos_token=True)
     assert vocab.locate("Hello", add_special_tokens=True) == [(1, (0, 0)), (19556, (0, 5))]
+
+
+@given(st.sampled_from(NAMES), st.lists(st.sampled_from(AWKWARD), max_size=8).map("".join))
+def test_offsets_are_those_of_the_tokenizers_library(name, text):
+    encoding = library_tokenizer(name).encode(text, add_special_tokens=False)
+    located = tokenizer(name).locate(text, add_special_tokens=False)
+    assert located == list(zip(encoding.ids, encoding.offsets, strict=True))
+
+
+def test_offsets_recover_after_text_that_a_normalizer_changed():
+    text = "One " + "Ｗｉｄｅ " * 30 + "two three"  # noqa: RUF001
+    *_, two, three = Tokenizer.load("google-t5/t5-small").locate(text, add_special_tokens=False)
+    assert [text[start:stop].strip() for _, (start, stop) in (two, three)] == ["two", "three"]
 
 
 def test_truncation_saved_in_the_file_does_not_cut_prompts(tmp_path):
