@@ -1,7 +1,7 @@
 """A validated generation request, with its defaults filled in and no trace of its wire format."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Self
@@ -110,7 +110,7 @@ class Grammar:
 class Request:
     """Everything needed to run one generation. Each API translates its own body into these."""
 
-    prompt_ids: Ids
+    prompt_ids: Sequence[int]
     # The prompt for a backend that tokenizes for itself. None if no text would give `prompt_ids`.
     prompt_text: str | None
     rules: Rules

@@ -9,7 +9,7 @@ from typing import Self
 
 from gateway.chat.output import OutputParser
 from gateway.chat.parts import ToolCall
-from gateway.request import Ids, ReasoningTags, Request, ThinkingMode
+from gateway.request import ReasoningTags, Request, ThinkingMode
 from gateway.stream.events import NO_ID
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import Spellings, for_text_backend
@@ -22,7 +22,7 @@ class Continuation:
     tokenizer: Tokenizer
     tags: ReasoningTags
     protected_tokens: Spellings  # The tokens that the model's own text must not turn into.
-    ids: Ids
+    ids: Sequence[int]
     text: str | None
     thinking: ThinkingMode | None
 

@@ -149,7 +149,7 @@ class Failover:
 
     def _prepare_resume(self) -> None:
         prompt_ids, rules = self._stream.resume()
-        if prompt_ids != self._backend_request.request.prompt_ids:
+        if len(prompt_ids) > len(self._backend_request.request.prompt_ids):
             # Tokens have come since the last try, so replicas that were full may have room now.
             del self._tried[:-1]
         rest = replace(self._request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)

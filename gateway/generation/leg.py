@@ -53,7 +53,9 @@ class Leg:
         self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
         self._failover = Failover(model, request, self._stream, replica)
         self._is_running = False
-        self._has_started = self._is_waiting_for_end = self._has_ended = False
+        self._has_started = self._is_waiting_for_end = False
+        # None after the end, because its reference cycle would keep the prompt in memory.
+        self._deliver: Deliver | None = None
         self._timeouts = 0  # How many times --token-timeout has passed on the current replica.
         self._grammar_to_check: Grammar | None = None
         self._output_check: asyncio.Task[None] | None = None
@@ -98,6 +100,7 @@ class Leg:
         """Stop without delivering an ending."""
         if self._is_running:
             self._stop_work()
+            self._deliver = None
 
     def fail(self, error: GatewayError) -> None:
         """End with an error, after delivering any text that was held back."""
@@ -133,7 +136,7 @@ class Leg:
             self._is_waiting_for_end = True
             self._watchdog.cancel()
             self._watchdog = Watchdog(WAIT_FOR_END_S, self._assume_backend_ended)
-        if step.tokens:
+        if step.tokens and self._deliver:
             self._deliver(step.tokens, None)
 
     def on_failure(self, error: GatewayError) -> None:
@@ -226,6 +229,6 @@ class Leg:
             self._deliver_ending(self._last_tokens, ending)
 
     def _deliver_ending(self, tokens: list[Token], ending: Ending) -> None:
-        if not self._has_ended:
-            self._has_ended = True
-            self._deliver(tokens, ending)
+        deliver, self._deliver = self._deliver, None
+        if deliver:
+            deliver(tokens, ending)

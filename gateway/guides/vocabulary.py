@@ -39,4 +39,4 @@ class _Pieces:
         self.special_token_ids = [*sorted(self._encoder.special_ids), self.eos_token_id]
 
     def __call__(self, text: str) -> list[int]:
-        return self._encoder.encode(text)
+        return self._encoder.encode(text).tolist()

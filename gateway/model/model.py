@@ -1,6 +1,7 @@
 """A served model: its names, tokenizer, chat format, token limits and Triton replicas."""
 
 import logging
+from array import array
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
 from os.path import normpath
@@ -12,10 +13,11 @@ from gateway.grammar_check.checker import GrammarChecker
 from gateway.model.chat_format import load_chat_format
 from gateway.model.limits import Limits, tokens_per_block
 from gateway.observability.metrics import ModelMetrics
-from gateway.request import Ids, Request
+from gateway.request import Request
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
+from gateway.tokenizer.tokenizer import Tokens
 from gateway.triton.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -97,26 +99,21 @@ class Model:
         add_special_tokens: bool,
         add_eos: bool,
         truncate: int | None,
-    ) -> tuple[Ids, str | None]:
+    ) -> tuple[Sequence[int], str | None]:
         """Validate and truncate a prompt. Returns a `Request`'s `prompt_ids` and `prompt_text`."""
-        if isinstance(prompt, str):
-            whole = self._tokenize(prompt, add_special_tokens, truncate) if prompt else []
-            if add_special_tokens and not add_eos:
-                whole = self.tokenizer.without_appended(whole)
-        else:
-            whole = prompt
-        if not whole:
-            raise InvalidRequest("The prompt is empty. Give some text or token ids.")
-        ids = self.tokenizer.last_tokens(whole, whole[0], truncate) if truncate else whole
-        self.limits.check_prompt(len(ids))
         if not isinstance(prompt, str):
+            kept = self._fitted(prompt, truncate)
             # Check the ids that truncation removes too, since a reply may echo them.
-            _check_are_integers(whole, "The prompt")
-            self.check_ids(ids, "The prompt")
-            return tuple(ids), None
+            _check_are_integers(prompt, "The prompt")
+            self.check_ids(kept, "The prompt")
+            return kept, None
+        whole = self._tokenize(prompt, add_special_tokens, truncate) if prompt else array("i")
+        if add_special_tokens and not add_eos:
+            whole = self.tokenizer.without_appended(whole)
+        ids = self._fitted(whole, truncate)
         if len(ids) < len(whole):
             prompt = self.tokenizer.spell(ids)
-        return tuple(ids), self.tokenizer.text_for_backend(prompt, ids)
+        return ids, self.tokenizer.text_for_backend(prompt, ids)
 
     def count_chat_tokens(self, prompt: str, *, add_special_tokens: bool) -> int:
         """A chat prompt's length, even if that is over the model's limit."""
@@ -151,14 +148,22 @@ class Model:
                 list(self.tokenizer.end_ids),
             )
 
-    def _tokenize(self, text: str, add_special_tokens: bool, truncate: int | None) -> list[int]:
+    def _fitted(self, ids: Tokens, truncate: int | None) -> Tokens:
+        """A prompt's ids after truncation. Raises if there are none, or too many."""
+        if not ids:
+            raise InvalidRequest("The prompt is empty. Give some text or token ids.")
+        kept = self.tokenizer.last_tokens(ids, ids[0], truncate) if truncate else ids
+        self.limits.check_prompt(len(kept))
+        return kept
+
+    def _tokenize(self, text: str, add_special_tokens: bool, truncate: int | None) -> "array[int]":
         """Tokenize a prompt, skipping text that would be refused or truncated anyway."""
         most = self.limits.max_input_tokens
         if truncate and (most is None or truncate <= most):
             text = self.tokenizer.tail_if_far_over(text, truncate) or text
         elif most is not None and self.tokenizer.tail_if_far_over(text, most):
             raise self.limits.prompt_too_long()
-        return self.tokenizer.encode_prompt(text, add_special_tokens=add_special_tokens)
+        return self.tokenizer.prompt_array(text, add_special_tokens=add_special_tokens)
 
 
 def _check_are_integers(ids: Sequence[Any], field_name: str) -> None:

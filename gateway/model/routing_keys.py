@@ -6,11 +6,10 @@ only their system prompt. So it is a hash of everything before the model's first
 
 import hashlib
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from gateway.chat.request import Message
-from gateway.request import Ids
 
 # A prompt that shows no turns is known by this many first tokens. A shorter one has no key, since
 # a cache would save it little.
@@ -32,7 +31,7 @@ def of_chat(messages: Iterable[Message]) -> bytes:
     return digest.digest()
 
 
-def of_prompt(ids: Ids, end_ids: Collection[int]) -> bytes | None:
+def of_prompt(ids: Sequence[int], end_ids: Collection[int]) -> bytes | None:
     """The key of a plain prompt. If its client applied a chat template, its first two turns."""
     if len(ids) < PREFIX_TOKENS:
         return None
@@ -42,4 +41,4 @@ def of_prompt(ids: Ids, end_ids: Collection[int]) -> bytes | None:
             turn_ends.append(first := ids.index(end_id))
             turn_ends.append(ids.index(end_id, first + 1))
     end = sorted(turn_ends)[1] if len(turn_ends) > 1 else PREFIX_TOKENS
-    return hashlib.sha256(array("q", ids[:end])).digest()
+    return hashlib.sha256(array("i", ids[:end])).digest()

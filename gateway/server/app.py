@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from pathlib import Path
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 from fastapi_offline import FastAPIOffline
@@ -62,7 +62,8 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
     app.state.routers = list(_routers(context))
     for router in app.state.routers:
         keys = settings.api_key if router.needs_key else []
-        app.include_router(router, dependencies=key_check(keys))
+        # FastAPI matches each request several times against a subclass of APIRouter.
+        app.include_router(APIRouter(routes=router.routes), dependencies=key_check(keys))
     return app
 
 

@@ -40,7 +40,7 @@ class Stream:
         self._detokenizer = Detokenizer(tokenizer, rules)
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
-        self._prompt_ids = tuple(_flat(prompt_ids))
+        self._prompt_ids = array("i", _flat(prompt_ids))
         self._ids = array("q")
         self._counter = TokenCounter(tokenizer)
         self._end: _End | None = None
@@ -151,7 +151,7 @@ class Stream:
         if self._has_ended:
             raise RuntimeError("This stream has ended, and takes no more responses.")
 
-    def _choose_backend_stops(self, prompt_ids: Ids) -> None:
+    def _choose_backend_stops(self, prompt_ids: Sequence[int]) -> None:
         """Select the stops that the backend can be sent without ending the generation too early."""
 
         def is_safe(sequence: Ids) -> bool:

@@ -4,9 +4,11 @@
 """
 
 import json
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 
 IS_VERSION_1 = not tokenizers.__version__.startswith("0.")
@@ -38,7 +40,7 @@ class Encoder:
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
 
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> "array[int]":
         """A text's ids. The GIL is released meanwhile, so other streams keep running."""
         if IS_VERSION_1:
             encoding = self._compiled.encode(
@@ -46,12 +48,10 @@ class Encoder:
                 add_special_tokens=add_special_tokens,
                 encode_special_tokens=self._special_as_text,
             )
-        else:  # Here only the batch methods release the GIL.
-            [encoding] = self._compiled.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-        ids: list[int] = encoding.ids
-        return ids
+            return array("i", np.from_dlpack(encoding.ids_dlpack).astype(np.intc).tobytes())
+        # Here only the batch methods release the GIL.
+        [encoding] = self._compiled.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return array("i", encoding.ids)
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """The text of each sequence of ids, special tokens included."""

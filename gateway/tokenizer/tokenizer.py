@@ -1,7 +1,8 @@
 """The `Tokenizer` class: encoding prompts and stops, and the bytes of each token id."""
 
+from array import array
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -18,7 +19,7 @@ from gateway.tokenizer.loading import for_mid_text, load_encoder
 from gateway.tokenizer.offsets import Span, character_spans
 from gateway.tokenizer.pieces import piece_table, table_error
 
-T = TypeVar("T")
+Tokens = TypeVar("Tokens", list[Any], "array[int]")
 
 SLICE_CHARS = 16_384
 # An upper bound on how many extra tokens a text gains by being cut in two. Only the tokens next to
@@ -74,19 +75,21 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, with no BOS and no dummy space."""
-        first, *others = text.split(BREAK)
-        ids = self._mid_text.encode(first)
-        for piece in others:
-            ids += self._mid_text.encode(piece)
-        return ids
+        return [
+            token_id for piece in text.split(BREAK) for token_id in self._mid_text.encode(piece)
+        ]
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
+        return self.prompt_array(text, add_special_tokens=add_special_tokens).tolist()
+
+    def prompt_array(self, text: str, *, add_special_tokens: bool) -> "array[int]":
+        """`encode_prompt` as an array, which spares a long prompt an object for each token."""
         first, *others = text.split(BREAK)
         ids = self._start.encode(first, add_special_tokens=add_special_tokens)
         if others:
             end = len(self.without_appended(ids)) if add_special_tokens else len(ids)
-            ids[end:end] = [token_id for piece in others for token_id in self._after_break(piece)]
+            ids[end:end] = array("i", chain.from_iterable(map(self._after_break, others)))
         return self._with_one_bos(ids) if add_special_tokens else ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -107,7 +110,7 @@ class Tokenizer:
         ids = self.encode_prompt(prompt, add_special_tokens=add_special_tokens)
         return self.without_appended(ids) if add_special_tokens else ids
 
-    def without_appended(self, tokens: list[T]) -> list[T]:
+    def without_appended(self, tokens: Tokens) -> Tokens:
         """A prompt's tokens without the EOS that some tokenizers append, which would end a chat."""
         return tokens[: len(tokens) - self._appended_tokens]
 
@@ -152,22 +155,22 @@ class Tokenizer:
         """
         return self.tail_over(text, tokens) if len(text) > MAX_CHARS_PER_TOKEN * tokens else None
 
-    def last_tokens(self, tokens: list[T], first_id: int, count: int) -> list[T]:
+    def last_tokens(self, tokens: Tokens, first_id: int, count: int) -> Tokens:
         """Truncate a prompt to its last `count` tokens. A BOS is kept, since models rely on it."""
         if len(tokens) > count > 1 and first_id == self._bos_id:
-            return [tokens[0], *tokens[1 - count :]]
+            return tokens[:1] + tokens[1 - count :]
         return tokens[-count:]
 
     def _after_break(self, text: str) -> list[int]:
         """The ids of a prompt's text after a break, with a dummy space only where it would be."""
         start = self._added_spellings.find(text)
-        return self.encode(text[:start]) + self._start.encode(text[start:])
+        return [*self.encode(text[:start]), *self._start.encode(text[start:])]
 
-    def _with_one_bos(self, ids: list[int]) -> list[int]:
-        bos = self._bos_id
-        if bos is not None and self._always_adds_bos and ids[:1] != [bos]:
-            return [bos, *ids]
-        return ids[1:] if ids[:2] == [bos, bos] else ids
+    def _with_one_bos(self, ids: "array[int]") -> "array[int]":
+        bos, start = self._bos_id, ids[:2].tolist()
+        if bos is not None and self._always_adds_bos and start[:1] != [bos]:
+            ids.insert(0, bos)
+        return ids[1:] if start == [bos, bos] else ids
 
     def _id_named(self, token: Any) -> int | None:
         return self._start.id_of(token) if isinstance(token, str) else None

@@ -1,6 +1,7 @@
 """Building inference requests whose tensors match a model's Triton config."""
 
 import struct
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -70,7 +71,7 @@ class Signature:
             raise InvalidRequest(
                 f"This request needs the input {name}, which the Triton model lacks."
             )
-        values = value if isinstance(value, list | tuple) else [value]
+        values = value if isinstance(value, list | tuple | array) else [value]
         shape = [len(values)]
         if isinstance(values[0], list):
             shape.append(len(values[0]))
@@ -97,4 +98,6 @@ def _packed(values: Sequence[Any], datatype: str) -> bytes:
         return b"".join(
             struct.pack("<I", len(data)) + data for data in (v.encode() for v in values)
         )
+    if isinstance(values, array) and values.typecode == FORMATS[datatype]:
+        return values.tobytes()
     return struct.pack(f"<{len(values)}{FORMATS[datatype]}", *values)

@@ -1,6 +1,7 @@
 """The generation parameters that all APIs share, and how they become a `Request`."""
 
 import secrets
+from collections.abc import Sequence
 from typing import ClassVar
 
 from pydantic import BaseModel, Field, PrivateAttr
@@ -10,7 +11,7 @@ from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest
 from gateway.model import routing_keys
 from gateway.model.model import Model
-from gateway.request import Grammar, Ids, Request, Rules, Sampling
+from gateway.request import Grammar, Request, Rules, Sampling
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 
@@ -148,7 +149,7 @@ class GenerationParams(BaseModel):
         )
 
     def _routing_key(
-        self, model: Model, prompt_ids: Ids, chat: PreparedChat | None
+        self, model: Model, prompt_ids: Sequence[int], chat: PreparedChat | None
     ) -> bytes | None:
         if model.settings.routing != "prefix":
             return None

@@ -93,7 +93,7 @@ class Engine(Dialect):
             backend_request.stop_words,
         )
 
-    def _required_inputs(self, prompt_ids: Ids, limit: int) -> dict[str, Any]:
+    def _required_inputs(self, prompt_ids: Sequence[int], limit: int) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": prompt_ids, "request_output_len": limit}
         inputs |= self.signature.declared({"input_lengths": len(prompt_ids)})
         if self.streams:

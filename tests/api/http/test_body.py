@@ -30,14 +30,14 @@ async def test_a_body_over_16_mib_is_too_large(gateway, declared):
 
 async def test_streams_go_on_while_a_long_prompt_is_tokenized(gateway, script, monkeypatch):
     long = script(" late", prompt="word " * 4000)
-    begun, may_end, encode = threading.Event(), threading.Event(), Tokenizer.encode_prompt
+    begun, may_end, encode = threading.Event(), threading.Event(), Tokenizer.prompt_array
 
     def held_up(*arguments, **options):
         begun.set()
         assert may_end.wait(10)
         return encode(*arguments, **options)
 
-    monkeypatch.setattr(Tokenizer, "encode_prompt", held_up)
+    monkeypatch.setattr(Tokenizer, "prompt_array", held_up)
     waiting = asyncio.create_task(gateway.generate(long, inputs="word " * 4000))
     await asyncio.to_thread(begun.wait)
     assert (await gateway.generate(script(" early"))).json()["generated_text"] == " early"
