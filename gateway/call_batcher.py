@@ -7,12 +7,16 @@ the client's socket finds the CPU caches cold at every step, and takes about a q
 import asyncio
 import logging
 from collections.abc import Callable
+from time import monotonic, process_time
 from typing import Any
 
 log = logging.getLogger(__name__)
 
 # How many deferred calls run together. More would save no CPU, and would delay the first ones.
 BATCH_SIZE = 24
+# A worker is overloaded if it has used this share of a core for this long.
+FULL_CORE, LOAD_WINDOW_S = 0.95, 1.0
+OVERLOAD_WAIT_S = 0.1
 
 
 class CallBatcher:
@@ -36,3 +40,32 @@ class CallBatcher:
                 function(*arguments)
             except Exception:  # One stream's exception must not drop the other streams' calls.
                 log.exception("Unexpected error in a stream")
+
+
+class OverloadBatcher(CallBatcher):
+    """A `CallBatcher` that queues calls for `OVERLOAD_WAIT_S` while the worker is overloaded.
+
+    Each stream then has several responses waiting, which share one write to its socket. The load is
+    judged by CPU time, since gRPC does not tell how many responses it holds.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_overloaded = False
+        self._window_start = monotonic(), process_time()
+
+    def add(self, function: Callable[..., object], *arguments: Any) -> None:
+        if not self._calls:
+            self._measure_load()
+            if self._is_overloaded:
+                asyncio.get_running_loop().call_later(OVERLOAD_WAIT_S, self.flush)
+        if self._is_overloaded:
+            self._calls.append((function, arguments))
+        else:
+            super().add(function, *arguments)
+
+    def _measure_load(self) -> None:
+        start, cpu_at_start = self._window_start
+        if (elapsed := monotonic() - start) > LOAD_WINDOW_S:
+            self._is_overloaded = process_time() - cpu_at_start > FULL_CORE * elapsed
+            self._window_start = monotonic(), process_time()

@@ -1,8 +1,8 @@
 import pytest
-import uvloop
 from hypothesis import settings
 
 from gateway.cpu.server import running_triton
+from gateway.server.event_loop import EventLoop
 from gateway.server.sockets import listen
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.triton import ENGINE_RELEASES, Repository
@@ -22,7 +22,7 @@ MARKERS = {
 
 def pytest_asyncio_loop_factories():
     """Run on the event loop that production uses."""
-    return {"uvloop": uvloop.new_event_loop}
+    return {"uvloop": EventLoop}
 
 
 @pytest.hookimpl(tryfirst=True)

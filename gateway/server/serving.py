@@ -65,6 +65,7 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
     return uvicorn.Config(
         make_app,
         factory=True,
+        loop="gateway.server.event_loop:EventLoop",
         http=protocol,  # type: ignore[arg-type]
         workers=settings.workers,
         log_config=None,

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from gateway.call_batcher import CallBatcher
+from gateway.call_batcher import OverloadBatcher
 from gateway.errors import (
     BackendUnavailable,
     GatewayError,
@@ -50,7 +50,7 @@ class Replica:
         self._infer: Any = channel.stream_stream(
             INFER, service_pb2.ModelInferRequest.SerializeToString
         )
-        self._responses = CallBatcher()
+        self._responses = OverloadBatcher()
         self._dialect_for = dialect_for
         self._own_timeout = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.

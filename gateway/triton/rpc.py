@@ -58,6 +58,7 @@ class Rpc:
         self._listener: Listener | None = listener
         self.breaker = breaker
         self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._waiting: list[bytes] = []  # Responses that have been read, and wait for the batcher.
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._call = infer(self._requests(), metadata=metadata)
@@ -97,18 +98,25 @@ class Rpc:
         run_in_context = copy_context().run
         try:
             async for message in self._call:
-                self._batcher.add(run_in_context, self._receive, message)
+                self._waiting.append(message)
+                if len(self._waiting) == 1:
+                    self._batcher.add(run_in_context, self._receive_waiting)
         except grpc.aio.AioRpcError as error:
             details = error.details()
         # gRPC raises CancelledError in the reader when the RPC is cancelled.
         except asyncio.CancelledError:
             details, self.was_cancelled = "the RPC was cancelled", True
         # Handle this RPC's queued responses before reporting how the RPC ended.
-        self._batcher.flush()
+        self._receive_waiting()
         if self._listener:
             self._fail(self._listener, errors.lost(details))
         if self._cancel_timer:
             self._cancel_timer.cancel()
+
+    def _receive_waiting(self) -> None:
+        messages, self._waiting = self._waiting, []
+        for message in messages:
+            self._receive(message)
 
     def _receive(self, message: bytes) -> None:
         if (listener := self._listener) is None:

@@ -6,6 +6,7 @@ import gc
 import pytest
 
 from gateway.generation.generation import Generation
+from gateway.generation.leg import Leg
 from gateway.triton.rpc import Rpc
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import ids
@@ -84,7 +85,7 @@ async def test_a_request_is_freed_without_the_cycle_collector(
     """Its passes hold up every stream, and until one comes the whole prompt is kept."""
 
     def held():
-        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation)]
+        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation, Leg)]
 
     played = script(tokens, then=then)
     gc.collect()

@@ -23,6 +23,7 @@ class ChunkWriter:
 
     def __init__(self, transport: asyncio.Transport, writes: CallBatcher) -> None:
         self._transport, self._writes = transport, writes
+        self._waiting: list[bytes] = []
         # Set for an HTTP/1.0 request. It is weak, because the cycle's scope holds this writer.
         self.http_1_0_cycle: RequestResponseCycle | None = None
 
@@ -37,19 +38,19 @@ class ChunkWriter:
         return []
 
     def write(self, data: bytes) -> int:
-        """Queue one chunk, and return how many bytes the client has yet to read."""
+        """Queue bytes for the next chunk, and return how many the client has yet to read."""
         if data:
-            chunk = b"%x\r\n%b\r\n" % (len(data), data) if self.http_1_0_cycle is None else data
-            self._writes.add(self._send, chunk)
+            self._waiting.append(data)
+            if len(self._waiting) == 1:
+                self._writes.add(self.flush)
         return self._transport.get_write_buffer_size()
 
     def flush(self) -> None:
-        """Write the queued chunks now, so that a later ASGI `send` cannot arrive before them."""
-        self._writes.flush()
-
-    def _send(self, chunk: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(chunk)
+        """Write what is queued as one chunk. Call this before an ASGI `send`, to keep the order."""
+        data, self._waiting = b"".join(self._waiting), []
+        if data and not self._transport.is_closing():
+            is_chunked = self.http_1_0_cycle is None
+            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
 
 
 class HttpProtocol(HttpToolsProtocol):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import socket
 from collections import Counter
 from contextlib import closing, suppress
@@ -7,6 +8,7 @@ from contextlib import closing, suppress
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from gateway import call_batcher
 from gateway.server.sockets import address_of
 from gateway.triton.channels import open_channel
 from gateway.triton.dialects.engine import OUTPUTS
@@ -160,3 +162,21 @@ async def test_responses_that_the_gateway_has_not_read_wait_in_triton(triton, sc
             await eventually(lambda: passed["down"] > 200_000)
             assert passed["down"] < 300_000
             assert sum([message.ByteSize() async for message in responses]) > 800_000
+
+
+async def test_an_overloaded_worker_joins_a_streams_events_into_one_write(
+    triton, script, monkeypatch
+):
+    for name, value in {"FULL_CORE": 0, "LOAD_WINDOW_S": 0, "OVERLOAD_WAIT_S": 0.5}.items():
+        monkeypatch.setattr(call_batcher, name, value)
+    played = script(" word" * 40 + " END more", step_s=0.02)
+    body = json.dumps({"inputs": played.prompt, "stop": [" END"], "stream": True})
+    head = f"POST /generate HTTP/1.1\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
+    async with running_gateway(triton.address) as gateway:
+        reader, writer = await asyncio.open_connection(gateway.base_url.host, gateway.base_url.port)
+        with closing(writer):
+            writer.write((head + body).encode())
+            chunks = re.findall(rb"\r\n(data: .*?)\r\n", await reader.read(), re.DOTALL)
+    events = [json.loads(event[6:]) for event in b"".join(chunks).split(b"\n\n")[:-1]]
+    assert "".join(event["token"]["text"] for event in events) == " word" * 40
+    assert len(chunks) < len(events) / 2
