@@ -1,4 +1,5 @@
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,8 @@ def test_the_path_of_a_token_names_calls_that_exist():
     section = (DOCS / "architecture.md").read_text().split("## The path of one token")[1]
     calls = re.findall(r"`([A-Z]\w+)\.(\w+)`", section.split("\n## ")[0])
     sources = "".join(file.read_text() for file in (DOCS.parent / "gateway").rglob("*.py"))
-    classes = {body.split(":")[0].split("(")[0]: body for body in sources.split("\nclass ")}
+    classes = defaultdict(str)  # Several classes may have one name.
+    for body in sources.split("\nclass "):
+        classes[body.split(":")[0].split("(")[0]] += body
     assert len(calls) > 9
     assert [(owner, name) for owner, name in calls if f"def {name}(" not in classes[owner]] == []

@@ -48,7 +48,7 @@ def ask(tiny_text_model, passes, request):
         passes.append([ids for _, ids in segments]) or forward(segments)
     )
     config = EngineConfig(
-        runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True)
+        runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True), 0, 32
     )
     engine = Engine(runner, GuideCompiler(tiny_text_model), config, print)
 

@@ -199,7 +199,8 @@ async def test_a_later_stage_can_fail_or_be_left(chat_with):
 
 async def test_every_stage_runs_on_the_same_replica(chat_with, own_repository):
     with running_triton(own_repository.models) as one, running_triton(own_repository.models) as two:
-        async with chat_with(FORMAT, [one.address, two.address], own_repository.script) as chat:
+        replicas, script = [one.address, two.address], own_repository.script
+        async with chat_with(FORMAT, replicas, script, routing="least-busy") as chat:
             await eventually(lambda: len(chat.gateway.model.fleet.usable) == 2)
             scripts = chat.says(THOUGHT), chat.says(ARGUMENTS, after=[THOUGHT, GAP])
             for _ in range(3):

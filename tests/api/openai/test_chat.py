@@ -91,7 +91,7 @@ async def test_text_parts_and_the_developer_role_reach_the_template(gateway):
             "image_url",
         ),
         ({"logprobs": True, "top_logprobs": 2}, "top_logprobs"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "--tool-parser"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "ignores tools"),
         ({"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}, "ignores tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": [{"name": "f"}]}, r"tools\[0\]"),

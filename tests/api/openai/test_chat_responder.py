@@ -1,8 +1,11 @@
+from unittest.mock import patch
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.api.openai.chat_responder import ChatChoice
+from gateway.generation.chat import ChatGeneration
 from gateway.request import Request, Rules
 from tests.chat.families import BOTH
 from tests.chat.test_parsers import model_for, prepared, steps_of
@@ -26,11 +29,19 @@ def test_a_streamed_message_joins_to_the_unstreamed_one(parser, data, limit):
     model, text = model_for(parser), "".join(data.draw(st.lists(fragments, max_size=5)))
     chat = prepared(model)
     steps = list(steps_of(model, chat, model.tokenizer.encode(text), max_tokens=limit))
-    request = Request(prompt_ids=(5,), prompt_text=None, rules=Rules(max_new_tokens=limit))
-    streamed, unstreamed = (ChatChoice(model, 0, request, chat.output_parser()) for _ in range(2))
-
-    chunks = [chunk for step in steps for chunk in streamed.chunks(step.tokens, step.ending)]
-    whole = unstreamed.whole([token for step in steps for token in step.tokens], steps[-1].ending)
+    chunks = []
+    for streamed in (True, False):
+        rules = Rules(max_new_tokens=limit)
+        request = Request(prompt_ids=(5,), prompt_text=None, rules=rules, streamed=streamed)
+        with patch("gateway.generation.generation.Leg") as leg:  # The steps replace a backend.
+            generation = ChatGeneration(model, request, chat)
+        generation.start(lambda *_: None)
+        _, deliver = leg.return_value.start.call_args.args
+        choice = ChatChoice(model, 0, generation, includes_reasoning=True)
+        for step in steps:
+            deliver(step.tokens, step.ending)
+            chunks += choice.chunks(step.tokens, step.ending) if streamed else []
+    whole = choice.whole([token for step in steps for token in step.tokens], steps[-1].ending)
     *_, calls, reason = result = joined([whole["message"]], whole)
     assert joined([chunk["delta"] for chunk in chunks], chunks[-1]) == result
     assert reason == "length" or (reason == "tool_calls") == bool(calls)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from gateway.tokenizer import tokenizer
+from gateway.tokenizer.encoder import Encoder
 from tests.support.gateway import running_gateway
 
 
@@ -102,13 +102,13 @@ async def test_an_unknown_model_is_refused_with_the_known_one(triton):
 
 
 async def test_a_huge_prompt_is_refused_without_tokenizing_it_all(gateway, monkeypatch):
-    sizes, encode = [], tokenizer._ids
+    sizes, encode = [], Encoder.encode
 
-    def counting(encoder, text, add_special_tokens):
+    def counting(encoder, text, **options):
         sizes.append(len(text))
-        return encode(encoder, text, add_special_tokens)
+        return encode(encoder, text, **options)
 
-    monkeypatch.setattr(tokenizer, "_ids", counting)
+    monkeypatch.setattr(Encoder, "encode", counting)
     reply = await gateway.post("/generate", json={"inputs": "word " * 800_000})
     assert "The prompt is too long" in reply.json()["error"]
     assert 0 < sum(sizes) < 100_000
