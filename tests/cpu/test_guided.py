@@ -28,6 +28,9 @@ class Client:
     def fail(self, message):
         self.error, self.over = message, True
 
+    def note_reuse(self, tokens):
+        self.reused = tokens
+
     def is_cancelled(self):
         return False
 
