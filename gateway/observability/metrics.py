@@ -24,7 +24,7 @@ class BulkHistogram(Histogram):
     """A histogram that records many values in one call.
 
     `observe` takes two locks for each value, and with several workers also writes to a shared file.
-    docs/performance.md gives the saving. This class uses prometheus-client's protected fields.
+    benchmarks/README.md gives the saving. This class uses prometheus-client's protected fields.
     """
 
     def observe_all(self, amounts: Sequence[float]) -> None:

@@ -16,7 +16,7 @@ class Response:
     """The output tensors, final flag and error of one response.
 
     Reading protobuf from Python is slow, and a stream's responses mostly differ only in their
-    tensor values. `refill` therefore reuses the last parse where it can. docs/performance.md gives
+    tensor values. `refill` therefore reuses the last parse where it can. benchmarks/README.md gives
     the saving.
     """
 
