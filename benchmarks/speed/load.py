@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from huggingface_hub import snapshot_download
 from pacer import WORDS, Pacer
 from tokenizers import Tokenizer
 
@@ -145,6 +146,11 @@ class Gateway:
             total / wall,
             peak,
         )
+
+
+def download_tokenizer() -> str:
+    name, commit = "HuggingFaceTB/SmolLM2-135M-Instruct", "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+    return snapshot_download(name, revision=commit, allow_patterns=["*.json"])
 
 
 def free_port() -> int:

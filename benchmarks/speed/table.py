@@ -7,8 +7,7 @@ from pathlib import Path
 
 import turns
 import uvloop
-from huggingface_hub import snapshot_download
-from load import Load, running
+from load import Load, download_tokenizer, running
 
 MANY_STOPS = tuple(
     f"{start}{n}:" for n in range(16) for start in ("\nUser", "</a", "##", " the end ")
@@ -129,7 +128,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
-    model_dir = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json"])
+    model_dir = download_tokenizer()
     runs = [uvloop.run(one_run(args.executable, model_dir, (-1) ** n)) for n in range(args.runs)]
 
     def median(name: str, figure: str) -> float:

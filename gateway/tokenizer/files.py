@@ -22,6 +22,9 @@ TOKENIZER_FILES = [
     "merges.txt",
     "spiece.model",
 ]
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The docs and the tests show this model's exact output, so a new upload must not change it.
+PINNED_REVISIONS = {DEMO_MODEL: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
 
 
 def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) -> Path:
@@ -43,7 +46,12 @@ def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) 
     try:
         with nullcontext() if progress else disable_progress_bars():
             return Path(
-                snapshot_download(name_or_dir, allow_patterns=files, ignore_patterns=folders)
+                snapshot_download(
+                    name_or_dir,
+                    revision=PINNED_REVISIONS.get(name_or_dir),
+                    allow_patterns=files,
+                    ignore_patterns=folders,
+                )
             )
     except Exception as error:  # huggingface_hub also raises its HTTP library's errors.
         raise SetupError(
