@@ -10,8 +10,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
-from gateway.tokenizer.files import DEMO_MODEL
 
+DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?/?")
 # Matches a JSON list, but not an IPv6 address in brackets.
 JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')
@@ -218,7 +218,7 @@ class Settings(ServerSettings, ModelSettings, BackendSettings):
 class DemoSettings(ServerSettings, ModelSettings):
     """The settings of `demo`, which starts its own Triton and so needs no address for one."""
 
-    hf_model: HfModel = DEMO_MODEL
+    hf_model: HfModel = DEFAULT_HF_MODEL
     shutdown_grace: Grace = 3
 
     def for_gateway(self, triton: str, model: str) -> Settings:
@@ -239,6 +239,6 @@ class CpuTritonSettings(CommandSettings):
     # A separate prefix, because GATEWAY_PORT in the same shell is meant for the gateway.
     model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
 
-    hf_model: HfModel = DEMO_MODEL
+    hf_model: HfModel = DEFAULT_HF_MODEL
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8001, description="the gRPC port to listen on; 0 picks a free one")

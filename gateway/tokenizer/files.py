@@ -22,9 +22,10 @@ TOKENIZER_FILES = [
     "merges.txt",
     "spiece.model",
 ]
-DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# The docs and the tests show this model's exact output, so a new upload must not change it.
-PINNED_REVISIONS = {DEMO_MODEL: "12fd25f77366fa6b3b4b768ec3050bf629380bac"}
+# The docs and the tests show the demo model's exact output, so a new upload must not change it.
+PINNED_REVISIONS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+}
 
 
 def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) -> Path:
