@@ -85,7 +85,8 @@ async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict
     run["least busy"] = await turns.measure(executable, model_dir, "--routing", "least-busy")
     async with (
         running("smg", model_dir) as smg,
-        running(executable, model_dir) as ours,
+        # On a fast core, twice the saturating load is more streams than the default allows.
+        running(executable, model_dir, ["--max-streams", "10000"]) as ours,
         running("relay", model_dir) as relay,
     ):
         for name, gateway in [("ours", ours), ("smg", smg), ("relay", relay)][::order]:
