@@ -53,6 +53,9 @@ class Sender:
         self.error = message
         self.over.set()
 
+    def note_reuse(self, tokens: int) -> None:
+        pass
+
     def is_cancelled(self) -> bool:
         return False
 
@@ -60,7 +63,8 @@ class Sender:
 def measure(runner: CountingRunner, name: str, inputs: Inputs, fast_forward: bool) -> int:
     """Prints the median of three runs after a warm-up, and gives the tokens of one."""
     size = runner.context_size
-    config = EngineConfig(runner.vocab_size, size, size - 1, True, False, 1, fast_forward)
+    # With no prefix cache, so that every run computes its prompt.
+    config = EngineConfig(runner.vocab_size, size, size - 1, True, False, 1, fast_forward, 0, 32)
     seconds = []
     with closing(Engine(runner, GuideCompiler(DEFAULT_HF_MODEL), config, print)) as engine:
         for _ in range(4):
