@@ -6,6 +6,7 @@
 import json
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -26,6 +27,7 @@ class Encoder:
         With `special_as_text`, text that spells a special token is encoded as ordinary tokens.
         """
         self._special_as_text = special_as_text
+        # 1.x encodes with an object compiled from the editable one. In 0.x they are the same.
         self._editable: Any = tokenizers.Tokenizer.from_str(spec)
         self._compiled = self._compile()
         if unknown := self._unknown_tokens(listed_tokens):
@@ -91,9 +93,10 @@ class Encoder:
         tokens: list[tokenizers.AddedToken] = []
         size = self._compiled.get_vocab_size()
         # The library gives a new token the next free id, so one listed after a gap is left out.
-        while (token := listed.get(str(size + len(tokens)))) and self.id_of(
-            token["content"]
-        ) is None:
+        for token_id in count(size):
+            token = listed.get(str(token_id))
+            if not token or self.id_of(token["content"]) is not None:
+                break
             flags = {flag: bool(token[flag]) for flag in TOKEN_FLAGS if flag in token}
             tokens.append(tokenizers.AddedToken(token["content"], **flags))
         return tokens

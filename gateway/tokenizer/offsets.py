@@ -1,6 +1,7 @@
 """Finding where in a text each of its tokens came from, which tokenizers 1.x does not report."""
 
 from collections.abc import Iterable
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,6 +10,7 @@ Span = tuple[int, int]
 # How far ahead to look for a token after a normalizer has changed the text before it, in bytes.
 SEARCH_AHEAD = 16
 MAX_SEARCH_AHEAD = 1024
+MAX_SHRINKING = 4  # A normalizer can turn a character of four bytes into one of a single byte.
 
 
 def character_spans(text: str, pieces: Iterable[bytes]) -> list[Span]:
@@ -19,10 +21,10 @@ def character_spans(text: str, pieces: Iterable[bytes]) -> list[Span]:
     """
     data = text.encode()
     starts_character = np.frombuffer(data, np.uint8) & 0xC0 != 0x80
-    # How many characters start within the first n bytes.
-    begun: list[int] = [0, *starts_character.cumsum().tolist()]
+    # By byte offset: how many characters start before it.
+    characters_before: list[int] = [0, *starts_character.cumsum().tolist()]
     return [
-        (begun[start + 1] - 1, begun[max(end, start + 1)])
+        (characters_before[start + 1] - 1, characters_before[max(end, start + 1)])
         if start < len(data)
         else (len(text), len(text))
         for start, end in _byte_spans(data, pieces)
@@ -31,18 +33,21 @@ def character_spans(text: str, pieces: Iterable[bytes]) -> list[Span]:
 
 def _byte_spans(data: bytes, pieces: Iterable[bytes]) -> list[Span]:
     spans: list[Span] = []
-    position = unfound = unfound_bytes = 0
-    for piece in pieces:
+    position = unmatched = unmatched_bytes = 0
+    for piece, next_piece in pairwise([*pieces, b""]):
         start = position
         if not data.startswith(piece, position):
             # SentencePiece adds a dummy space, which the text does not have.
             piece = piece.removeprefix(b" ")
-            reach = min(SEARCH_AHEAD + 4 * unfound_bytes, MAX_SEARCH_AHEAD)
-            start = data.find(piece, position, position + reach + len(piece))
+        if not data.startswith(piece, position):
+            # Look for two tokens together, since one alone may well occur again further on.
+            both = piece + next_piece
+            reach = min(SEARCH_AHEAD + MAX_SHRINKING * unmatched_bytes, MAX_SEARCH_AHEAD)
+            start = data.find(both, position, position + reach + len(both))
         if start < 0:
-            unfound, unfound_bytes = unfound + 1, unfound_bytes + len(piece)
+            unmatched, unmatched_bytes = unmatched + 1, unmatched_bytes + len(piece)
             continue
-        spans += [(position, start)] * unfound
-        position, unfound, unfound_bytes = start + len(piece), 0, 0
+        spans += [(position, start)] * unmatched
+        position, unmatched, unmatched_bytes = start + len(piece), 0, 0
         spans.append((start, position))
-    return spans + [(position, len(data))] * unfound
+    return spans + [(position, len(data))] * unmatched

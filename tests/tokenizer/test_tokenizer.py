@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.offsets import character_spans
 from tests.support.tokenizers import AWKWARD, NAMES, folder, sentencepiece_model, tokenizer
 
 pytestmark = pytest.mark.slow
@@ -81,6 +82,12 @@ def test_offsets_are_those_of_the_tokenizers_library(name, text):
     encoding = library_tokenizer(name).encode(text, add_special_tokens=False)
     located = tokenizer(name).locate(text, add_special_tokens=False)
     assert located == list(zip(encoding.ids, encoding.offsets, strict=True))
+
+
+def test_a_changed_token_is_not_mistaken_for_a_later_one():
+    text, pieces = "Cafe\u0301 ou café noir", ["Caf", "é", " ou", " caf", "é", " noir"]
+    spans = character_spans(text, map(str.encode, pieces))
+    assert [text[start:end].strip() for start, end in spans[2:]] == ["ou", "caf", "é", "noir"]
 
 
 def test_offsets_recover_after_text_that_a_normalizer_changed():
