@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 24
 # A worker is overloaded if it has used this share of a core for this long.
 FULL_CORE, LOAD_WINDOW_S = 0.95, 1.0
-OVERLOAD_WAIT_S = 0.1
+OVERLOAD_WAIT_S = 0.1  # Long enough for several tokens of a stream, and still smooth to read.
 
 
 class CallBatcher:

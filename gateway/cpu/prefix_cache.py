@@ -7,7 +7,10 @@ from gateway.cpu.model_runner import KvCache
 
 
 class PrefixCache:
-    """Keeps whole blocks of tokens, within a size in bytes. The least recently used go first."""
+    """Keeps caches within a size in bytes, and drops the least recently used first.
+
+    Each is a full copy, cut to whole blocks, so a common system prompt counts once for each chat.
+    """
 
     def __init__(self, max_bytes: int, tokens_per_block: int) -> None:
         self._max_bytes, self._block = max_bytes, tokens_per_block

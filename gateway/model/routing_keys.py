@@ -1,6 +1,6 @@
 """The keys by which requests with a common prefix are sent to the same replica.
 
-A key must stay the same while a conversation grows, and differ between conversations that share
+A key should stay the same while a conversation grows, and differ between conversations that share
 only their system prompt. So it is a hash of everything before the model's first reply.
 """
 
@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from gateway.chat.request import Message
 
-# A prompt that shows no turns is known by this many first tokens. A shorter one has no key, since
-# a cache would save it little.
+# A plain prompt with fewer than two end-of-turn tokens is keyed by this many first tokens. A
+# shorter one has no key, since a cache would save it little.
 PREFIX_TOKENS = 256
 
 

@@ -74,6 +74,7 @@ class RequestTelemetry:
             "ending": CANCELLED,
             "matched_stop": None,
             "input_tokens": self._prompt_tokens,
+            "cached_tokens": self.cached_tokens,
             "output_tokens": self._tokens,
             "first_token_s": self._first_token_s and round(self._first_token_s, 3),
             "total_s": round(monotonic() - self._start, 3),
