@@ -190,6 +190,9 @@ class ServerSettings(CommandSettings):
     max_streams: Count = Field(
         1024, description="the maximum number of concurrent generations in each worker"
     )
+    body_budget_mib: Annotated[int, Field(ge=32)] = Field(
+        128, description="the MiB of request bodies that each worker holds at once; at least 32"
+    )
     api_key: Secrets = Field(
         [],
         description="a key that clients must send as a Bearer token or in x-api-key; repeatable",
@@ -201,6 +204,11 @@ class ServerSettings(CommandSettings):
         30,
         description="seconds after which a client is disconnected, if it has not finished sending "
         "its request or has stopped reading the reply",
+    )
+    keep_alive: Seconds = Field(
+        75,
+        description="seconds for which an idle connection stays open; keep it above the idle "
+        "timeout of any proxy in front",
     )
     shutdown_grace: Grace = 20
     playground: bool = Field(True, description="serve the playground web page at /")

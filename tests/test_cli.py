@@ -24,10 +24,10 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
         async with Client(url := await gateway.url()) as client:
             reply = await client.generate(script(" hi"), model="winner")
         assert reply.json()["generated_text"] == " hi"
-        line, _ = gateway.output().splitlines()
-        assert line.endswith(
-            f"Serving winner at {url}, from model 'tensorrt_llm' on Triton at {triton.address}."
-        )
+    line, _ = gateway.output().splitlines()
+    assert line.endswith(
+        f"Serving winner at {url}, from model 'tensorrt_llm' on Triton at {triton.address}."
+    )
 
 
 @pytest.mark.parametrize("signals", [[SIGTERM], [SIGINT, SIGINT], [SIGHUP]])
@@ -53,7 +53,7 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
     with serve("--triton", triton.address) as gateway:
         async with Client(await gateway.url()) as client:
             reply = await client.generate(script([], then="fail"))
-        _, line, _ = gateway.output().splitlines()
+    _, line, _ = gateway.output().splitlines()
     assert f"[{reply.headers['x-request-id']}] Triton reported an error" in line
 
 

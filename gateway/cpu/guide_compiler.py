@@ -1,5 +1,6 @@
 """Compiling guides on a separate thread, so that the running batch does not wait for them."""
 
+import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache
 from typing import Any
@@ -36,6 +37,7 @@ class GuideCompiler:
     def _compile(self, grammar: Grammar) -> Guide:
         # Check in a subprocess first. A request that did not come through the gateway could hold a
         # grammar that hangs or crashes llguidance.
-        if error := self._grammar_checker.prepare(grammar, GrammarEngine.LLGUIDANCE).result().error:
+        checking = self._grammar_checker.prepare(grammar, GrammarEngine.LLGUIDANCE)
+        if error := asyncio.run(checking).error:
             raise GuideError(error)
         return compile_guide(Guide, grammar, self._tokenizer)

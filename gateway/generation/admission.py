@@ -12,7 +12,7 @@ class Admission:
 
     def __init__(self, max_streams: int) -> None:
         self._max_streams = max_streams
-        self.running: set[Generation] = set()
+        self.running: dict[Generation, Batch] = {}
         self._draining = False
 
     def check(self, count: int) -> None:
@@ -40,5 +40,5 @@ class Admission:
 
     def end_all(self) -> None:
         """End every running generation with an error that says the gateway is stopping."""
-        for generation in list(self.running):
-            generation.fail(BackendUnavailable(SHUTTING_DOWN))
+        for batch in set(self.running.values()):
+            batch.fail(BackendUnavailable(SHUTTING_DOWN))

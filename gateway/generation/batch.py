@@ -1,14 +1,20 @@
 """The generations of one HTTP request, running side by side. A single prompt is a batch of one."""
 
+import asyncio
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from gateway.errors import GatewayError
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
 from gateway.stream import Token
 
 # Receives a generation's position and its new tokens. Its last tokens come with its ending.
 OnUpdate = Callable[[int, list[Token], Ending | None], None]
+# A batch starts this many generations, and more when gRPC has taken them. All at once would stall
+# other streams, and queue a copy of the prompt for each.
+STARTED_AT_ONCE = 16
 
 
 class Batch:
@@ -16,6 +22,7 @@ class Batch:
 
     def __init__(self, generations: Sequence[Generation]) -> None:
         self._unfinished = dict(enumerate(generations))
+        self._unstarted = deque(self._unfinished)
         self._endings: dict[int, Ending] = {}
         self.size = len(generations)
 
@@ -27,25 +34,45 @@ class Batch:
         """Each generation's ending, in order. Call this only once the batch is done."""
         return [self._endings[position] for position in range(self.size)]
 
-    def start(self, in_flight: set[Generation], on_update: OnUpdate) -> None:
-        """Start every generation, and keep it in `in_flight` while it runs. `close` must follow."""
+    def start(self, in_flight: dict[Generation, "Batch"], on_update: OnUpdate) -> None:
+        """Start the generations. Each is in `in_flight` until it ends, and `close` must follow."""
         self._in_flight, self._on_update = in_flight, on_update
-        in_flight.update(self._unfinished.values())
-        for position, generation in list(self._unfinished.items()):
-            generation.start(partial(self._deliver, position))
+        in_flight.update(dict.fromkeys(self._unfinished.values(), self))
+        self._start_some()
+
+    def fail(self, error: GatewayError) -> None:
+        """End every unfinished generation with an error."""
+        while self._unstarted:
+            self._deliver(self._unstarted.popleft(), [], error)
+        for generation in list(self._unfinished.values()):
+            generation.fail(error)
 
     def close(self) -> None:
         """Cancel the generations that are still running, because nobody will read them."""
+        while self._unstarted:
+            del self._in_flight[self._unfinished.pop(self._unstarted.pop())]
         while self._unfinished:
             _, generation = self._unfinished.popitem()
             generation.cancel()
-            self._in_flight.remove(generation)
+            del self._in_flight[generation]
         # Drop the callback: it forms a reference cycle that would keep the request in memory.
         self._on_update = _ignore_update
 
+    def _start_some(self, _: object = None) -> None:
+        for _count in range(min(len(self._unstarted), STARTED_AT_ONCE)):
+            position = self._unstarted.popleft()
+            generation = self._unfinished[position]
+            generation.start(partial(self._deliver, position))
+        if not self._unstarted:
+            return
+        if generation.sending:
+            generation.sending.add_done_callback(self._start_some)
+        else:
+            asyncio.get_running_loop().call_soon(self._start_some)
+
     def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         if ending is not None:
-            self._in_flight.remove(self._unfinished.pop(position))
+            del self._in_flight[self._unfinished.pop(position)]
             self._endings[position] = ending
         self._on_update(position, tokens, ending)
 

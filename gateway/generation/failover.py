@@ -1,5 +1,6 @@
 """Choosing a replica for one generation, and retrying or resuming on another if it fails."""
 
+import asyncio
 import secrets
 from dataclasses import replace
 
@@ -26,6 +27,8 @@ MAX_REPLICAS_TRIED = 3
 # If this many replicas die while serving one request, the request itself may be what kills them,
 # so it is not sent to another.
 MAX_REPLICAS_LOST = 2
+# A longer prompt is encoded again when it is sent, so that waiting choices hold no copy of it.
+KEEP_ENCODED_TOKENS = 4096
 
 
 def backend_request_for(request: Request, stream: Stream) -> BackendRequest:
@@ -51,6 +54,8 @@ class Failover:
         self._model, self._request, self._stream = model, request, stream
         self._backend_request = backend_request_for(request, stream)
         self._encoded = self._encode_for_any_replica()
+        if len(request.prompt_ids) > KEEP_ENCODED_TOKENS:
+            self._encoded = {}
         self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
         self._replicas_lost = 0
         self._rpc: Rpc | None = None
@@ -122,6 +127,10 @@ class Failover:
         if frozen_rpc:
             frozen_rpc.stop()
         return True
+
+    @property
+    def sending(self) -> asyncio.Future[None] | None:
+        return self._rpc.sending if self._rpc else None
 
     @property
     def is_replica_up(self) -> bool:

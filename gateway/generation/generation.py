@@ -1,5 +1,6 @@
 """One prompt's run to exactly one ending, which metrics, logs and admission count as one."""
 
+import asyncio
 from dataclasses import replace
 
 from gateway.errors import GatewayError
@@ -28,6 +29,10 @@ class Generation:
     @property
     def generated_tokens(self) -> int:
         return self._leg.generated_tokens
+
+    @property
+    def sending(self) -> asyncio.Future[None] | None:
+        return self._leg.sending
 
     def start(self, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""

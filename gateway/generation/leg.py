@@ -68,8 +68,7 @@ class Leg:
         if grammar := self.request.grammar:
             dialects = [d for d in self._model.fleet.dialects if "grammar" in d.abilities]
             engine = max((d.grammar_engine for d in dialects), default=max(GrammarEngine))
-            preparing = asyncio.wrap_future(self._model.grammar_checker.prepare(grammar, engine))
-            text, error = await asyncio.shield(preparing)
+            text, error = await self._model.grammar_checker.prepare(grammar, engine)
             if error:
                 raise InvalidRequest(f"{grammar.field_name} cannot be enforced: {error}.")
             safe = replace(grammar, text=text, safe_for=engine)
@@ -85,6 +84,11 @@ class Leg:
     @property
     def replica(self) -> Replica | None:
         return self._failover.replica
+
+    @property
+    def sending(self) -> asyncio.Future[None] | None:
+        """Completes when gRPC has taken the request. None if the request is not on its way."""
+        return self._failover.sending
 
     def start(self, telemetry: RequestTelemetry, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
@@ -222,8 +226,7 @@ class Leg:
     async def _check_output(self, grammar: Grammar, finish: Finish) -> None:
         with self._ending_on_exception():
             ending: Ending = finish
-            checking = self._model.grammar_checker.output_error(grammar, finish.text)
-            if error := await asyncio.wrap_future(checking):
+            if error := await self._model.grammar_checker.output_error(grammar, finish.text):
                 self._model.metrics.guide_violations.inc()
                 ending = GuideViolation(f"The output does not fit {grammar.field_name}: {error}.")
             self._deliver_ending(self._last_tokens, ending)

@@ -1,9 +1,12 @@
-"""The subprocess of `GrammarChecker`, which prepares grammars and validates outputs."""
+"""The subprocess of a `Lane`, which prepares grammars and validates outputs."""
 
 import json
+import multiprocessing
 import signal
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from multiprocessing.connection import Connection
 from typing import Any
 
 from gateway.grammar_check.rewrite.grammar import safe_text
@@ -35,16 +38,38 @@ def answer(question: dict[str, Any]) -> dict[str, str | None]:
         return {}
 
 
+def answer_until_killed(pipe: Connection, parents_end: Connection, cpu_seconds: float) -> None:
+    """Answer the parent's questions. One that exceeds its CPU time kills this with SIGPROF."""
+    parents_end.close()  # So that the parent's death ends the input.
+    with suppress(EOFError, ConnectionError):
+        while True:
+            question = pipe.recv()
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+            result = answer(question)
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            pipe.send(result)
+
+
 def main() -> None:
     """Answer each JSON line on standard input with one on standard output.
 
-    A check that exceeds its CPU time kills this process with SIGPROF, which the parent detects.
+    A forked child does the work. When a check kills it, a new fork takes milliseconds, where a new
+    interpreter would take half a second.
     """
+    fork, child = multiprocessing.get_context("fork"), None
     for line in sys.stdin:
-        question = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, question["cpu_seconds"])
-        result = answer(question)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        if not (child and child.is_alive()):
+            pipe, childs_end = fork.Pipe()
+            arguments = childs_end, pipe, float(sys.argv[1])
+            child = fork.Process(target=answer_until_killed, args=arguments, daemon=True)
+            child.start()
+            childs_end.close()
+        try:
+            pipe.send(json.loads(line))
+            result = pipe.recv()
+        except (EOFError, ConnectionError):
+            child.join()
+            result = {"exit_status": child.exitcode}
         print(json.dumps(result), flush=True)
 
 

@@ -8,6 +8,7 @@ from os.path import normpath
 from pathlib import Path
 from typing import Any
 
+from gateway import caller
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.grammar_check.checker import GrammarChecker
 from gateway.model.chat_format import load_chat_format
@@ -101,12 +102,13 @@ class Model:
         truncate: int | None,
     ) -> tuple[Sequence[int], str | None]:
         """Validate and truncate a prompt. Returns a `Request`'s `prompt_ids` and `prompt_text`."""
+        caller.raise_if_left()
         if not isinstance(prompt, str):
             kept = self._fitted(prompt, truncate)
             # Check the ids that truncation removes too, since a reply may echo them.
             _check_are_integers(prompt, "The prompt")
             self.check_ids(kept, "The prompt")
-            return kept, None
+            return array("i", kept), None
         whole = self._tokenize(prompt, add_special_tokens, truncate) if prompt else array("i")
         if add_special_tokens and not add_eos:
             whole = self.tokenizer.without_appended(whole)

@@ -52,6 +52,9 @@ STOP_OVERRUNS = _counter("stop_overruns", "Generations that Triton continued aft
 GUIDE_VIOLATIONS = _counter("guide_violations", "Outputs that did not fit their grammar.")
 RETRIES = _counter("retries", "Failovers to another replica before the first token.")
 RESUMES = _counter("resumes", "Failovers to another replica in mid-stream.")
+DROPPED_LOG_LINES = Counter(
+    "gateway_dropped_log_lines", "Log lines lost because nothing read them.", registry=REGISTRY
+)
 FIRST_TOKEN = _histogram(
     "time_to_first_token_seconds", "Time from sending a request to Triton until its first token."
 )

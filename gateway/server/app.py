@@ -4,23 +4,28 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from importlib import import_module
 from pathlib import Path
+from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
-from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from gateway import __version__, api
 from gateway.api.http.auth import key_check
+from gateway.api.http.budget import BodyBudget
 from gateway.api.http.context import AppContext
-from gateway.api.http.middleware import RequestIdMiddleware
+from gateway.api.http.middleware import RequestMiddleware
 from gateway.api.http.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.model.registry import ModelRegistry
 from gateway.observability import tracing
 from gateway.observability.telemetry import record_refusal
+from gateway.server import log_queue
+from gateway.server.docs_page import add_docs_page
 from gateway.server.shutdown import drain_on_signal
 from gateway.settings import Settings
 
@@ -32,15 +37,20 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         drain_on_signal(context.admission, settings.shutdown_grace)
         async with AsyncExitStack() as stack:
+            stack.callback(log_queue.flush)
             stack.enter_context(tracing.exporting())
             for model in models:
                 await stack.enter_async_context(model.running())
             yield
 
-    app = FastAPIOffline(  # This subclass serves the assets of /docs itself, and not from a CDN.
+    app = FastAPI(
         title="triton-gateway",
         version=__version__,
+        docs_url=None,
         redoc_url=None,
+        # Starlette's redirects are absolute, and lose the scheme and the prefix of a proxy.
+        redirect_slashes=False,
+        servers=[{"url": "."}],
         # Naming the Generate tag here makes /docs show its routes first.
         openapi_tags=[{"name": "Generate"}],
         lifespan=lifespan,
@@ -58,7 +68,8 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
-    app.add_middleware(RequestIdMiddleware)
+    app.add_middleware(RequestMiddleware, budget=BodyBudget(settings.body_budget_mib * 2**20))
+    add_docs_page(app)
     app.state.routers = list(_routers(context))
     for router in app.state.routers:
         keys = settings.api_key if router.needs_key else []
@@ -80,12 +91,25 @@ async def _on_refusal(request: Request, error: GatewayError) -> Response:
 
 
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
+    if error.status_code == 404 and (location := _without_trailing_slash(request)):
+        return RedirectResponse(location)
     kind = UnknownRoute if error.status_code == 404 else InvalidRequest
     refusal = kind(f"{error.detail}. {_route_list(request.app.state.routers)}")
     response = envelope_for(request.scope).response(refusal)
     response.status_code = error.status_code
     response.headers.update(error.headers or {})
     return response
+
+
+def _without_trailing_slash(request: Request) -> str | None:
+    """A relative link to the route that a path names but for its trailing slashes, if any."""
+    given: str = request.scope["path"]
+    path, query = given.rstrip("/"), request.scope["query_string"].decode("latin-1")
+    scope = {**request.scope, "path": path}
+    if path == given or all(route.matches(scope)[0] is Match.NONE for route in request.app.routes):
+        return None
+    link = "../" * (len(given) - len(path)) + quote(path.rpartition("/")[2])
+    return f"{link}?{query}" if query else link
 
 
 def _route_list(routers: list[Router]) -> str:

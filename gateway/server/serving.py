@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,16 +13,18 @@ from ipaddress import ip_address
 
 import uvicorn
 from fastapi import FastAPI
-from uvicorn.supervisors import Multiprocess
 
 from gateway import logs
+from gateway.api.http.connections import Connections
 from gateway.api.http.protocol import HttpProtocol
 from gateway.call_batcher import CallBatcher
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.observability.metrics import SHARED_FOLDER
+from gateway.server import log_queue, open_files
 from gateway.server.app import create_app
 from gateway.server.sockets import address_of
+from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
 from gateway.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -32,6 +35,9 @@ LAST_EVENTS_S = 2
 # clients waiting. A single worker therefore listens on this many copies of the socket. With several
 # workers the delay is useful, because it steers new clients to the least busy one.
 ACCEPTS_PER_ITERATION = 4
+# The loop gives up the GIL for each token. While a thread works on a long request, it then waits
+# this long to get it back, and Python's default of 5 ms would starve the streams.
+GIL_SWITCH_S = 0.0001
 
 
 def serve(all_settings: Sequence[Settings], listener: socket.socket) -> None:
@@ -39,6 +45,8 @@ def serve(all_settings: Sequence[Settings], listener: socket.socket) -> None:
     settings = all_settings[0]
     # Load the models before starting workers, so that a bad setting is reported only once.
     models = ModelRegistry([Model(model_settings) for model_settings in all_settings])
+    log_queue.log_in_background()
+    open_files.raise_limit(settings.max_streams)
     _announce(settings, models, listener)
     if settings.workers == 1:
         listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1))]
@@ -47,21 +55,16 @@ def serve(all_settings: Sequence[Settings], listener: socket.socket) -> None:
     del models
     with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
         os.environ[SHARED_FOLDER] = folder
-        _Workers(server_config(settings, partial(_worker_app, all_settings)), [listener]).run()
-
-
-class _Workers(Multiprocess):
-    """uvicorn's worker supervisor, changed to stop listening as soon as shutdown begins."""
-
-    def terminate_all(self) -> None:
-        # Close the sockets now, or new connections would hang for the whole grace period.
-        for listener in self.sockets:
-            listener.close()
-        super().terminate_all()
+        Workers(server_config(settings, partial(_worker_app, all_settings)), [listener]).run()
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
-    protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=CallBatcher())
+    protocol = partial(
+        HttpProtocol,
+        timeout_s=settings.client_timeout,
+        writes=CallBatcher(),
+        connections=Connections(open_files.connection_limit(settings.max_streams)),
+    )
     return uvicorn.Config(
         make_app,
         factory=True,
@@ -73,12 +76,15 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
         ws="none",
         proxy_headers=False,
         timeout_graceful_shutdown=math.ceil(settings.shutdown_grace) + LAST_EVENTS_S,
-        timeout_worker_healthcheck=60,  # Loading a large tokenizer holds the GIL for seconds.
+        timeout_worker_healthcheck=HUNG_AFTER_S,
+        timeout_keep_alive=math.ceil(settings.keep_alive),
     )
 
 
 def _worker_app(all_settings: Sequence[Settings]) -> FastAPI:
     logs.configure(all_settings[0].log_format)
+    log_queue.log_in_background()
+    shut_down_with_parent()
     return _app(all_settings[0], ModelRegistry([Model(settings) for settings in all_settings]))
 
 
@@ -88,6 +94,7 @@ def _app(settings: Settings, models: ModelRegistry) -> FastAPI:
     # pauses every stream.
     gc.freeze()
     gc.set_threshold(20_000, 5, 5)
+    sys.setswitchinterval(GIL_SWITCH_S)
     return app
 
 

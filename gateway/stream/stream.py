@@ -40,7 +40,8 @@ class Stream:
         self._detokenizer = Detokenizer(tokenizer, rules)
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
-        self._prompt_ids = array("i", _flat(prompt_ids))
+        # An array is not copied, so that the choices of one request share their prompt.
+        self._prompt_ids = prompt_ids if isinstance(prompt_ids, array) else tuple(_flat(prompt_ids))
         self._ids = array("q")
         self._counter = TokenCounter(tokenizer)
         self._end: _End | None = None

@@ -20,7 +20,7 @@ from gateway.triton.dialects import is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.health import CircuitBreaker
 from gateway.triton.own_requests import error_from_prompt
-from gateway.triton.rpc import Listener, Metadata, Rpc
+from gateway.triton.rpc import Listener, Metadata, Rpc, serialize
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +47,7 @@ class Replica:
         self.address, self._channel, self._model = address, channel, model
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         # Call ModelStreamInfer with no deserializer, so that each response arrives as raw bytes.
-        self._infer: Any = channel.stream_stream(
-            INFER, service_pb2.ModelInferRequest.SerializeToString
-        )
+        self._infer: Any = channel.stream_stream(INFER, serialize)
         self._responses = OverloadBatcher()
         self._dialect_for = dialect_for
         self._own_timeout = max(token_timeout, LEAST_OWN_TIMEOUT_S)

@@ -32,6 +32,12 @@ GRACE_WITHOUT_STOP_S = 0.1
 Metadata = Sequence[tuple[str, str]]
 
 
+def serialize(holder: list[Any]) -> bytes:
+    """Serialize a request, and take it out of its list, which gRPC keeps for the whole RPC."""
+    data: bytes = holder.pop().SerializeToString()
+    return data
+
+
 class Listener(Protocol):
     """Receives an RPC's output. No call follows a final chunk, a failure, or `Rpc.stop`."""
 
@@ -54,23 +60,27 @@ class Rpc:
         breaker: CircuitBreaker,
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
-        self._encoded, self._batcher = encoded, batcher
+        # The request itself is not kept, because it holds a copy of the prompt.
+        self._id, self._stop_request = encoded.request.id, encoded.stop_request
+        self._read, self._batcher = encoded.read, batcher
         self._listener: Listener | None = listener
         self.breaker = breaker
-        self._last_request: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        # Completes when gRPC has taken the request, or the generation has ended.
+        self.sending: asyncio.Future[None] = asyncio.Future()
+        self._last_request: asyncio.Future[Any] = asyncio.Future()
         self._waiting: list[bytes] = []  # Responses that have been read, and wait for the batcher.
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
-        self._call = infer(self._requests(), metadata=metadata)
+        self._call = infer(self._requests([encoded.request]), metadata=metadata)
         self.task = asyncio.create_task(self._read_to_end())
 
     def stop(self) -> None:
         """End the generation if it is still running. The RPC winds down in the background."""
-        if self._encoded.stop_request is None:
+        if self._stop_request is None:
             self._detach(grace_s=GRACE_WITHOUT_STOP_S)
         elif self._listener:
-            stop_request = copy(self._encoded.stop_request)
-            stop_request.id = self._encoded.request.id
+            stop_request = copy(self._stop_request)
+            stop_request.id = self._id
             self._detach(stop_request, GRACE_AFTER_STOP_S)
 
     def notify_frozen(self) -> None:
@@ -82,15 +92,21 @@ class Rpc:
         if self._listener is None:
             return
         self._listener = None
+        self._mark_sent()
         if not self._last_request.done():  # gRPC cancels `_last_request` if the RPC breaks.
             self._last_request.set_result(last_request)
         self._cancel_timer = asyncio.get_running_loop().call_later(grace_s, self._call.cancel)
 
-    async def _requests(self) -> AsyncIterator[Any]:
+    def _mark_sent(self) -> None:
+        if not self.sending.done():
+            self.sending.set_result(None)
+
+    async def _requests(self, first: list[Any]) -> AsyncIterator[list[Any]]:
         """The request stream. Its end tells Triton to close the RPC after the last response."""
-        yield self._encoded.request
+        yield first
+        self._mark_sent()
         if (request := await self._last_request) is not None:
-            yield request
+            yield [request]
 
     async def _read_to_end(self) -> None:
         details: str | None = "the RPC ended with no final response"
@@ -129,7 +145,7 @@ class Rpc:
             if response.error:
                 self._fail(listener, errors.reported(response.error))
                 return
-            chunk = self._encoded.read(response)
+            chunk = self._read(response)
             self.breaker.has_seen_output = True
             if chunk.final:
                 self.breaker.record(None)

@@ -122,7 +122,7 @@ async def test_what_is_logged_about_a_response_has_its_own_requests_id(triton, s
                     for n in range(20)
                 )
             )
-        lines = [json.loads(line) for line in served.output().splitlines() if "<r" in line]
+    lines = [json.loads(line) for line in served.output().splitlines() if "<r" in line]
     assert len(lines) == 20
     assert all(f"<{line['request_id']}>" in line["message"] for line in lines)
 
@@ -134,8 +134,8 @@ async def test_a_request_leaves_one_line_without_its_prompt_or_output(triton, sc
             body = {"inputs": "A secret", "stop": "\nEND"}
             await client.post("/generate", json=body, headers={"x-request-id": "mine"})
             await client.post("/v1/completions", json={"prompt": "A secret", "n": "A secret"})
-        _, generated, refused = map(json.loads, served.output().splitlines())
-        assert not re.search("secret|hidden", served.output())
+    _, generated, refused = map(json.loads, served.output().splitlines())
+    assert not re.search("secret|hidden", served.output())
     expected = {
         "request_id": "mine",
         "replica": triton.address,

@@ -126,10 +126,11 @@ async def running_gateway(triton, **settings):
 
 class Command:
     def __init__(self, process, output):
-        self.process, self._output = process, output
+        self.process, self._output, self.whole_output = process, output, None
 
     def output(self):
-        return self._output.read_text()
+        """What it has logged so far. A line can take a moment to come, until it has ended."""
+        return self.whole_output or self._output.read_text()
 
     async def says(self, pattern, seconds=60):
         def found():
@@ -152,8 +153,10 @@ def command(*arguments, executable=EXECUTABLE, **options):
     with tempfile.NamedTemporaryFile() as output:
         argv = [executable, *map(str, arguments)]
         process = subprocess.Popen(argv, stdout=output, stderr=output, **options)
+        running = Command(process, Path(output.name))
         try:
-            yield Command(process, Path(output.name))
+            yield running
         finally:
             process.terminate()
             process.wait(30)
+            running.whole_output = running.output()

@@ -130,8 +130,9 @@ class Repository:
         # A text dialect finds the same script by the prompt's text.
         for suffix in (".script", ".journal", ".gate"):
             by_text = Script(self._scripts, prompt).file.with_suffix(suffix)
-            by_text.unlink(missing_ok=True)
-            by_text.symlink_to(script.file.with_suffix(suffix))
+            # In one step, because an earlier test's generation may still write to its journal.
+            (link := by_text.with_suffix(".link")).symlink_to(script.file.with_suffix(suffix))
+            link.replace(by_text)
         return script
 
     def break_replica(self, triton, error):

@@ -3,22 +3,31 @@
 import asyncio
 import codecs
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 import numpy as np
 import orjson
 from starlette.requests import Request
 
-from gateway.errors import InvalidRequest, TooLarge
+from gateway import caller
+from gateway.api.http.budget import BODY_CLAIM, Claim
+from gateway.api.http.disconnects import watching_for_disconnect
+from gateway.errors import InvalidRequest, TooLarge, quoted
 
 T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-# The limit on arrays and objects. Parsing millions would hold the GIL for seconds, and so stall
-# every stream.
-MAX_CONTAINERS = 250_000
-NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}')
+# Parsing millions of these would hold the GIL for long, and so stall every stream. Each limit is on
+# the marks that start such things, outside strings.
+MAX_COUNTS = {
+    "arrays and objects": (b"[{", 250_000),
+    "keys": (b":", 250_000),
+    "values": (b",", 2_000_000),
+}
+NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}:,')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 # A body up to this size is handled on the event loop, since a thread would cost as much.
 INLINE_BYTES = 2048
@@ -32,21 +41,29 @@ class BodyReader:
     """Parses and translates request bodies, on a thread if that could take long."""
 
     def __init__(self) -> None:
-        self._long_slots = asyncio.Semaphore(LONG_AT_ONCE)
+        self._long_threads = ThreadPoolExecutor(LONG_AT_ONCE)
 
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
         """Receive the body, parse it as a JSON object, and return `translate` of that object."""
         body = await _receive(request)
-
-        def work() -> T:
-            return translate(_parse(body))
-
         if len(body) <= INLINE_BYTES and not _asks_for_many(content := _parse(body)):
             return translate(content)
-        if len(body) <= LONG_BYTES:
-            return await asyncio.to_thread(work)
-        async with self._long_slots:
-            return await asyncio.to_thread(work)
+
+        def work() -> T:
+            caller.has_left.set(leaving.done)
+            caller.raise_if_left()
+            content = _parse(body)
+            body.clear()
+            caller.raise_if_left()
+            result = translate(content)
+            caller.raise_if_left()
+            return result
+
+        threads = self._long_threads if len(body) > LONG_BYTES else None
+        with watching_for_disconnect(request.receive) as leaving:
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, copy_context().run, work
+            )
 
 
 def _asks_for_many(content: dict[str, Any]) -> bool:
@@ -55,13 +72,20 @@ def _asks_for_many(content: dict[str, Any]) -> bool:
     return lists or content.get("n") not in (None, 1)
 
 
-async def _receive(request: Request) -> bytes:
-    _check_size(int(request.headers.get("content-length", 0)))
-    parts, size = [], 0
+async def _receive(request: Request) -> bytearray:
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        raise InvalidRequest(
+            f"Content-Encoding {quoted(encoding)} is not supported. Send the body uncompressed."
+        )
+    claim: Claim = request.scope[BODY_CLAIM]
+    _check_size(announced := int(request.headers.get("content-length", 0)))
+    claim.check(announced)
+    body = bytearray()
     async for part in request.stream():
-        parts.append(part)
-        _check_size(size := size + len(part))
-    return b"".join(parts)
+        body += part
+        _check_size(len(body))
+        claim.resize(len(body))
+    return body
 
 
 def _check_size(size: int) -> None:
@@ -69,16 +93,21 @@ def _check_size(size: int) -> None:
         raise TooLarge(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less.")
 
 
-def check_json_limits(body: bytes) -> None:
-    """Refuse JSON that is nested too deeply or has too many containers, before it is parsed."""
-    depth, containers = _depth_and_containers(body)
-    if depth > MAX_DEPTH:
+def check_json_limits(body: bytes | bytearray) -> None:
+    """Refuse JSON that is nested too deeply or has too many parts, before it is parsed."""
+    if len(body) <= LONG_BYTES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    structure = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    if DEPTH_CHANGE[structure].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
         raise InvalidRequest(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
-    if containers > MAX_CONTAINERS:
-        raise InvalidRequest(f"The body's JSON has more than {MAX_CONTAINERS} arrays and objects.")
+    for name, (starts, limit) in MAX_COUNTS.items():
+        if sum(np.count_nonzero(structure == mark) for mark in starts) > limit:
+            raise InvalidRequest(f"The body's JSON has more than {limit} {name}.")
 
 
-def _parse(body: bytes) -> dict[str, Any]:
+def _parse(body: bytearray) -> dict[str, Any]:
     check_json_limits(body)
     try:
         content = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
@@ -87,14 +116,3 @@ def _parse(body: bytes) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InvalidRequest("The body must be a JSON object. GET /docs has an example of each.")
     return content
-
-
-def _depth_and_containers(body: bytes) -> tuple[int, int]:
-    """The JSON's nesting depth and its number of arrays and objects, found without parsing it."""
-    if (openings := body.count(b"[") + body.count(b"{")) <= MAX_DEPTH:
-        # The number of opening brackets bounds both results, and is within both limits.
-        return openings, openings
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
-    changes = DEPTH_CHANGE[marks[~np.logical_xor.accumulate(marks == ord('"'))]]
-    return int(changes.cumsum(dtype=np.int32).max(initial=0)), int((changes > 0).sum())

@@ -8,7 +8,9 @@ from starlette.requests import Request
 from gateway.api.http.body import BodyReader
 from gateway.api.http.reply import Reply, StreamedReply, UnstreamedReply
 from gateway.api.http.responder import Responder
+from gateway.errors import BackendUnavailable, UnknownModel
 from gateway.generation.admission import Admission
+from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.observability import telemetry
 from gateway.settings import ServerSettings
@@ -20,6 +22,17 @@ class AppContext:
     def __init__(self, settings: ServerSettings, models: ModelRegistry) -> None:
         self.settings, self.models = settings, models
         self.admission, self.bodies = Admission(settings.max_streams), BodyReader()
+
+    def check_ready(self, find_model: Callable[[], Model]) -> None:
+        """Raise unless a model has a ready replica. This is for the routes that need no key."""
+        try:
+            find_model().fleet.ready_replica()
+        except UnknownModel:
+            raise UnknownModel("There is no such model. GET /info lists them.") from None
+        except BackendUnavailable:
+            if not self.settings.api_key:  # Then anyone may ask /info for the reason anyway.
+                raise
+            raise BackendUnavailable("The model is not ready. GET /info says why.") from None
 
     async def reply(
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]

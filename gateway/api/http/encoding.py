@@ -1,10 +1,12 @@
 """Serializing JSON responses and server-sent events."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import orjson
 from starlette.responses import Response
+
+T = TypeVar("T")
 
 EVENT_STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -20,6 +22,15 @@ def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(content), status, headers, media_type="application/json")
+
+
+def json_list(items: Iterable[T]) -> list[T]:
+    """A list as finished JSON, to be placed in a response's content. It cannot be read as a list.
+
+    Each item is serialized and freed alone. A long list in one call would hold the GIL, and stall
+    every stream.
+    """
+    return cast(list[T], orjson.Fragment(b"[%b]" % b",".join(map(orjson.dumps, items))))
 
 
 def event(content: Any) -> bytes:

@@ -1,4 +1,4 @@
-"""Middleware for request ids and unexpected errors.
+"""The middleware that sets up and ends every request.
 
 It is plain ASGI, because Starlette's `BaseHTTPMiddleware` hides client disconnects.
 """
@@ -11,7 +11,8 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway import logs
+from gateway import caller, logs
+from gateway.api.http.budget import BODY_CLAIM, BodyBudget, Claim
 from gateway.api.http.router import envelope_for
 from gateway.errors import InternalError
 from gateway.observability import metrics, telemetry
@@ -21,17 +22,18 @@ log = logging.getLogger(__name__)
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
 
 
-class RequestIdMiddleware:
-    """Gives every request an `x-request-id`, and turns an unexpected exception into a 500."""
+class RequestMiddleware:
+    """Gives a request its id and its share of the body budget, and turns a bug into a 500."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, budget: BodyBudget) -> None:
+        self._app, self._budget = app, budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        given = Headers(scope=scope).get("x-request-id", "")
+        sent = Headers(scope=scope)
+        given = sent.get("x-request-id", "")
         request_id = given if PLAIN_TOKEN.fullmatch(given) else secrets.token_hex(12)
         started = False
 
@@ -44,9 +46,12 @@ class RequestIdMiddleware:
             await send(message)
 
         outer = logs.request_id.set(request_id)
+        address = scope["client"] and scope["client"][0]
+        caller.identity.set((address, sent.get("authorization"), sent.get("x-api-key")))
+        claim = scope[BODY_CLAIM] = Claim(self._budget)
         try:
             await self._app(scope, receive, send_with_id)
-        except ClientDisconnect:
+        except (ClientDisconnect, caller.CallerLeft):
             pass
         except Exception:
             log.exception("Unexpected error in a request")
@@ -55,4 +60,5 @@ class RequestIdMiddleware:
                 failure = envelope_for(scope).response(InternalError())
                 await failure(scope, receive, send_with_id)
         finally:
+            claim.resize(0)
             logs.request_id.reset(outer)

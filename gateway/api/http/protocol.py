@@ -1,96 +1,109 @@
-"""An extension of uvicorn's HTTP/1.1 protocol, for two things that ASGI cannot do.
+"""An extension of uvicorn's HTTP/1.1 protocol, with the limits on a client that it lacks.
 
-It disconnects a client that stalls while sending or reading, and it lets a reply write to the
-socket without an asyncio task. It relies on uvicorn's internals, so that version is capped.
+It relies on uvicorn's internals, so that version is capped.
 """
 
 import asyncio
-import re
 import weakref
 from collections import deque
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+import httptools
+from uvicorn.protocols.http.httptools_impl import (
+    STATUS_LINE,
+    HttpToolsProtocol,
+    RequestResponseCycle,
+)
 
+from gateway.api.http.chunk_writer import CHUNK_WRITER, ChunkWriter
+from gateway.api.http.connections import Connections
+from gateway.api.http.errors import DEFAULT_ENVELOPE
 from gateway.call_batcher import CallBatcher
+from gateway.errors import GatewayError, InvalidRequest, TooLarge
 
-CHUNK_WRITER = "gateway.chunk_writer"  # The ASGI scope key of a request's ChunkWriter.
-H2C = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
-
-
-class ChunkWriter:
-    """Writes body chunks straight to the socket, so middleware can neither see nor edit them."""
-
-    def __init__(self, transport: asyncio.Transport, writes: CallBatcher) -> None:
-        self._transport, self._writes = transport, writes
-        self._waiting: list[bytes] = []
-        # Set for an HTTP/1.0 request. It is weak, because the cycle's scope holds this writer.
-        self.http_1_0_cycle: RequestResponseCycle | None = None
-
-    def framing_headers(self) -> list[tuple[bytes, bytes]]:
-        """Choose how the body is framed, and return the headers that say so.
-
-        HTTP/1.0, which nginx uses by default, has no chunks: its body ends with the connection.
-        """
-        if self.http_1_0_cycle is None:
-            return [(b"transfer-encoding", b"chunked")]
-        self.http_1_0_cycle.chunked_encoding = False
-        return []
-
-    def write(self, data: bytes) -> int:
-        """Queue bytes for the next chunk, and return how many the client has yet to read."""
-        if data:
-            self._waiting.append(data)
-            if len(self._waiting) == 1:
-                self._writes.add(self.flush)
-        return self._transport.get_write_buffer_size()
-
-    def flush(self) -> None:
-        """Write what is queued as one chunk. Call this before an ASGI `send`, to keep the order."""
-        data, self._waiting = b"".join(self._waiting), []
-        if data and not self._transport.is_closing():
-            is_chunked = self.http_1_0_cycle is None
-            self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
+MAX_HEAD_BYTES = 64 * 1024  # The request line and the headers.
+MAX_HEADERS = 256
+MAX_PIPELINED = 64
+HEAD_TOO_LARGE = (
+    f"The request line and headers are over the limit of {MAX_HEAD_BYTES // 1024} KiB, or of "
+    f"{MAX_HEADERS} headers. Send less."
+)
 
 
 class HttpProtocol(HttpToolsProtocol):
     """One client connection, with deadlines for receiving a request and for reading a reply."""
 
-    def __init__(self, *, timeout_s: float, writes: CallBatcher, **options: Any) -> None:
+    def __init__(
+        self, *, timeout_s: float, writes: CallBatcher, connections: Connections, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._timeout_s, self._writes = timeout_s, writes
+        self._timeout_s, self._writes, self._connections = timeout_s, writes, connections
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._cycles: deque[RequestResponseCycle] = deque()
+        # How many more bytes may come before the head ends or, for trailers, the request does.
+        self._head_room = MAX_HEAD_BYTES
+        self._is_refused = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._start_deadline("request")
+        self._connections.opened(transport)
 
     def data_received(self, data: bytes) -> None:
         # Any bytes between requests, even blank lines, start the deadline for receiving a request.
         if self.cycle is None or self.cycle.response_complete:
-            data = _without_h2c(data)
             self._start_deadline("request")
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        while data and not self._is_refused:
+            piece, data = data[: self._head_room], data[self._head_room :]
+            self._head_room -= len(piece)
+            data = self._parse(piece) + data
+            if not self._head_room:
+                self._refuse(431, TooLarge(HEAD_TOO_LARGE))
 
     def on_message_begin(self) -> None:
+        if len(self.pipeline) >= MAX_PIPELINED:
+            raise TooLarge
+        self._unset_keepalive_if_required()
         self._start_deadline("request")
         super().on_message_begin()
         self._writer = ChunkWriter(self.transport, self._writes)
         self.scope[CHUNK_WRITER] = self._writer  # type: ignore[literal-required]
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if len(self.headers) == MAX_HEADERS:
+            raise TooLarge
+        super().on_header(name, value)
+
     def on_headers_complete(self) -> None:
+        self._head_room = MAX_HEAD_BYTES
         super().on_headers_complete()
         while self._cycles and self._cycles[0].response_complete:
             self._cycles.popleft()
-        if self.cycle is not None:
+        if not self.parser.should_upgrade():
             self._cycles.append(self.cycle)
             if self.scope["http_version"] == "1.0":
                 self._writer.http_1_0_cycle = weakref.proxy(self.cycle)
 
+    def on_body(self, body: bytes) -> None:
+        self._head_room = MAX_HEAD_BYTES
+        super().on_body(body)
+
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
+        self._head_room = MAX_HEAD_BYTES
         self._clear_deadline("request")
-        super().on_message_complete()
+        if self.cycle.response_complete:  # The rest of a refused body had stopped the idle timer.
+            self.on_response_complete()
+        else:
+            self._connections.mark_busy(self.transport)
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        if self.cycle.response_complete or self.cycle.more_body:
+            self._connections.mark_waiting(self.transport)
 
     def pause_writing(self) -> None:
         self._start_deadline("reading")
@@ -103,12 +116,61 @@ class HttpProtocol(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._clear_deadline("request")
         self._clear_deadline("reading")
+        self._unset_keepalive_if_required()
+        self._connections.closed(self.transport)
         # uvicorn reports a disconnect only to the newest pipelined request, so tell them all.
         for cycle in self._cycles:
             if not cycle.response_complete:
                 cycle.disconnected = True
                 cycle.message_event.set()
         super().connection_lost(exc)
+
+    def _should_upgrade(self) -> bool:
+        """Keeps uvicorn from running a request with an upgrade offer, until it is parsed again."""
+        return True
+
+    def _parse(self, data: bytes) -> bytes:
+        """Feed the parser, and return the bytes that it must be given again."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            if self.scope["method"] != "CONNECT":
+                return self._head_without_upgrade() + data[offer.args[0] :]
+            self._refuse(400, InvalidRequest("The gateway is not a proxy."))
+        except httptools.HttpParserError as error:
+            if isinstance(error.__context__, TooLarge):
+                self._refuse(431, TooLarge(HEAD_TOO_LARGE))
+            else:
+                self._refuse(400, InvalidRequest("The request is not valid HTTP/1.1."))
+        return b""
+
+    def _head_without_upgrade(self) -> bytes:
+        """Start a request again without its `Upgrade` offer, for which httptools skips the body."""
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+        method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
+        headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
+        return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *headers, b"", b""])
+
+    def _refuse(self, status: int, error: GatewayError) -> None:
+        """Answer a request that cannot be parsed, and discard whatever else the client sends."""
+        if self._is_refused:
+            return
+        self._is_refused = True
+        if any(c.response_started and not c.response_complete for c in self._cycles) or (
+            self.pipeline
+        ):
+            self.transport.abort()
+            return
+        body = DEFAULT_ENVELOPE.response(error).body
+        head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
+        self.transport.write(STATUS_LINE[status] + head % len(body) + body)
+        if any(not cycle.response_complete for cycle in self._cycles):
+            self.transport.close()
+        else:
+            # Closing with unread input would reset the connection, and could lose the answer.
+            self._start_deadline("request")
+            self.transport.write_eof()
 
     def _start_deadline(self, what: str) -> None:
         if what not in self._deadlines:
@@ -118,10 +180,3 @@ class HttpProtocol(HttpToolsProtocol):
     def _clear_deadline(self, what: str) -> None:
         if deadline := self._deadlines.pop(what, None):
             deadline.cancel()
-
-
-def _without_h2c(data: bytes) -> bytes:
-    """Remove an `Upgrade: h2c` header, which makes httptools drop the body. Java sends one."""
-    head_end = data.find(b"\r\n\r\n")
-    offer = H2C.search(data, 0, len(data) if head_end < 0 else head_end + 2)
-    return data[: offer.start()] + data[offer.end() :] if offer else data

@@ -15,8 +15,9 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway.api.http.chunk_writer import CHUNK_WRITER, ChunkWriter
+from gateway.api.http.disconnects import watching_for_disconnect
 from gateway.api.http.encoding import EVENT_STREAM_HEADERS, json_response
-from gateway.api.http.protocol import CHUNK_WRITER, ChunkWriter
 from gateway.api.http.responder import Responder, Result
 from gateway.api.http.router import envelope_for
 from gateway.errors import GatewayError, InternalError, Overloaded
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 # The backpressure limit: how many bytes of events may queue for a client whose socket is full.
 BACKLOG_BYTES_PER_STREAM = 2**20
 KEEP_ALIVE_AFTER_S = 15
+RENDERED_INLINE_TOKENS = 256  # A longer unstreamed reply is rendered on a thread.
 RAW_HEADERS = Headers(EVENT_STREAM_HEADERS).raw
 
 
@@ -44,16 +46,15 @@ class Reply(Response, ABC):
         # The generation error that ends the whole request, if `fails_fast` is set.
         self._error: GatewayError | None = None
         self._client_left = False
+        self._preparing: asyncio.Timeout | None = None
         self._done: asyncio.Future[None] = asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._envelope = envelope_for(scope)
-        watching = asyncio.create_task(self._watch_for_disconnect(receive))
-        try:
+        with watching_for_disconnect(receive) as leaving:
+            leaving.add_done_callback(self._on_client_left)
             await self._prepare_generations()
             await self._respond(scope, receive, send)
-        finally:
-            watching.cancel()
 
     @abstractmethod
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
@@ -62,12 +63,19 @@ class Reply(Response, ABC):
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
 
     async def _prepare_generations(self) -> None:
+        """Prepare each generation. If the client leaves, its grammar checks are cancelled."""
         generations = self._responder.generations
-        for position, generation in enumerate(generations):
-            self._admission.check(len(generations))
-            with self._responder.error_context(position):
-                await generation.prepare()
-            self._raise_if_client_left()
+        try:
+            async with asyncio.timeout(None) as self._preparing:
+                for position, generation in enumerate(generations):
+                    self._admission.check(len(generations))
+                    with self._responder.error_context(position):
+                        await generation.prepare()
+        except TimeoutError:
+            raise ClientDisconnect from None
+        finally:
+            self._preparing = None
+        self._raise_if_client_left()
 
     def _running(self) -> closing[Batch]:
         self._admission.start(self._batch, self._on_update)
@@ -88,12 +96,12 @@ class Reply(Response, ABC):
         if self._client_left:
             raise ClientDisconnect
 
-    async def _watch_for_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        if not self._done.done():
+    def _on_client_left(self, leaving: asyncio.Task[None]) -> None:
+        if not (leaving.cancelled() or self._done.done()):
             self._client_left = True
             self._done.set_result(None)
+            if self._preparing:
+                self._preparing.reschedule(0)
 
 
 class UnstreamedReply(Reply):
@@ -112,8 +120,14 @@ class UnstreamedReply(Reply):
             response = self._envelope.response(self._error, self._text_before_error)
         else:
             results = list(map(Result, self._tokens, self._batch.endings()))
-            response = json_response(self._responder.body(results))
+            if sum(map(len, self._tokens)) <= RENDERED_INLINE_TOKENS:
+                response = self._render(results)
+            else:
+                response = await asyncio.to_thread(self._render, results)
         await response(scope, receive, send)
+
+    def _render(self, results: list[Result]) -> Response:
+        return json_response(self._responder.body(results))
 
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         self._tokens[position] += tokens

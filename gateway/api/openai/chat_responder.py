@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gateway.api.http.encoding import json_list
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.responder import (
@@ -67,7 +68,9 @@ class ChatChoice(Choice):
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
         for token, parts in self.generation.take_output():
-            logprobs = self._logprobs([token]) if self.request.logprobs else None
+            logprobs: shapes.ChatLogprobs | None = None
+            if self.request.logprobs:
+                logprobs = {"content": list(self._logprobs([token]))}
             delta = self._delta(parts)
             if delta or (logprobs and logprobs["content"]):
                 yield self._choice(delta, logprobs)
@@ -84,8 +87,9 @@ class ChatChoice(Choice):
         if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
             message["content"], message["tool_calls"] = message["content"] or None, calls
             self._calls = len(calls)
-        logprobs = self._logprobs(tokens) if self.request.logprobs else None
-        choice = self._choice(message, logprobs, finish)
+        choice = self._choice(message, finish=finish)
+        if self.request.logprobs:
+            choice["logprobs"] = {"content": json_list(self._logprobs(tokens))}
         choice["message"] = choice.pop("delta")
         return choice
 
@@ -127,13 +131,9 @@ class ChatChoice(Choice):
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
-    def _logprobs(self, tokens: list[Token]) -> shapes.ChatLogprobs:
-        return {
-            "content": [
-                {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
-                for own, likeliest in self.token_logprobs(tokens, None)
-            ]
-        }
+    def _logprobs(self, tokens: list[Token]) -> Iterator[shapes.TokenLogprob]:
+        for own, likeliest in self.token_logprobs(tokens, None):
+            yield {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
 
 
 def _scored(token: ScoredToken) -> shapes.TopLogprob:

@@ -10,7 +10,7 @@ from pydantic import Field, PlainValidator
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
-from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS
+from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
@@ -82,6 +82,7 @@ class CompletionResponder(OpenAiResponder):
             for p in prompts
         ]
         echoes = [model.text_of(prompt) if params.echo else "" for prompt in prompts]
+        check_echo_size("echo", params.n * sum(map(len, echoes)))
         choices = [
             TextChoice(model, index, request, echoes[index // params.n])
             for index, request in enumerate(params.for_each_choice(requests))
@@ -118,7 +119,7 @@ class TextChoice(Choice):
         }
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
-        scored = self.token_logprobs(tokens, finish)
+        scored = list(self.token_logprobs(tokens, finish))
         # Offsets count characters. A token that starts inside a character gets that character's
         # offset.
         lengths = (len(self._characters.decode(token.data)) for token, _ in scored)

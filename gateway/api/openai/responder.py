@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
-from gateway.api.http.encoding import event
+from gateway.api.http.encoding import event, json_list
 from gateway.api.http.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
@@ -52,18 +52,18 @@ class Choice(ABC):
 
     def token_logprobs(
         self, tokens: list[Token], finish: Finish | None
-    ) -> list[tuple[ScoredToken, list[ScoredToken]]]:
+    ) -> Iterator[tuple[ScoredToken, list[ScoredToken]]]:
         """Each generated token, with the most likely tokens at its position if they were asked."""
 
         def scored(token_id: int, logprob: float) -> ScoredToken:
             return ScoredToken(self.model.tokenizer.piece(token_id), max(logprob, MIN_LOGPROB))
 
         without_eos = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
-        return [
+        return (
             (scored(token.id, token.logprob), [scored(*top) for top in token.top_logprobs])
             for token in without_eos
             if token.logprob is not None
-        ]
+        )
 
 
 def finish_reason(finish: Finish) -> shapes.FinishReason:
@@ -124,10 +124,10 @@ class OpenAiResponder(Responder):
 
     def body(self, results: list[Result]) -> shapes.Completion[Any]:
         finishes = _finishes(result.ending for result in results)
-        choices = [
+        choices = json_list(
             choice.whole(result.tokens, finish)
             for choice, result, finish in zip(self._choices, results, finishes, strict=True)
-        ]
+        )
         return {**self._completion, "choices": choices, "usage": self._usage(finishes)}
 
     def _usage(self, finishes: list[Finish]) -> shapes.Usage:

@@ -4,16 +4,27 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
+from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GENERATIONS = 256
 MAX_TOOLS = 256
+MAX_ECHO_CHARS = 16 * 2**20
 MAX_TOP_LOGPROBS = 20  # The limit of OpenAI's API, and vLLM's default.
 # A lower temperature means greedy decoding. As FP32 it could round to 0, which TensorRT-LLM treats
 # as a temperature of 1.
 MIN_TEMPERATURE = 1e-5
+
+
+def check_echo_size(field_name: str, characters: int) -> None:
+    """Refuse a reply that would repeat a long prompt for each of many generations."""
+    if characters > MAX_ECHO_CHARS:
+        raise InvalidRequest(
+            f"{field_name} would repeat {characters:,} characters of prompt, and the limit is "
+            f"{MAX_ECHO_CHARS:,}. Leave it out."
+        )
 
 
 def _check_length(text: str) -> str:

@@ -9,7 +9,6 @@ from typing_extensions import TypedDict
 from gateway import __version__
 from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
-from gateway.errors import UnknownModel
 from gateway.model.model import Model
 from gateway.observability import metrics
 
@@ -67,10 +66,7 @@ def _probe_router(context: AppContext) -> Router:
         if name is not None or not any(
             r.is_ready for m in context.models for r in m.fleet.replicas
         ):
-            try:
-                context.models.named(name).fleet.ready_replica()
-            except UnknownModel:  # This route needs no key, so its error must not list the models.
-                raise UnknownModel("There is no such model. GET /info lists them.") from None
+            context.check_ready(lambda: context.models.named(name))
         return {"status": "ok"}
 
     @router.get("/v2/health/live", include_in_schema=False)
@@ -107,6 +103,10 @@ def _info_router(context: AppContext) -> Router:
 def _model_info(model: Model) -> ModelInfo:
     dialects = model.fleet.dialects
     dialect = dialects[0] if dialects else None
+    replicas_ready = sum(replica.is_ready for replica in model.fleet.replicas)
+    warnings = [str(d.streaming_problem) for d in dialects if d.streaming_problem]
+    if not replicas_ready:
+        warnings.append(str(model.fleet.unavailable()))
     return {
         "name": model.names[0],
         "served_names": model.names,
@@ -119,6 +119,6 @@ def _model_info(model: Model) -> ModelInfo:
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
         "abilities": model.abilities,
-        "warnings": [str(d.streaming_problem) for d in dialects if d.streaming_problem],
-        "replicas_ready": sum(replica.is_ready for replica in model.fleet.replicas),
+        "warnings": warnings,
+        "replicas_ready": replicas_ready,
     }

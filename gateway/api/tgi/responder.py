@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gateway.api.http.encoding import event
+from gateway.api.http.encoding import event, json_list
 from gateway.api.http.errors import DEFAULT_ENVELOPE
 from gateway.api.http.responder import Responder, Result
-from gateway.api.params.fields import MAX_GENERATIONS
+from gateway.api.params.fields import MAX_GENERATIONS, check_echo_size
 from gateway.api.tgi import shapes
 from gateway.api.tgi.params import GenerateParams, read_params
 from gateway.errors import InvalidRequest, UnknownModel
@@ -26,7 +26,7 @@ class BatchItem:
         self.model = model = models.named(params.model)
         self.request = params.to_request(model, streamed=streamed)
         self._position = position
-        self._prefix = model.text_of(params.inputs) if params.return_full_text else ""
+        self.prefix = model.text_of(params.inputs) if params.return_full_text else ""
         self._lists_tokens = params.details or params.logprobs
         self._tokens_sent = 0
 
@@ -37,7 +37,7 @@ class BatchItem:
         ]
         self._tokens_sent += len(events)
         if isinstance(ending, Finish):
-            events[-1]["generated_text"] = self._prefix + ending.text
+            events[-1]["generated_text"] = self.prefix + ending.text
             events[-1]["details"] = self._details(ending, [])
         if self._position is not None:
             for content in events:
@@ -49,7 +49,7 @@ class BatchItem:
         if not isinstance(ending, Finish):
             return DEFAULT_ENVELOPE.body(ending, result.text)
         details = self._details(ending, tokens if self._lists_tokens else [])
-        return shapes.Generated(generated_text=self._prefix + ending.text, details=details)
+        return shapes.Generated(generated_text=self.prefix + ending.text, details=details)
 
     def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
         stop, sampling = finish.matched_stop, self.request.sampling
@@ -60,7 +60,7 @@ class BatchItem:
             "input_length": finish.prompt_tokens,
             "seed": sampling.seed if sampling else None,
             "prefill": [],
-            "tokens": list(map(_token, tokens)),
+            "tokens": json_list(map(_token, tokens)),
         }
 
 
@@ -108,6 +108,7 @@ class GenerateResponder(Responder):
         for position, params in enumerate(all_params):
             with self.error_context(position):
                 items.append(BatchItem(models, params, position, self.stream))
+                check_echo_size("return_full_text", sum(len(item.prefix) for item in items))
         return items
 
     @contextmanager

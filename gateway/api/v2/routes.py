@@ -13,7 +13,6 @@ from gateway.api.http.router import Router
 from gateway.api.v2.metadata import model_config, model_metadata
 from gateway.api.v2.params import body_schema
 from gateway.api.v2.responder import Output, TritonResponder, model_for
-from gateway.errors import UnknownModel
 
 
 def routers(context: AppContext) -> list[Router]:
@@ -73,10 +72,7 @@ def _readiness_router(context: AppContext) -> Router:
     @router.get("/{name:path}/versions/{version:int}/ready", include_in_schema=False)
     async def model_ready(name: str) -> Response:
         """200 with an empty body if the model has a ready replica. Otherwise 503."""
-        try:
-            model_for(context.models, name).fleet.ready_replica()
-        except UnknownModel:  # This route needs no key, so its error must not list the models.
-            raise UnknownModel("There is no such model. GET /info lists them.") from None
+        context.check_ready(lambda: model_for(context.models, name))
         return Response()
 
     return router

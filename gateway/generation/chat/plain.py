@@ -1,6 +1,7 @@
 """A chat reply that takes one request to the backend."""
 
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 from gateway.chat.output import OutputParser
@@ -37,7 +38,7 @@ class ChatGeneration(Generation):
 
     def __init__(self, model: Model, request: Request, chat: PreparedChat) -> None:
         super().__init__(model, request)
-        self._chat = chat
+        self._chat = replace(chat, prompt="", messages=())  # Or a long stream would keep them.
         self._parser = self._new_parser(chat.tool_use)
         self._output: list[Output] = []
 

@@ -161,8 +161,7 @@ class StagedGeneration(ChatGeneration):
             if tool_use and call.name in tool_use.strict:
                 schema, name = tool_use.schemas[call.name], f"the strict tool {quoted(call.name)}"
                 checker = self._model.grammar_checker
-                checking = checker.output_error(Grammar.of_schema(schema, name), call.arguments)
-                if await asyncio.wrap_future(checking):
+                if await checker.output_error(Grammar.of_schema(schema, name), call.arguments):
                     grammar = Grammar.of_schema(forced_tools.closed_object(schema), name)
                     context = self._context.before_arguments(call, parser)
                     call = await self._with_guided_arguments(call, context, grammar)

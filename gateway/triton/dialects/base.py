@@ -179,10 +179,11 @@ class Dialect(ABC):
         encoded = self._encode(backend_request)
         if self.signature.decoupled:
             return encoded
+        read = encoded.read
 
         def read_only_response(response: Response) -> Chunk:
             response.final = True  # Triton flags a final response only for a decoupled model.
-            return encoded.read(response)
+            return read(response)
 
         return replace(encoded, read=read_only_response)
 

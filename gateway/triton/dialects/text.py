@@ -8,7 +8,7 @@ from gateway.triton.dialects.base import TextChunk
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 
-REPLACEMENT = "\ufffd".encode()
+REPLACEMENT = "\ufffd"
 REASONS: dict[bytes | None, FinishReason | None] = {
     None: None,
     b"None": None,
@@ -56,8 +56,9 @@ class TextReader:
     def _new_part(self, text: bytes | None, final: bool) -> bytes:
         stable = self._so_far = self._so_far if text is None else text
         # An unfinished character appears as U+FFFD, and is replaced once its other bytes come.
-        while not final and stable.endswith(REPLACEMENT):
-            stable = stable.removesuffix(REPLACEMENT)
+        if not final and stable.endswith(REPLACEMENT.encode()):
+            decoded = stable.decode(errors="surrogateescape")
+            stable = decoded.rstrip(REPLACEMENT).encode(errors="surrogateescape")
         if self._returned.startswith(stable):
             return b""
         known, self._returned = self._returned, stable

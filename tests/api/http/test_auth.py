@@ -70,3 +70,13 @@ async def test_listening_beyond_loopback_without_a_key_is_warned_of():
         0,
     ) as served:
         assert await served.says("set --api-key")
+
+
+async def test_with_a_key_the_open_routes_do_not_say_why_a_model_is_down(triton):
+    async with running_gateway(triton.address, model="typo", api_key="secret") as gateway:
+        for path in ("/health", "/health?model=typo", "/v2/health/ready", "/v2/models/typo/ready"):
+            reply = await gateway.get(path)
+            assert reply.status_code == 503
+            assert reply.json()["error"] == "The model is not ready. GET /info says why."
+        info = await gateway.get("/info", headers={"x-api-key": "secret"})
+    assert "tensorrt_llm" in info.json()["models"][0]["warnings"][0]

@@ -14,6 +14,7 @@ from gateway.triton.channels import open_channel
 from gateway.triton.dialects.engine import OUTPUTS
 from gateway.triton.tensors import Signature
 from tests.support.gateway import events_of, running_gateway
+from tests.support.sockets import post
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
@@ -31,14 +32,6 @@ async def raw_client(gateway, data):
     await loop.sock_connect(connection, (host, int(port)))
     await loop.sock_sendall(connection, data)
     return connection
-
-
-def post(body, missing=0):
-    data = json.dumps(body).encode()
-    return b"POST /generate HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%b" % (
-        len(data) + missing,
-        data,
-    )
 
 
 def ending_of(reply):

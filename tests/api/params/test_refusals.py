@@ -21,6 +21,8 @@ def nested(depth):
         (f'{{"inputs": {nested(64)}}}', "nested more than 64"),
         pytest.param(nested(100_000), "nested more than 64", id="very deep"),
         ({"stop": [[]] * 250_000}, "more than 250000 arrays and objects"),
+        ({"grammar": dict.fromkeys(range(250_000))}, "more than 250000 keys"),
+        ({"stop": [1] * 2_000_001}, "more than 2000000 values"),
         ("{}", "inputs is required"),
         ({"inputs": ""}, "prompt is empty"),
         ({"inputs": []}, "prompt is empty"),

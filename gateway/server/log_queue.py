@@ -1,0 +1,62 @@
+"""Writing log lines from a thread, so that a collector which stops reading blocks no request."""
+
+import logging
+import os
+import queue
+import threading
+import time
+from logging.handlers import QueueHandler
+
+from gateway.observability import metrics
+
+STDERR = 2
+MAX_LINES = 10_000
+GATHER_S = 0.05  # Waking the thread for each line would cost more than the line itself.
+FLUSH_TIMEOUT_S = 1.0
+
+
+def log_in_background() -> None:
+    """Put a queue in place of the handler that `logs.configure` installed."""
+    root = logging.getLogger()
+    root.handlers = [_LogQueue(root.handlers[0].formatter)]
+    logging.captureWarnings(True)
+
+
+def flush() -> None:
+    """Wait briefly for queued lines. A worker ends by a signal, which skips `atexit`."""
+    for handler in logging.getLogger().handlers:
+        handler.flush()
+
+
+class _LogQueue(QueueHandler):
+    """Queues lines for standard error. Those that do not fit are dropped, and counted."""
+
+    def __init__(self, formatter: logging.Formatter | None) -> None:
+        self._lines: queue.Queue[bytes] = queue.Queue(MAX_LINES)
+        super().__init__(self._lines)
+        self.setFormatter(formatter)
+        threading.Thread(target=self._write_lines, daemon=True).start()
+
+    def enqueue(self, record: logging.LogRecord) -> None:
+        try:
+            self._lines.put_nowait(f"{record.message}\n".encode(errors="backslashreplace"))
+        except queue.Full:
+            metrics.DROPPED_LOG_LINES.inc()
+
+    def flush(self) -> None:
+        deadline = time.monotonic() + FLUSH_TIMEOUT_S
+        while self._lines.unfinished_tasks and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _write_lines(self) -> None:
+        while True:
+            line = self._lines.get()
+            try:
+                while line:
+                    # A blocked write to sys.stderr would hold a lock that Python needs at exit.
+                    line = line[os.write(STDERR, line) :]
+            except OSError:
+                metrics.DROPPED_LOG_LINES.inc()
+            self._lines.task_done()
+            if self._lines.empty():
+                time.sleep(GATHER_S)
