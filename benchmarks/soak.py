@@ -1,4 +1,4 @@
-"""20,000 requests, good and bad, through two real Tritons that are killed in turn.
+"""100,000 requests, good and bad, through two real Tritons that die, freeze and fail in turn.
 
 Run it from the checkout, as `python -m benchmarks.soak`. The gateway runs in this process, so that
 its tasks can be counted.
@@ -10,6 +10,7 @@ import gc
 import json
 import logging
 import random
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -17,132 +18,110 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
-import uvloop
 
+from benchmarks.soak_requests import Requests
 from gateway.cpu.server import running_triton
+from gateway.server.event_loop import EventLoop
+from tests.chat.families import agent_folder
 from tests.support.gateway import running_gateway
-from tests.support.tokenizers import ids
 from tests.support.triton import Repository
 
 CLIENTS = 24
-TEXT = " the end is 🦜 not the end."
-KINDS = {"plain": 50, "stop": 20, "overrun": 8, "bad": 10, "leave": 11.9, "stall": 0.1}
-EXPECTED = {
-    "plain": ("eos_token", TEXT),
-    "stop": ("stop_sequence", " the end is 🦜 n"),
-    "overrun": ("stop_overrun", " the end"),
-    "bad": ("invalid_request", ""),
-}
+FAULTS = ["killed", "frozen", "failing"]
+FAULT_S, CALM_S = 7, 8
+MOST_FAILED = 0.02  # The share of requests that a replica's fault may end with an error.
 
 
-class Soak:
-    def __init__(self, repository: Repository, port: int) -> None:
-        self.port, self.outcomes = port, Counter()
-        good = repository.script(TEXT, step_s=0.002).prompt
-        flood = repository.script(ids(" word") * 60_000, burst=2000, then="hang").prompt
-        self.bodies = {
-            "plain": {"inputs": good, "stop": " the end is near"},
-            "stop": {"inputs": good, "stop": "ot the"},
-            "overrun": {
-                "inputs": repository.script(TEXT, honours_stops=False).prompt,
-                "stop": " is",
-            },
-            "bad": {"inputs": good, "max_tokens": -1},
-            "leave": {"inputs": good},
-            "stall": {"inputs": flood, "max_tokens": 70_000},
-        }
+class Replica:
+    """A Triton that can be given a fault, and then mended."""
 
-    async def client(self, kinds: list[str]) -> None:
-        while kinds:
-            kind = kinds.pop()
-            reader, writer = await asyncio.open_connection("127.0.0.1", self.port, limit=2**16)
-            body = json.dumps(self.bodies[kind] | {"stream": True}).encode()
-            writer.write(
-                b"POST /generate HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+    def __init__(self, repository: Repository, stack: ExitStack) -> None:
+        self._repository, self._stack = repository, stack.enter_context(ExitStack())
+        self.triton = self._stack.enter_context(running_triton(repository.models))
+
+    def check_alive(self) -> None:
+        if self.triton.process.poll() is not None:
+            raise RuntimeError("Triton has crashed.")
+
+    async def suffer(self, fault: str) -> None:
+        self.check_alive()
+        if fault == "killed":
+            self._stack.close()
+            port = int(self.triton.address.rpartition(":")[2])
+            # On a thread that lasts, because Triton ends with the thread that started it.
+            self.triton = await asyncio.to_thread(
+                self._stack.enter_context, running_triton(self._repository.models, port=port)
             )
-            if kind in ("leave", "stall"):
-                await asyncio.sleep(4 if kind == "stall" else random.random() * 0.05)
-                self.outcomes[kind] += 1
-            else:
-                self.outcomes[judge(kind, await reader.read())] += 1
-            writer.transport.abort()
-
-
-def judge(kind: str, reply: bytes) -> str:
-    lines = reply.decode().splitlines()
-    events = [json.loads(line.removeprefix("data: ")) for line in lines if line.endswith("}")]
-    endings = [
-        e.get("code") or e["details"]["finish_reason"] for e in events if e.get("details", 1)
-    ]
-    text = "".join(event["token"]["text"] for event in events if "token" in event)
-    ending, whole = EXPECTED[kind]
-    if endings == [ending] and text == whole:
-        return kind
-    # A replica that dies while the gateway waits for it to end at a stop is an error, by rule 9.
-    if (kind, endings, text) == ("overrun", ["backend_unavailable"], whole):
-        return "lost at its stop"
-    return f"WRONG: {kind} gave {endings} and {text!r}"
+        elif fault == "frozen":
+            self.triton.process.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(FAULT_S)
+            self.triton.process.send_signal(signal.SIGCONT)
+        else:
+            mend = self._repository.break_replica(self.triton, "The engine has failed.")
+            await asyncio.sleep(FAULT_S)
+            mend()
 
 
 async def settled() -> dict[str, int]:
-    await asyncio.sleep(7)
+    await asyncio.sleep(10)
     gc.collect()
     process = psutil.Process()
-    sockets, megabytes = len(process.net_connections()), process.memory_info().rss // 10**6
     return {
-        "MB": megabytes,
+        "MB": process.memory_info().rss // 10**6,
         "objects": len(gc.get_objects()),
         "tasks": len(asyncio.all_tasks()),
-        "sockets": sockets,
+        "sockets": len(process.net_connections()),
     }
 
 
-async def soak(repository: Repository, requests: int) -> bool:
-    with ExitStack() as first, ExitStack() as second:
-        stacks = [first, second]
-        tritons = [stack.enter_context(running_triton(repository.models)) for stack in stacks]
-        settings = {"client_timeout": 2, "max_total_tokens": 100_000}
-        async with running_gateway([t.address for t in tritons], **settings) as gateway:
-            run = Soak(repository, int(gateway.url.rpartition(":")[2]))
-            restarts = crashes = 0
-            for count in (2000, requests):  # The first round warms up.
-                run.outcomes.clear()
-                restarts, before = 0, await settled()
-                kinds = random.choices(list(KINDS), list(KINDS.values()), k=count)
-                clients = asyncio.gather(*(run.client(kinds) for _ in range(CLIENTS)))
-                while not (await asyncio.wait([clients], timeout=8))[0]:
-                    turn = restarts % 2
-                    crashes += sum(triton.process.poll() is not None for triton in tritons)
-                    stacks[turn].close()
-                    port = int(tritons[turn].address.rpartition(":")[2])
-                    tritons[turn] = await start(stacks[turn], repository, port)
-                    restarts += 1
-                await clients
+async def run_round(requests: Requests, replicas: list[Replica], count: int) -> Counter[str]:
+    outcomes, kinds = Counter(), requests.draw(count)
+
+    async def client() -> None:
+        while kinds:
+            outcome = await requests.send(kinds.pop())
+            outcomes[outcome] += 1
+
+    clients, turn = asyncio.gather(*(client() for _ in range(CLIENTS))), 0
+    while not (await asyncio.wait([clients], timeout=CALM_S))[0]:
+        await replicas[turn % len(replicas)].suffer(FAULTS[turn % len(FAULTS)])
+        turn += 1
+    await clients
+    for replica in replicas:
+        replica.check_alive()
+    print(json.dumps({"outcomes": outcomes, "faults": turn}), flush=True)
+    return outcomes
+
+
+async def soak(repository: Repository, count: int) -> bool:
+    settings = {"client_timeout": 2, "token_timeout": 5, "max_total_tokens": 100_000}
+    settings |= {"tokenizer": agent_folder(), "tool_parser": "hermes", "keep_alive": 1}
+    with ExitStack() as stack:
+        replicas = [Replica(repository, stack) for _ in range(2)]
+        async with running_gateway([r.triton.address for r in replicas], **settings) as gateway:
+            requests = await Requests.scripted(repository, gateway)
+            outcomes = await run_round(requests, replicas, count // 20)  # This warms up.
+            before = await settled()
+            outcomes += await run_round(requests, replicas, count)
             after = await settled()
-            crashes += sum(triton.process.poll() is not None for triton in tritons)
-    print(json.dumps({"outcomes": run.outcomes, "restarts": restarts, "crashes": crashes}))
     print(json.dumps({"before": before, "after": after}))
     leaks = any(after[name] > before[name] for name in ("tasks", "sockets"))
     leaks |= any(after[name] > 1.1 * before[name] for name in ("MB", "objects"))
-    return not (crashes or leaks or any(name.startswith("WRONG") for name in run.outcomes))
-
-
-async def start(stack: ExitStack, repository: Repository, port: int):
-    # On a thread that lasts, because Triton ends with the thread that started it.
-    return await asyncio.to_thread(
-        stack.enter_context, running_triton(repository.models, port=port)
-    )
+    failed = sum(number for name, number in outcomes.items() if name.startswith("backend_"))
+    is_wrong = any(name.startswith("WRONG") for name in outcomes)
+    return not (leaks or is_wrong or failed > MOST_FAILED * outcomes.total())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--requests", type=int, default=100_000)
+    count = parser.parse_args().requests
     random.seed(0)
     logging.disable(logging.WARNING)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, asyncio.Runner(loop_factory=EventLoop) as runner:
         repository = Repository(Path(folder))
         repository.add("tensorrt_llm")
-        sys.exit(not uvloop.run(soak(repository, parser.parse_args().requests)))
+        sys.exit(not runner.run(soak(repository, count)))
 
 
 if __name__ == "__main__":

@@ -117,6 +117,9 @@ class Pacer:
                 shape = [1, 1, 1] if name == "output_ids" else [1, 1]
                 out.outputs.add(name=name, datatype="INT32", shape=shape)
                 out.raw_output_contents.append(struct.pack("<i", values[name]))
+            if any(o.name == "output_log_probs" for o in request.outputs):
+                out.outputs.add(name="output_log_probs", datatype="FP32", shape=[1, 1, 1])
+                out.raw_output_contents.append(struct.pack("<f", -0.5))
             return framed(message)
 
         length = struct.unpack("<i", raw["request_output_len"])[0]
