@@ -48,7 +48,8 @@ spec:
               exec: { command: [sleep, "5"] }
           resources:
             requests: { cpu: "1", memory: 512Mi }
-            limits: { memory: 2Gi }
+            # One worker's worst case at the default settings: see docs/operations.md#memory.
+            limits: { memory: 6Gi }
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
