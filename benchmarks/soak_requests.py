@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from collections.abc import Iterator
+from os.path import commonprefix
 from typing import NamedTuple, Self
 
 from tests.chat.families import BOTH, CALLS, TOOLS
@@ -24,6 +25,7 @@ class Kind(NamedTuple):
     body: dict
     ending: str = ""  # None is expected if the client does not stay.
     text: str = TEXT
+    raw: str = ""  # The model's own text, if the gateway parses it.
 
 
 class Requests:
@@ -59,7 +61,7 @@ class Requests:
             Kind("overrun", 6, "/generate", overrun, "stop_overrun", " the end"),
             Kind("bad", 10, "/generate", good | {"max_tokens": -1}, "invalid_request", ""),
             Kind("grammar", 8, "/generate", guided, "eos_token"),
-            Kind("tool calls", 6, CHAT, calling, "tool_calls", calls),
+            Kind("tool calls", 6, CHAT, calling, "tool_calls", calls, BOTH["hermes"]),
             Kind("leaves", 11.9, "/generate", good),
             Kind("stops reading", 0.1, "/generate", flood),
         ]
@@ -98,7 +100,9 @@ def judge(kind: Kind, reply: bytes) -> str:
     text = "".join(piece for event in events for piece in text_of(event))
     if endings == [kind.ending] and text == kind.text:
         return kind.name
-    if len(endings) == 1 and kind.text.startswith(text) and kind.name != "bad":
+    # An error releases what was held back: half a character, or an unfinished call as text.
+    held = text.removeprefix(commonprefix([text, kind.text])).rstrip("\ufffd")  # noqa: RUF071
+    if len(endings) == 1 and held in kind.raw and kind.name != "bad":
         if endings[0] in FAULT_CODES:
             return endings[0]
         if endings[0] in FAULT_CODES_OF_OTHER_APIS:

@@ -79,7 +79,7 @@ async def measure(executable: str, model_dir: str, route: str, body: dict, clien
         probing.kill()
         status = Path(f"/proc/{gateway.process.pid}/status").read_text()  # noqa: ASYNC240
     grown_mb = int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6 - gateway.idle_mb
-    answers = ", ".join(f"{count} of {code}" for code, count in sorted(statuses.items()))
+    answers = ", ".join(f"{code} × {n}" if n > 1 else code for code, n in sorted(statuses.items()))  # noqa: RUF001
     return f"{answers} | {1e3 * longest_s.value:.0f} | {grown_mb:.0f}"
 
 
