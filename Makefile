@@ -6,12 +6,12 @@ BIN = .venv/bin
 TOKENIZERS_1 = 1.0.1
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo bench test test-fast browser lint constraints
+.PHONY: demo bench test test-fast browser redis lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
 
-test: .venv/dev-installed browser
+test: .venv/dev-installed browser redis
 	$(BIN)/pytest $(FLAGS)
 
 # For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
@@ -24,6 +24,12 @@ browser: .venv/dev-installed
 		|| { test "$$(id -u)" = 0 && grep -qs ^ID=debian /etc/os-release \
 			&& apt-get update -qq && apt-get install -y -qq chromium; } \
 		|| $(BIN)/playwright install chromium
+
+# For the tests of --limits-store: the machine's Redis, or Debian's if we are root.
+redis:
+	@command -v redis-server > /dev/null \
+		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq redis-server; } \
+		|| { echo 'The tests need redis-server. Install it with your package manager.'; exit 1; }
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

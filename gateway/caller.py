@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 
-# Tells clients apart, so that they can take turns. It may hold an API key, so never log it.
+# Tells clients apart, by address and by key's name, so that they can take turns.
 identity: ContextVar[Hashable] = ContextVar("identity", default=None)
 has_left: ContextVar[Callable[[], bool]] = ContextVar("has_left", default=lambda: False)
 

@@ -4,11 +4,15 @@ import argparse
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, get_origin
+
+from pydantic.fields import FieldInfo
 
 from gateway import __version__, commands, config_loader, logs
 from gateway.errors import SetupError
 from gateway.settings import (
+    ONLY_IN_FILE,
     CheckSettings,
     CommandSettings,
     CpuTritonSettings,
@@ -36,6 +40,8 @@ def main() -> None:
             raise _unknown_argument(name, settings_type, unknown[0])
         settings = config_loader.load(settings_type, flags)
         logs.configure(getattr(settings[0], "log_format", "text"))
+        if command is commands.serve:
+            command = partial(command, parse=partial(config_loader.load, Settings, flags))
         command(*settings)
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
@@ -47,9 +53,13 @@ def _unknown_argument(
     if not argument.startswith("-"):  # Do not print the value, because it could be an API key.
         return SetupError("A value has no flag before it. For several values, repeat the flag.")
     flag = argument.partition("=")[0]
-    known = [config_loader.flag(name) for name in settings_type.model_fields]
+    known = [config_loader.flag(name) for name in _flag_fields(settings_type)]
     nearest = config_loader.nearest(flag, known)
     return SetupError(f"{command} has no flag {flag}; the nearest is {nearest}.")
+
+
+def _flag_fields(settings_type: type[CommandSettings]) -> dict[str, FieldInfo]:
+    return {k: field for k, field in settings_type.model_fields.items() if k not in ONLY_IN_FILE}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -70,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             # An abbreviation would break when a later release adds a flag with the same prefix.
             allow_abbrev=False,
         )
-        for field_name, field in settings_type.model_fields.items():
+        for field_name, field in _flag_fields(settings_type).items():
             kind = get_origin(field.annotation) or field.annotation
             default = "".join(field.default) if kind is list else field.default
             if field.is_required():

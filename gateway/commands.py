@@ -3,20 +3,31 @@
 import asyncio
 import logging
 import shlex
+import signal
 import sys
 
+from gateway.server.config_file import ConfigFile, Parse
 from gateway.server.sockets import address_of, listen
 from gateway.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
+
+log = logging.getLogger(__name__)
 
 EXAMPLE_BODY = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 
 
-def serve(*model_settings: Settings) -> None:
+def serve(*model_settings: Settings, parse: Parse | None = None) -> None:
     """Run the gateway in front of a running Triton server."""
+    first, file = model_settings[0], None
+    if parse and first.config and first.config.is_file():  # A pipe cannot be read again.
+        file = ConfigFile(first.config, parse)
+        file.reload_on_sighup()
+    else:
+        signal.signal(signal.SIGHUP, lambda *_: log.warning("There is no config file to reload."))
+
     from gateway.server import serving
 
-    with listen(model_settings[0].host, model_settings[0].port) as listener:
-        serving.serve(model_settings, listener)
+    with listen(first.host, first.port) as listener:
+        serving.serve(file.settings() if file else model_settings, listener, file)
 
 
 def check(settings: CheckSettings) -> None:

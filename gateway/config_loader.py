@@ -10,15 +10,24 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
 from gateway.errors import SetupError
-from gateway.settings import BackendSettings, CommandSettings, ModelSettings, ServerSettings
+from gateway.settings import (
+    ONLY_IN_FILE,
+    BackendSettings,
+    CommandSettings,
+    KeySettings,
+    ModelSettings,
+    ServerSettings,
+)
 
 S = TypeVar("S", bound=CommandSettings)
 Given = dict[str, tuple[str, Any]]  # For each setting: where its value came from, and the value.
 
 PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
+SECRETS = {"api_key", "limits_store", "key", "key_sha256"}  # An error never shows their values.
 
 
 def flag(name: str) -> str:
@@ -33,39 +42,72 @@ def nearest(name: str, known: Collection[str]) -> str:
     return get_close_matches(name, known, n=1, cutoff=0)[0]
 
 
-def load(settings_type: type[S], flags: dict[str, Any]) -> list[S]:
-    """One settings object for each `[[models]]` table, or just one if there are no such tables."""
-    variables = EnvSettingsSource(settings_type)()
+def load(settings_type: type[S], flags: dict[str, Any], config: bytes | None = None) -> list[S]:
+    """One settings object for each `[[models]]` table, or just one if there are no such tables.
+
+    `config` is the content of the config file, if that has been read already.
+    """
+    variables = {
+        k: v for k, v in EnvSettingsSource(settings_type)().items() if k not in ONLY_IN_FILE
+    }
     if str(variables.get("port")).startswith("tcp://"):
         # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
         del variables["port"]
     given: Given = {name: (variable(settings_type, name), v) for name, v in variables.items()}
     given |= {name: (flag(name), value) for name, value in flags.items()}
-    models = _read_config(Path(given["config"][1])) if "config" in given else [{}]
+    models = _read_config(Path(given["config"][1]), config) if "config" in given else [{}]
     for number, model in enumerate(models, 1):
         if len(models) > 1 and "tokenizer" not in model | given:
             raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer.")
     return [_validated(settings_type, model | given) for model in models]
 
 
-def _read_config(file: Path) -> list[Given]:
+def _read_config(file: Path, content: bytes | None) -> list[Given]:
     try:
-        top = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        top = tomllib.loads((file.read_bytes() if content is None else content).decode("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read {file} as TOML: {error}.") from error
-    tables = top.pop("models", None) or [{}]
-    if isinstance(top.get("model"), list | dict) or not (
-        isinstance(tables, list) and all(isinstance(table, dict) for table in tables)
-    ):
+    models, keys = top.pop("models", None) or [{}], top.pop("keys", [])
+    if isinstance(top.get("model"), list | dict) or not _are_tables(models):
         raise SetupError(f"In {file}, write each model as a [[models]] table.")
-    shared = _keys(top, [*PER_MODEL, *ServerSettings.model_fields, "models"], file, str(file))
-    return [
-        shared | _keys(table, PER_MODEL, file, f"model {number} of {file}")
-        for number, table in enumerate(tables, 1)
-    ]
+    if not _are_tables(keys):
+        raise SetupError(f"In {file}, write each key as a [[keys]] table.")
+    known = [*PER_MODEL, *ServerSettings.model_fields, "models", "keys"]
+    shared = _entries(top, known, file, str(file))
+    api_keys = [_api_key(table, file, number) for number, table in enumerate(keys, 1)]
+    shared["keys"] = str(file), api_keys
+    return [shared | _model(table, file, number) for number, table in enumerate(models, 1)]
 
 
-def _keys(table: dict[str, Any], known: Collection[str], file: Path, where: str) -> Given:
+def _are_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(table, dict) for table in value)
+
+
+def _model(table: dict[str, Any], file: Path, number: int) -> Given:
+    given = _entries(table, [*PER_MODEL, "max_streams"], file, f"model {number} of {file}")
+    if "max_streams" in given:
+        given["max_model_streams"] = given.pop("max_streams")
+    return given
+
+
+def _api_key(table: dict[str, Any], file: Path, number: int) -> KeySettings:
+    where = f"key {number} of {file}"
+    for name in table:
+        if name.replace("-", "_") not in KeySettings.model_fields:
+            fields = ", ".join(KeySettings.model_fields)
+            raise SetupError(f"{name} in {where} is unknown; a key takes {fields}.")
+    given = _entries(table, KeySettings.model_fields, file, where)
+    try:
+        return KeySettings(**{name: value for name, (_, value) in given.items()})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        if error["type"] == "missing":
+            raise SetupError(f"Give {where} a name.") from None
+        source = given[str(error["loc"][0])][0] if error["loc"] else where
+        raise SetupError(f"{source}: {_problem(error)}.") from None
+
+
+def _entries(table: dict[str, Any], known: Collection[str], file: Path, where: str) -> Given:
     given: Given = {}
     for key, value in table.items():
         name = key.replace("-", "_")
@@ -101,8 +143,15 @@ def _validated(settings_type: type[S], given: Given) -> S:
             raise SetupError(
                 f"Give {flag(name)} or {variable(settings_type, name)}: {about}."
             ) from None
-        problem = error["msg"].removeprefix("Value error, ")
-        if error["type"] != "value_error":
-            shown = "" if name == "api_key" else f", not {error['input']!r}"
-            problem = f"{problem[0].lower()}{problem[1:]}{shown}"
-        raise SetupError(f"{given[name][0]}: {problem}.") from None
+        raise SetupError(f"{given[name][0]}: {_problem(error)}.") from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "value_error":
+        return problem
+    problem = problem.partition(" after validation")[0]
+    shown = (
+        "" if error["loc"][0] in SECRETS or error["input"] == [] else f", not {error['input']!r}"
+    )
+    return f"{problem[0].lower()}{problem[1:]}{shown}"

@@ -65,6 +65,16 @@ class Overloaded(GatewayError):
     code = "overloaded"
 
 
+class RateLimited(GatewayError):
+    """The request's API key is at one of its own limits."""
+
+    code = "rate_limited"
+
+    def __init__(self, message: str, retry_after_s: int = 1) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
 class GuideViolation(GatewayError):
     """The model's finished output does not fit the grammar that the request asked for."""
 

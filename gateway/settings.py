@@ -1,17 +1,22 @@
 """Every setting, declared once. Each is a flag, a `GATEWAY_*` variable and a `--config` key."""
 
+import hashlib
 import json
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
 
 DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# These have no flag and no variable. A [[models]] table spells the second `max_streams`.
+ONLY_IN_FILE = {"keys", "max_model_streams"}
 ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?/?")
 # Matches a JSON list, but not an IPv6 address in brackets.
 JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')
@@ -45,6 +50,47 @@ def _json_if_text(value: Any) -> Any:
         raise ValueError('give a JSON object, such as {"enable_thinking": false}') from error
 
 
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _key_name(name: str) -> str:
+    if not (name.strip() and name.isprintable()):
+        raise ValueError("the value is empty, or has a control character")
+    return name
+
+
+def _secret(secret: SecretStr) -> SecretStr:
+    text = secret.get_secret_value()
+    if not text or text != text.strip() or not text.isprintable():
+        raise ValueError(
+            "the value is empty, starts or ends with a space, or has a control character"
+        )
+    if "," in text:
+        raise ValueError('it cannot hold a comma; write several secrets as ["old", "new"]')
+    if text.startswith("$"):
+        raise ValueError("it cannot start with $, since variables are not expanded here")
+    return secret
+
+
+def _sha256(text: str) -> str:
+    if not re.fullmatch("[0-9a-f]{64}", text.lower()):
+        raise ValueError("give the 64 hexadecimal digits that `printf %s KEY | sha256sum` prints")
+    if text.lower() == hashlib.sha256().hexdigest():
+        raise ValueError("this is the digest of an empty key")
+    return text.lower()
+
+
+def _redis_url(secret: SecretStr) -> SecretStr:
+    """A Redis URL. Valkey speaks the same protocol, so its scheme becomes Redis's."""
+    url = re.sub("^valkey", "redis", secret.get_secret_value())
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0:
+            return SecretStr(url)
+    raise ValueError("give a URL such as redis://HOST:6379, or rediss://HOST:6379 for TLS")
+
+
 def _one_of(choices: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in choices:
@@ -61,6 +107,7 @@ Addresses = Annotated[
 Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
 TokenIds = Annotated[list[int], NoDecode, BeforeValidator(_split)]
 JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_json_if_text)]
+OneOrMore = BeforeValidator(_listed)
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -75,6 +122,25 @@ HfModel = Annotated[
 ]
 ToolParser = Annotated[str, _one_of(["auto", *TOOL_PARSERS])]
 ReasoningParser = Annotated[str, _one_of(["auto", *REASONING_PARSERS])]
+
+
+class KeySettings(BaseModel, frozen=True):
+    """A `[[keys]]` table: a named API key and its limits. Several secrets let it be rotated."""
+
+    name: Annotated[str, AfterValidator(_key_name)]
+    key: Annotated[list[Annotated[SecretStr, AfterValidator(_secret)]], OneOrMore] = []
+    key_sha256: Annotated[list[Annotated[str, AfterValidator(_sha256)]], OneOrMore] = []
+    models: Annotated[list[str], Field(min_length=1), OneOrMore] | None = None
+    max_streams: Count | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    priority: int = 0
+
+    @model_validator(mode="after")
+    def _has_a_secret(self) -> Self:
+        if not (self.key or self.key_sha256):
+            raise ValueError("give it a key or a key_sha256")
+        return self
 
 
 class CommandSettings(BaseSettings):
@@ -190,6 +256,15 @@ class ServerSettings(CommandSettings):
     max_streams: Count = Field(
         1024, description="the maximum number of concurrent generations in each worker"
     )
+    max_queue: Annotated[int, Field(ge=0)] = Field(
+        0, description="the maximum number of requests that wait for room in each worker"
+    )
+    queue_timeout: Seconds = Field(30, description="seconds that a request may wait in the queue")
+    limits_store: Annotated[SecretStr, AfterValidator(_redis_url)] | None = Field(
+        None,
+        description="the redis:// URL of a Redis or Valkey in which all workers and gateways share "
+        "the keys' per-minute limits (default: each worker counts alone)",
+    )
     body_budget_mib: Annotated[int, Field(ge=32)] = Field(
         128, description="the MiB of request bodies that each worker holds at once; at least 32"
     )
@@ -221,6 +296,8 @@ class Settings(ServerSettings, ModelSettings, BackendSettings):
     config: Path | None = Field(
         None, description="a TOML file of these settings, with a [[models]] table for each model"
     )
+    keys: Annotated[list[KeySettings], NoDecode] = []
+    max_model_streams: Count | None = None
 
 
 class DemoSettings(ServerSettings, ModelSettings):

@@ -2,7 +2,7 @@ import asyncio
 import os
 import subprocess
 import sys
-from signal import SIGHUP, SIGINT, SIGTERM
+from signal import SIGINT, SIGTERM
 
 import pytest
 
@@ -30,7 +30,7 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
     )
 
 
-@pytest.mark.parametrize("signals", [[SIGTERM], [SIGINT, SIGINT], [SIGHUP]])
+@pytest.mark.parametrize("signals", [[SIGTERM], [SIGINT, SIGINT]])
 async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script, signals):
     played = script(" one", then="hang")
     with serve("--triton", triton.address, "--shutdown-grace", 2) as gateway:

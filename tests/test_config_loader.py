@@ -1,3 +1,4 @@
+import hashlib
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,27 @@ def test_a_file_of_format_1_opens_whole_even_as_windows_saves_it(config):
     assert [key.get_secret_value() for key in other.api_key] == ["first-key", "second-key"]
 
 
+def test_a_file_of_format_2_opens_whole(config):
+    config.write_text((Path(__file__).parent / "configs" / "v2.toml").read_text())
+    small, other = load(Settings, {"config": config})
+    assert (small.max_streams, small.max_model_streams, other.max_model_streams) == (64, 48, None)
+    assert (other.max_queue, other.queue_timeout) == (200, 10)
+    assert other.limits_store.get_secret_value() == "redis://:password@localhost:6379/1"
+    support, research = other.keys
+    assert [secret.get_secret_value() for secret in support.key] == ["old-secret", "new-secret"]
+    assert (support.name, support.priority, support.models) == ("support", 10, None)
+    assert research.model_dump() == {
+        "name": "research",
+        "key": [],
+        "key_sha256": [hashlib.sha256(b"secret").hexdigest()],
+        "models": ["other"],
+        "max_streams": 8,
+        "requests_per_minute": 600,
+        "tokens_per_minute": 2_000_000,
+        "priority": 0,
+    }
+
+
 def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):
     variables = {
         "CONFIG": str(config),
@@ -70,6 +92,19 @@ def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):
         ),
         ("tokenizer = a", "as TOML: .* line 1"),
         ("tokenizer = 'a'\napi_key = [12345]", "valid string.$"),
+        ("[keys]\nname = 'a'", r"\[\[keys\]\] table"),
+        ("[[keys]]\nkey = 'a'", "Give key 1 of .* a name"),
+        ("[[keys]]\nname = 'a'", "key 1 of .*: give it a key or a key_sha256"),
+        ("[[keys]]\nname = 'a'\nkey = ''", "key in key 1 of .* is empty"),
+        ("[[keys]]\nname = 'a'\nkey = 12345", "valid string.$"),
+        ("[[keys]]\nname = 'a'\nkey_sha256 = 'a'", "64 hexadecimal digits"),
+        ("[[keys]]\nname = 'a'\nkey = 'a'\nmodels = []", "models in key 1 of .* at least 1 item.$"),
+        ("[[keys]]\nname = 'a'\nkey = '${KEY}'", "variables are not expanded"),
+        ("[[keys]]\nname = 'a'\nkey = 'old,new'", "several secrets"),
+        ("[[keys]]\napi_key = 'a'", "a key takes name, key,"),
+        ("[[keys]]\nrequest_per_minute = 1", "a key takes .* requests_per_minute"),
+        ("tokenizer = 'a'\n[[models]]\nmax_streams = 0", "max_streams in model 1 of"),
+        ("tokenizer = 'a'\nlimits_store = 'localhost:6379'", "give a URL such as redis://"),
     ],
 )
 def test_a_mistake_in_the_file_is_named_with_its_place(config, text, sentence):

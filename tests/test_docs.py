@@ -6,7 +6,7 @@ import pytest
 
 from gateway.api.http.errors import ERROR_KINDS
 from gateway.api.tgi.params import NORMALIZER, GenerateParams
-from gateway.settings import Settings
+from gateway.settings import ONLY_IN_FILE, Settings
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -21,7 +21,9 @@ def test_the_python_examples_hold(page):
 
 def test_the_settings_page_has_just_the_flags_of_serve():
     listed = re.findall(r"^\| `--([\w-]+)`", (DOCS / "settings.md").read_text(), re.MULTILINE)
-    assert {flag.replace("-", "_") for flag in listed} == set(Settings.model_fields)
+    assert {
+        flag.replace("-", "_") for flag in listed
+    } == Settings.model_fields.keys() - ONLY_IN_FILE
 
 
 def test_the_api_page_has_every_field_and_error():

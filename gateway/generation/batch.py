@@ -24,7 +24,10 @@ class Batch:
         self._unfinished = dict(enumerate(generations))
         self._unstarted = deque(self._unfinished)
         self._endings: dict[int, Ending] = {}
-        self.size = len(generations)
+        self.generations, self.size = generations, len(generations)
+        # Called once for each generation, when it has ended or been dropped.
+        self.on_release: Callable[[Generation], None] = _ignore
+        self._on_update: OnUpdate = _ignore
 
     @property
     def is_done(self) -> bool:
@@ -34,10 +37,9 @@ class Batch:
         """Each generation's ending, in order. Call this only once the batch is done."""
         return [self._endings[position] for position in range(self.size)]
 
-    def start(self, in_flight: dict[Generation, "Batch"], on_update: OnUpdate) -> None:
-        """Start the generations. Each is in `in_flight` until it ends, and `close` must follow."""
-        self._in_flight, self._on_update = in_flight, on_update
-        in_flight.update(dict.fromkeys(self._unfinished.values(), self))
+    def start(self, on_update: OnUpdate) -> None:
+        """Start the generations. `close` must follow."""
+        self._on_update = on_update
         self._start_some()
 
     def fail(self, error: GatewayError) -> None:
@@ -50,13 +52,13 @@ class Batch:
     def close(self) -> None:
         """Cancel the generations that are still running, because nobody will read them."""
         while self._unstarted:
-            del self._in_flight[self._unfinished.pop(self._unstarted.pop())]
+            self.on_release(self._unfinished.pop(self._unstarted.pop()))
         while self._unfinished:
             _, generation = self._unfinished.popitem()
             generation.cancel()
-            del self._in_flight[generation]
+            self.on_release(generation)
         # Drop the callback: it forms a reference cycle that would keep the request in memory.
-        self._on_update = _ignore_update
+        self._on_update = _ignore
 
     def _start_some(self, _: object = None) -> None:
         for _count in range(min(len(self._unstarted), STARTED_AT_ONCE)):
@@ -72,10 +74,10 @@ class Batch:
 
     def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         if ending is not None:
-            del self._in_flight[self._unfinished.pop(position)]
+            self.on_release(self._unfinished.pop(position))
             self._endings[position] = ending
         self._on_update(position, tokens, ending)
 
 
-def _ignore_update(position: int, tokens: list[Token], ending: Ending | None) -> None:
+def _ignore(*_: object) -> None:
     pass

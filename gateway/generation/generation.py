@@ -27,6 +27,10 @@ class Generation:
         await self._leg.prepare()
 
     @property
+    def model_name(self) -> str:
+        return self._model.names[0]
+
+    @property
     def generated_tokens(self) -> int:
         return self._leg.generated_tokens
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 CPU_SECONDS = 1.0
 QUICK_CPU_SECONDS = 0.05
-TOO_COMPLEX = f"it is too complex to check in {CPU_SECONDS:g} s"
+TOO_COMPLEX = f"it is too complex to check in {CPU_SECONDS:g} s; simplify it"
 
 
 class Prepared(NamedTuple):

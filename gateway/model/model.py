@@ -15,7 +15,7 @@ from gateway.model.chat_format import load_chat_format
 from gateway.model.limits import Limits, tokens_per_block
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Request
-from gateway.settings import Settings
+from gateway.settings import ONLY_IN_FILE, ServerSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
 from gateway.tokenizer.tokenizer import Tokens
@@ -31,11 +31,13 @@ MAX_TOKENS_COUNTED = 200_000
 
 
 class Model:
-    """Everything that the gateway knows about one model. It is loaded once, at start."""
+    """Everything that the gateway knows about one model. A reload replaces it if it changes."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.tokenizer = Tokenizer.load(settings.tokenizer, eos_token_ids=settings.eos_token_ids)
+    def __init__(self, settings: Settings, tokenizer: Tokenizer | None = None) -> None:
+        self.settings, self.sources = settings, sources(settings)
+        self.tokenizer = tokenizer or Tokenizer.load(
+            settings.tokenizer, eos_token_ids=settings.eos_token_ids
+        )
         self.limits = Limits.load(settings, self.tokenizer.folder)
         self.chat = load_chat_format(settings, self.tokenizer)
         config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
@@ -166,6 +168,13 @@ class Model:
         elif most is not None and self.tokenizer.tail_if_far_over(text, most):
             raise self.limits.prompt_too_long()
         return self.tokenizer.prompt_array(text, add_special_tokens=add_special_tokens)
+
+
+def sources(settings: Settings) -> dict[str, Any]:
+    """What a model is made from: its own settings, and when each of their files last changed."""
+    own = settings.model_dump(exclude={*ServerSettings.model_fields, "config", *ONLY_IN_FILE})
+    files = {name: path for name, path in own.items() if isinstance(path, Path) and path.is_file()}
+    return own | {name: (path, path.stat().st_mtime_ns) for name, path in files.items()}
 
 
 def _check_are_integers(ids: Sequence[Any], field_name: str) -> None:

@@ -43,6 +43,12 @@ def _histogram(name: str, about: str) -> BulkHistogram:
     return BulkHistogram(f"gateway_{name}", about, ["model"], buckets=SECONDS, registry=REGISTRY)
 
 
+def _gauge(name: str, about: str) -> Gauge:
+    return Gauge(
+        f"gateway_{name}", about, ["model"], multiprocess_mode="livesum", registry=REGISTRY
+    )
+
+
 REQUESTS = _counter("requests", "Finished generations and refused requests.", "route", "ending")
 INPUT_TOKENS = _counter("input_tokens", "Prompt tokens received.")
 CACHED_TOKENS = _counter("cached_tokens", "Prompt tokens that the backend found in its KV cache.")
@@ -55,19 +61,22 @@ RESUMES = _counter("resumes", "Failovers to another replica in mid-stream.")
 DROPPED_LOG_LINES = Counter(
     "gateway_dropped_log_lines", "Log lines lost because nothing read them.", registry=REGISTRY
 )
+KEY_REQUESTS = _counter("key_requests", "Requests that were run for a key.", "key", "model")
+KEY_INPUT_TOKENS = _counter("key_input_tokens", "Prompt tokens that a key used.", "key", "model")
+KEY_OUTPUT_TOKENS = _counter("key_output_tokens", "Tokens generated for a key.", "key", "model")
+LIMITS_STORE_ERRORS = Counter(
+    "gateway_limits_store_errors",
+    "Checks and charges of per-minute limits that were skipped because their store was down.",
+    registry=REGISTRY,
+)
 FIRST_TOKEN = _histogram(
     "time_to_first_token_seconds", "Time from sending a request to Triton until its first token."
 )
 BETWEEN_TOKENS = _histogram(
     "time_between_tokens_seconds", "Time between two of Triton's responses in one stream."
 )
-IN_FLIGHT = Gauge(
-    "gateway_streams_in_flight",
-    "Generations that are running now.",
-    ["model"],
-    multiprocess_mode="livesum",
-    registry=REGISTRY,
-)
+IN_FLIGHT = _gauge("streams_in_flight", "Generations that are running now.")
+QUEUED = _gauge("queued_requests", "Requests that are waiting in the queue now.")
 
 
 class ModelMetrics:
@@ -88,6 +97,16 @@ class ModelMetrics:
             BETWEEN_TOKENS.labels(model),
         )
         self.in_flight = IN_FLIGHT.labels(model)
+        QUEUED.labels(model)
+
+
+class KeyMetrics:
+    """One key's time series for one model."""
+
+    def __init__(self, key: str, model: str) -> None:
+        self.requests = KEY_REQUESTS.labels(key, model)
+        self.input_tokens = KEY_INPUT_TOKENS.labels(key, model)
+        self.output_tokens = KEY_OUTPUT_TOKENS.labels(key, model)
 
 
 def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:

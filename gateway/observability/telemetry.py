@@ -1,30 +1,45 @@
 """The metrics, log line and trace span of one request. None of them has its prompt or output."""
 
 import logging
+import re
 from collections.abc import Sequence
-from contextvars import ContextVar
-from time import monotonic
+from time import monotonic, time_ns
 from typing import Any
 
-from opentelemetry.trace import SpanKind, StatusCode
+from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
 
 from gateway import logs
-from gateway.errors import GatewayError
-from gateway.observability import metrics, tracing
+from gateway.errors import GatewayError, InvalidRequest
+from gateway.observability import metrics, request_record, tracing
 from gateway.stream import Finish, Token
 
 log = logging.getLogger("gateway.requests")
 
-# The current route's path pattern. The real path could hold a client's text.
-route: ContextVar[str] = ContextVar("route", default="")
 CANCELLED = "cancelled"
 RESPONSES_PER_UPDATE = 32  # Token metrics are updated in bulk, because each update takes a lock.
+# The end of a message that may hold a client's text: a quotation, or what a sentence's colon
+# introduces, such as a template's or a grammar compiler's own error.
+QUOTATION = re.compile(r"""(?:(?<!\w)['"\[{]|\n|( \w+): ).*""", re.DOTALL)
+LONGEST_REASON = 300
 
 
-def record_refusal(route_pattern: str, error: GatewayError) -> None:
-    """Count and log a request that was refused before any generation started."""
-    metrics.REQUESTS.labels(route_pattern, error.code).inc()
-    log.info("refused", extra={"fields": {"route": route_pattern, "ending": error.code}})
+def record_refusal(route_pattern: str, error: GatewayError | None) -> None:
+    """Count and log a request that ended before it could generate. None: its client left."""
+    record, ending = request_record.current(), error.code if error else CANCELLED
+    record.is_reported = True
+    metrics.REQUESTS.labels(route_pattern, ending).inc()
+    reason = str(error or "The connection closed.")[:LONGEST_REASON]
+    if isinstance(error, InvalidRequest):
+        reason = QUOTATION.sub(r"\1...", reason)
+    times = record.times()
+    fields = {"route": route_pattern, "model": record.model, "key": record.key, "ending": ending}
+    log.info("refused", extra={"fields": fields | {"reason": reason} | times})
+    _describe(get_current_span(), {"key": record.key, "ending": ending} | times)
+
+
+def _describe(span: Span, fields: dict[str, Any]) -> None:
+    if span.is_recording():
+        span.set_attributes({f"gateway.{k}": v for k, v in fields.items() if v is not None})
 
 
 class RequestTelemetry:
@@ -32,14 +47,16 @@ class RequestTelemetry:
 
     def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
         self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
-        self._route, self._request_id = route.get(), logs.request_id.get()
+        self._record, self._request_id = request_record.current(), logs.request_id.get()
+        self._record.is_reported = True
         self._start = self._last = monotonic()
-        self._first_token_s: float | None = None
+        self._first_token_at: float | None = None
         self._tokens = self._tokens_counted = 0
         self._gaps_s: list[float] = []  # The gaps between responses, since the last update.
         self.cached_tokens: int | None = None
         self.replicas: list[str] = []
-        self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT)
+        began = time_ns() - round((self._start - self._record.first_byte_at) * 1e9)
+        self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT, start_time=began)
         series.in_flight.inc()
         series.input_tokens.inc(prompt_tokens)
 
@@ -52,9 +69,10 @@ class RequestTelemetry:
     def on_tokens(self, tokens: Sequence[Token], generated: int) -> None:
         """Record one backend response. `generated` is the generation's token count so far."""
         series, now = self._series, monotonic()
-        if self._first_token_s is None:
-            self._first_token_s = now - self._start
-            series.first_token.observe(self._first_token_s)
+        if self._first_token_at is None:
+            self._first_token_at = now
+            series.first_token.observe(now - self._start)
+            self._charge(self._prompt_tokens, 0)
         else:
             self._gaps_s.append(now - self._last)
         self._last = now
@@ -67,17 +85,18 @@ class RequestTelemetry:
 
     def end(self, ending: Finish | GatewayError | None) -> None:
         """Report the generation. `ending` is None if it was cancelled."""
+        record, times = self._record, self._times()
         fields: dict[str, Any] = {
-            "route": self._route,
+            "route": record.route,
             "model": self._model,
+            "key": record.key,
             "replica": ",".join(self.replicas),
             "ending": CANCELLED,
             "matched_stop": None,
             "input_tokens": self._prompt_tokens,
             "cached_tokens": self.cached_tokens,
             "output_tokens": self._tokens,
-            "first_token_s": self._first_token_s and round(self._first_token_s, 3),
-            "total_s": round(monotonic() - self._start, 3),
+            **times,
         }
         if isinstance(ending, Finish):
             fields |= {"ending": ending.reason, "matched_stop": ending.matched_stop}
@@ -85,9 +104,11 @@ class RequestTelemetry:
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)
+        if ending is None and self._first_token_at is None:
+            self._charge(self._prompt_tokens, 0)  # The backend had the prompt when the client left.
         self._update_token_metrics()
         self._series.in_flight.dec()
-        metrics.REQUESTS.labels(self._route, fields["ending"]).inc()
+        metrics.REQUESTS.labels(record.route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields, "request_id": self._request_id})
         self.span.set_attributes(
             {
@@ -98,9 +119,21 @@ class RequestTelemetry:
                 "server.address": fields["replica"],
             }
         )
+        _describe(self.span, {"key": record.key} | times)
         self.span.end()
 
+    def _times(self) -> dict[str, float | None]:
+        if self._first_token_at is None:
+            return self._record.times(first_token=self._start) | {"first_token_s": None}
+        return self._record.times(first_token=self._start, generation=self._first_token_at)
+
     def _update_token_metrics(self) -> None:
-        self._series.output_tokens.inc(max(self._tokens - self._tokens_counted, 0))
+        new_tokens = max(self._tokens - self._tokens_counted, 0)
+        self._series.output_tokens.inc(new_tokens)
+        self._charge(0, new_tokens)
         self._series.between_tokens.observe_all(self._gaps_s)
         self._tokens_counted, self._gaps_s = self._tokens, []
+
+    def _charge(self, input_tokens: int, output_tokens: int) -> None:
+        if self._record.charge:
+            self._record.charge(self._model, input_tokens, output_tokens)

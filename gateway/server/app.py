@@ -1,7 +1,6 @@
 """The FastAPI application of one worker process."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Iterator
 from importlib import import_module
 from pathlib import Path
 from urllib.parse import quote
@@ -14,35 +13,23 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from gateway import __version__, api
-from gateway.api.http.auth import key_check
+from gateway.api.http.auth import with_security
 from gateway.api.http.budget import BodyBudget
 from gateway.api.http.context import AppContext
 from gateway.api.http.middleware import RequestMiddleware
 from gateway.api.http.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
-from gateway.model.registry import ModelRegistry
-from gateway.observability import tracing
 from gateway.observability.telemetry import record_refusal
-from gateway.server import log_queue
+from gateway.server.config_file import ConfigFile
 from gateway.server.docs_page import add_docs_page
-from gateway.server.shutdown import drain_on_signal
-from gateway.settings import Settings
+from gateway.server.lifespan import lifespan
+from gateway.server.reload import Config
 
 
-def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
-    context = AppContext(settings, models)
-
-    @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        drain_on_signal(context.admission, settings.shutdown_grace)
-        async with AsyncExitStack() as stack:
-            stack.callback(log_queue.flush)
-            stack.enter_context(tracing.exporting())
-            for model in models:
-                await stack.enter_async_context(model.running())
-            yield
-
+def create_app(config: Config, file: ConfigFile | None = None) -> FastAPI:
+    """The app. If `file` is given, it follows that config file's changes."""
+    context, settings = AppContext(*config), config.settings
     app = FastAPI(
         title="triton-gateway",
         version=__version__,
@@ -53,7 +40,7 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
         servers=[{"url": "."}],
         # Naming the Generate tag here makes /docs show its routes first.
         openapi_tags=[{"name": "Generate"}],
-        lifespan=lifespan,
+        lifespan=lambda _: lifespan(context, file),
         exception_handlers={GatewayError: _on_refusal, HTTPException: _on_unknown_route},
         telemetry={
             "operation_spans": False,
@@ -68,13 +55,18 @@ def create_app(settings: Settings, models: ModelRegistry) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-request-id", "x-should-retry", "retry-after"],
         )
-    app.add_middleware(RequestMiddleware, budget=BodyBudget(settings.body_budget_mib * 2**20))
+    budget = BodyBudget(settings.body_budget_mib * 2**20)
+    app.add_middleware(RequestMiddleware, budget=budget, open_requests=context.open_requests)
     add_docs_page(app)
-    app.state.routers = list(_routers(context))
+    app.state.context, app.state.routers = context, list(_routers(context))
     for router in app.state.routers:
-        keys = settings.api_key if router.needs_key else []
+        for route in router.routes:
+            if not router.needs_key:
+                route.openapi_extra = {"security": []}
         # FastAPI matches each request several times against a subclass of APIRouter.
-        app.include_router(APIRouter(routes=router.routes), dependencies=key_check(keys))
+        app.include_router(APIRouter(routes=router.routes))
+    document = app.openapi
+    app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]
     return app
 
 

@@ -32,31 +32,32 @@ class _LogQueue(QueueHandler):
     """Queues lines for standard error. Those that do not fit are dropped, and counted."""
 
     def __init__(self, formatter: logging.Formatter | None) -> None:
-        self._lines: queue.Queue[bytes] = queue.Queue(MAX_LINES)
+        # Unlike Queue, this may be used from a signal handler. An Event in it is set when reached.
+        self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
         super().__init__(self._lines)
         self.setFormatter(formatter)
         threading.Thread(target=self._write_lines, daemon=True).start()
 
     def enqueue(self, record: logging.LogRecord) -> None:
-        try:
-            self._lines.put_nowait(f"{record.message}\n".encode(errors="backslashreplace"))
-        except queue.Full:
+        if self._lines.qsize() < MAX_LINES:
+            self._lines.put(f"{record.message}\n".encode(errors="backslashreplace"))
+        else:
             metrics.DROPPED_LOG_LINES.inc()
 
     def flush(self) -> None:
-        deadline = time.monotonic() + FLUSH_TIMEOUT_S
-        while self._lines.unfinished_tasks and time.monotonic() < deadline:
-            time.sleep(0.01)
+        self._lines.put(written := threading.Event())
+        written.wait(FLUSH_TIMEOUT_S)
 
     def _write_lines(self) -> None:
         while True:
-            line = self._lines.get()
+            if isinstance(line := self._lines.get(), threading.Event):
+                line.set()
+                continue
             try:
                 while line:
                     # A blocked write to sys.stderr would hold a lock that Python needs at exit.
                     line = line[os.write(STDERR, line) :]
             except OSError:
                 metrics.DROPPED_LOG_LINES.inc()
-            self._lines.task_done()
             if self._lines.empty():
                 time.sleep(GATHER_S)

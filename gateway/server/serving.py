@@ -4,25 +4,27 @@ import gc
 import logging
 import math
 import os
+import signal
 import socket
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from ipaddress import ip_address
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI
 
 from gateway import logs
-from gateway.api.http.connections import Connections
 from gateway.api.http.protocol import HttpProtocol
 from gateway.call_batcher import CallBatcher
-from gateway.model.model import Model
-from gateway.model.registry import ModelRegistry
 from gateway.observability.metrics import SHARED_FOLDER
-from gateway.server import log_queue, open_files
+from gateway.server import log_queue
 from gateway.server.app import create_app
+from gateway.server.config_file import ConfigFile, WorkersCopy
+from gateway.server.reload import Config, keep_fixed_settings, reloading
 from gateway.server.sockets import address_of
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
 from gateway.settings import Settings
@@ -40,31 +42,33 @@ ACCEPTS_PER_ITERATION = 4
 GIL_SWITCH_S = 0.0001
 
 
-def serve(all_settings: Sequence[Settings], listener: socket.socket) -> None:
+def serve(
+    all_settings: Sequence[Settings], listener: socket.socket, file: ConfigFile | None = None
+) -> None:
     """Serve until a signal ends it. `all_settings` has one entry for each model."""
-    settings = all_settings[0]
     # Load the models before starting workers, so that a bad setting is reported only once.
-    models = ModelRegistry([Model(model_settings) for model_settings in all_settings])
+    config, settings = Config.load(all_settings), all_settings[0]
     log_queue.log_in_background()
-    open_files.raise_limit(settings.max_streams)
-    _announce(settings, models, listener)
+    _announce(config, listener)
     if settings.workers == 1:
         listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1))]
-        uvicorn.Server(server_config(settings, partial(_app, settings, models))).run(listeners)
+        uvicorn.Server(server_config(settings, partial(_app, config, file))).run(listeners)
         return
-    del models
-    with tempfile.TemporaryDirectory(prefix="triton-gateway-metrics-") as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-gateway-"))
         os.environ[SHARED_FOLDER] = folder
-        Workers(server_config(settings, partial(_worker_app, all_settings)), [listener]).run()
+        open_copy = None
+        if file:
+            copy = WorkersCopy(file, Path(folder))
+            stack.enter_context(reloading(file, config, lambda _: copy.update()))
+            open_copy = partial(ConfigFile, copy.path, file.parse)
+        del config  # The parent needs the models only to check a reload.
+        make_app = partial(_worker_app, all_settings, open_copy)
+        Workers(server_config(settings, make_app), [listener]).run()
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
-    protocol = partial(
-        HttpProtocol,
-        timeout_s=settings.client_timeout,
-        writes=CallBatcher(),
-        connections=Connections(open_files.connection_limit(settings.max_streams)),
-    )
+    protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=CallBatcher())
     return uvicorn.Config(
         make_app,
         factory=True,
@@ -81,15 +85,21 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
     )
 
 
-def _worker_app(all_settings: Sequence[Settings]) -> FastAPI:
-    logs.configure(all_settings[0].log_format)
+def _worker_app(
+    all_settings: Sequence[Settings], open_config: Callable[[], ConfigFile] | None
+) -> FastAPI:
+    started = all_settings[0]
+    logs.configure(started.log_format)
     log_queue.log_in_background()
     shut_down_with_parent()
-    return _app(all_settings[0], ModelRegistry([Model(settings) for settings in all_settings]))
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent handles it.
+    file = open_config() if open_config else None
+    config = Config.load(file.settings() if file else all_settings)
+    return _app(config._replace(settings=keep_fixed_settings(started, config.settings)), file)
 
 
-def _app(settings: Settings, models: ModelRegistry) -> FastAPI:
-    app = create_app(settings, models)
+def _app(config: Config, file: ConfigFile | None) -> FastAPI:
+    app = create_app(config, file)
     # Run the cycle collector rarely. Requests are freed by reference counting, and a collection
     # pauses every stream.
     gc.freeze()
@@ -98,8 +108,8 @@ def _app(settings: Settings, models: ModelRegistry) -> FastAPI:
     return app
 
 
-def _announce(settings: Settings, models: ModelRegistry, listener: socket.socket) -> None:
-    for model in models:
+def _announce(config: Config, listener: socket.socket) -> None:
+    for model in config.models:
         log.info(
             "Serving %s at http://%s, from model %r on Triton at %s.",
             model.names[0],
@@ -107,7 +117,7 @@ def _announce(settings: Settings, models: ModelRegistry, listener: socket.socket
             model.settings.model,
             ", ".join(model.settings.triton),
         )
-    if not (settings.api_key or ip_address(listener.getsockname()[0]).is_loopback):
+    if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):
         log.warning(
             "Anyone who can reach %s can use the gateway: set --api-key.", address_of(listener)
         )

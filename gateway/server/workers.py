@@ -23,7 +23,9 @@ class Workers(Multiprocess):
     """uvicorn's supervisor, changed to notice a death at once and to stop listening at shutdown."""
 
     def __init__(self, config: Config, sockets: list[socket.socket]) -> None:
+        on_sighup = signal.getsignal(signal.SIGHUP)
         super().__init__(config, sockets)
+        signal.signal(signal.SIGHUP, on_sighup)  # uvicorn's would restart every worker.
         self._silent_since: dict[int, float] = {}
 
     def keep_subprocess_alive(self) -> None:
@@ -31,13 +33,14 @@ class Workers(Multiprocess):
         for position, worker in enumerate(self.processes):
             if self.should_exit.is_set() or self._is_alive(position, worker):
                 continue
+            how = "hung" if worker.exitcode is None else f"ended with status {worker.exitcode}"
             worker.kill()
             worker.join()
             if worker.exitcode == STARTUP_FAILURE:
                 log.error("Worker %s failed to start, so the gateway is stopping.", worker.pid)
                 self.should_exit.set()
                 return
-            log.warning("Worker %s died or hung, and is being replaced.", worker.pid)
+            log.warning("Worker %s %s, and is being replaced.", worker.pid, how)
             self._silent_since.pop(position, None)
             self.processes[position] = Process(self.config, self.sockets)
             self.processes[position].start()
@@ -62,6 +65,7 @@ def shut_down_with_parent() -> None:
     def watch() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
+            log.warning("The parent process has died, so this worker is shutting down.")
             os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -2,12 +2,14 @@ import asyncio
 import json
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.observability.metrics import SECONDS, BulkHistogram
+from gateway.observability.request_record import PHASES
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
@@ -39,8 +41,9 @@ async def samples(client):
 
 @pytest.mark.parametrize("workers", [1, 2])
 async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, script, workers):
-    with serve(triton, "--workers", workers) as served:
+    with serve(triton, "--workers", workers, "--api-key", "k") as served:
         async with Client(await served.url()) as client:
+            client.headers["x-api-key"] = "k"
             client.headers["connection"] = "close"  # So that each call may reach another worker.
             hanging = script([], then="hang")
             running = asyncio.create_task(client.generate(hanging))
@@ -65,6 +68,10 @@ async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, scri
             ("streams_in_flight", "m"): 1,
             ("input_tokens_total", "m"): 46,
             ("output_tokens_total", "m"): 62,
+            ("key_requests_total", "api-key", "m"): 23,
+            ("key_input_tokens_total", "api-key", "m"): 44,
+            ("key_output_tokens_total", "api-key", "m"): 62,
+            ("queued_requests", "m"): 0,
             ("held_tokens_total", "m"): 21,
             ("time_to_first_token_seconds_count", "m"): 22,
             ("time_between_tokens_seconds_count", "m"): 62,
@@ -80,8 +87,9 @@ async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, scri
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
     assert queries
     for query in queries:
-        [name] = re.findall(r"gateway_\w+", query)
-        assert set(re.search(r"by \((.*?)\)", query)[1].split(", ")) <= labels[name]
+        grouped = re.findall(r"by \((.*?)\).*?(gateway_\w+)", query)
+        assert len(grouped) == query.count("gateway_") > 0
+        assert all(set(by.split(", ")) <= labels[name] for by, name in grouped)
 
 
 def test_observing_in_bulk_is_observing_each():
@@ -148,8 +156,9 @@ async def test_a_request_leaves_one_line_without_its_prompt_or_output(triton, sc
 
 async def test_a_generation_has_a_span_in_its_callers_trace_which_triton_joins(triton, script):
     played = script(COUNT)
-    with serve(triton, OTEL_TRACES_EXPORTER="console") as served:
+    with serve(triton, "--api-key", "a-secret", OTEL_TRACES_EXPORTER="console") as served:
         async with Client(await served.url()) as client:
+            client.headers["x-api-key"] = "a-secret"
             client.headers["traceparent"] = f"00-{TRACE}-b7ad6b7169203331-01"
             await client.generate(played)
         served.process.terminate()
@@ -159,6 +168,12 @@ async def test_a_generation_has_a_span_in_its_callers_trace_which_triton_joins(t
         )
     [span] = [span for span in spans if span["name"] == "generate"]
     assert span["attributes"]["gen_ai.usage.output_tokens"] == 3
+    assert span["attributes"]["gateway.key"] == "api-key"
+    assert "a-secret" not in served.output()
+    start, end = (datetime.fromisoformat(span[f"{side}_time"]) for side in ("start", "end"))
+    assert (end - start).total_seconds() >= sum(
+        span["attributes"][f"gateway.{phase}_s"] - 0.001 for phase in PHASES
+    )
     assert (
         json.loads(played.journal()[0]["parameters"])["traceparent"]
         == f"00-{TRACE}-{span['context']['span_id'][2:]}-01"

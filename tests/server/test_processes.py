@@ -5,14 +5,12 @@ import os
 import re
 import resource
 import subprocess
-from contextlib import suppress
-from functools import partial
 
 import psutil
 import pytest
 
 from gateway.server.log_queue import MAX_LINES
-from tests.support.gateway import EXECUTABLE, Client, command
+from tests.support.gateway import EXECUTABLE, Client, command, workers_of
 from tests.support.sockets import connection_to, post
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
@@ -24,14 +22,6 @@ pytestmark = pytest.mark.slow
 def serve(triton):
     tokenizer = str(folder("smollm2"))
     return ["serve", "--triton", triton.address, "--tokenizer", tokenizer, "--port", "0"]
-
-
-def workers_of(gateway):
-    found = set()
-    for child in psutil.Process(gateway.process.pid).children():
-        with suppress(psutil.Error):
-            found |= {child} if "spawn_main" in str(child.cmdline()) else set()
-    return found
 
 
 def has_ended(process):
@@ -61,8 +51,7 @@ async def test_a_log_that_nobody_reads_loses_lines_and_blocks_nothing(serve, scr
 
 @pytest.mark.parametrize(("hard", "raised_to"), [(4096, 3200), (1024, 1024)])
 async def test_the_open_file_limit_is_raised_or_warned_of(serve, hard, raised_to):
-    limit = partial(resource.setrlimit, resource.RLIMIT_NOFILE, (512, hard))
-    with command(*serve, preexec_fn=limit) as gateway:
+    with command(f"--nofile=512:{hard}", EXECUTABLE, *serve, executable="prlimit") as gateway:
         async with Client(await gateway.url()) as client:
             await client.get("/live")
         assert resource.prlimit(gateway.process.pid, resource.RLIMIT_NOFILE) == (raised_to, hard)
@@ -83,6 +72,6 @@ async def test_a_worker_that_stalls_and_then_dies_is_replaced_and_none_outlives_
         stalled.kill()
         # uvicorn's own supervisor would still be waiting, for a minute in all.
         [new] = await eventually(lambda: workers_of(gateway) - {stalled, other}, 30)
-        await gateway.says(f"Worker {stalled.pid} died")
+        await gateway.says(f"Worker {stalled.pid} ended with status -9")
         gateway.process.kill()
         await eventually(lambda: has_ended(other) and has_ended(new))

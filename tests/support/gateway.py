@@ -6,19 +6,19 @@ import re
 import subprocess
 import sys
 import tempfile
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from unittest.mock import patch
 
 import httpx
 import openai
+import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from gateway.model.model import Model
-from gateway.model.registry import ModelRegistry
 from gateway.server.app import create_app
+from gateway.server.reload import Config
 from gateway.server.serving import server_config
 from gateway.server.sockets import address_of, listen
 from gateway.settings import Settings
@@ -51,10 +51,11 @@ class Client(httpx.AsyncClient):
         """Start a stream, for a test that acts while it is running."""
         return LiveStream(self, {"inputs": script.prompt} | fields)
 
-    async def metric(self, name):
-        """The sum of one metric over all its labels."""
+    async def metric(self, name, **labels):
+        """The sum of one metric over its series that have these labels."""
         families = text_string_to_metric_families((await self.get("/metrics")).text)
-        return sum(s.value for f in families for s in f.samples if s.name == f"gateway_{name}")
+        named = (s for family in families for s in family.samples if s.name == f"gateway_{name}")
+        return sum(sample.value for sample in named if sample.labels.items() >= labels.items())
 
     async def is_healthy(self):
         return (await self.get("/health")).is_success
@@ -108,8 +109,8 @@ def shared_tokenizer(name, eos_token_ids):
 async def running_gateway(triton, **settings):
     settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
     with patch.object(Tokenizer, "load", shared_tokenizer):
-        model = Model(settings)
-    app = partial(create_app, settings, ModelRegistry([model]))
+        config = Config.load([settings])
+    app = partial(create_app, config)
     server = uvicorn.Server(server_config(settings, app))
     with listen("127.0.0.1", 0) as listener:
         url = f"http://{address_of(listener)}"
@@ -117,7 +118,7 @@ async def running_gateway(triton, **settings):
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
-                client.model = model
+                [client.model] = config.models
                 yield client
         finally:
             server.should_exit = True
@@ -160,3 +161,11 @@ def command(*arguments, executable=EXECUTABLE, **options):
             process.terminate()
             process.wait(30)
             running.whole_output = running.output()
+
+
+def workers_of(gateway):
+    found = set()
+    for child in psutil.Process(gateway.process.pid).children():
+        with suppress(psutil.Error):
+            found |= {child} if "spawn_main" in str(child.cmdline()) else set()
+    return found

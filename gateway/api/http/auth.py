@@ -1,34 +1,60 @@
 """Authentication by API key, sent as a Bearer token or in `x-api-key`."""
 
-import hashlib
-import hmac
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Callable, Coroutine
+from contextvars import ContextVar
+from typing import Any
 
-from fastapi import Depends, params
-from fastapi.security import APIKeyHeader, HTTPAuthorizationCredentials, HTTPBearer
-from pydantic import SecretStr
+from fastapi.routing import APIRoute
+from fastapi.security.utils import get_authorization_scheme_param
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
 
+from gateway import caller
 from gateway.errors import Unauthorized
+from gateway.keys.keyring import Key, Keyring
+from gateway.observability import request_record
 
-Credentials = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
-HeaderKey = Annotated[str | None, Depends(APIKeyHeader(name="x-api-key", auto_error=False))]
+SECURITY_SCHEMES = {
+    "HTTPBearer": {"type": "http", "scheme": "bearer"},
+    "APIKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+# The current request's key. None on an open route, and on a gateway that has no keys.
+current_key: ContextVar[Key | None] = ContextVar("current_key", default=None)
 
 
-def key_check(keys: Sequence[SecretStr]) -> list[params.Depends]:
-    """The FastAPI dependencies that check a request's key. Empty if no key is configured."""
-    # Compare fixed-length digests, so that timing reveals neither a key nor its length.
-    digests = [hashlib.sha256(key.get_secret_value().encode()).digest() for key in keys]
+class KeyedRoute(APIRoute):
+    """A route that needs a key whenever the gateway has any, which a reload can change.
 
-    def is_known(key: str | None) -> bool:
-        digest = hashlib.sha256((key or "").encode("latin-1")).digest()
-        return bool(sum(hmac.compare_digest(digest, known) for known in digests))
+    A FastAPI dependency could do the same, but would cost a gateway with no keys CPU too.
+    """
 
-    async def check(bearer: Credentials, header_key: HeaderKey) -> None:
-        if not (is_known(bearer.credentials if bearer else None) or is_known(header_key)):
-            raise Unauthorized(
-                "Send one of this gateway's API keys, as Authorization: Bearer KEY or as "
-                "x-api-key: KEY."
-            )
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
 
-    return [Depends(check)] if keys else []
+        async def check_key_and_handle(request: Request) -> Response:
+            if keyring := request.app.state.context.keyring:
+                current_key.set(key := _key_in(request.headers, keyring))
+                request_record.current().key = key.name
+                caller.identity.set((caller.identity.get(), key.name))
+            return await handle(request)
+
+        return check_key_and_handle
+
+
+def with_security(document: dict[str, Any]) -> dict[str, Any]:
+    """An OpenAPI document that asks for a key, on every route that does not say otherwise."""
+    return document | {
+        "components": document["components"] | {"securitySchemes": SECURITY_SCHEMES},
+        "security": [{name: []} for name in SECURITY_SCHEMES],
+    }
+
+
+def _key_in(headers: Headers, keyring: Keyring) -> Key:
+    scheme, token = get_authorization_scheme_param(headers.get("authorization"))
+    for secret in (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+        if key := keyring.find(secret.encode("latin-1")):
+            return key
+    raise Unauthorized(
+        "Send one of this gateway's API keys, as Authorization: Bearer KEY or as x-api-key: KEY."
+    )

@@ -31,10 +31,10 @@ NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}:,')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 # A body up to this size is handled on the event loop, since a thread would cost as much.
 INLINE_BYTES = 2048
-# Tokenizing needs about 175 bytes of memory for each byte of text, so only a few bodies over this
-# size are handled at once.
+# Tokenizing needs about 175 bytes of memory for each byte of text, so few bodies are handled
+# at once. Those over this size have threads of their own, and hold up no shorter ones.
 LONG_BYTES = 256 * 1024
-LONG_AT_ONCE = 2
+LONG_AT_ONCE, OTHERS_AT_ONCE = 2, 4
 
 
 class BodyReader:
@@ -42,6 +42,7 @@ class BodyReader:
 
     def __init__(self) -> None:
         self._long_threads = ThreadPoolExecutor(LONG_AT_ONCE)
+        self._other_threads = ThreadPoolExecutor(OTHERS_AT_ONCE)
 
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
         """Receive the body, parse it as a JSON object, and return `translate` of that object."""
@@ -59,7 +60,7 @@ class BodyReader:
             caller.raise_if_left()
             return result
 
-        threads = self._long_threads if len(body) > LONG_BYTES else None
+        threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
         with watching_for_disconnect(request.receive) as leaving:
             return await asyncio.get_running_loop().run_in_executor(
                 threads, copy_context().run, work
@@ -75,7 +76,7 @@ def _asks_for_many(content: dict[str, Any]) -> bool:
 async def _receive(request: Request) -> bytearray:
     if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
         raise InvalidRequest(
-            f"Content-Encoding {quoted(encoding)} is not supported. Send the body uncompressed."
+            f"Bodies must be uncompressed, and this one has Content-Encoding {quoted(encoding)}."
         )
     claim: Claim = request.scope[BODY_CLAIM]
     _check_size(announced := int(request.headers.get("content-length", 0)))

@@ -7,6 +7,7 @@ from time import monotonic
 
 log = logging.getLogger(__name__)
 
+CONNECTIONS = "connections"  # The key of a worker's Connections in the ASGI lifespan state.
 WARN_EVERY_S = 60
 
 
@@ -17,20 +18,20 @@ class Connections:
     """
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._count = limit, 0
+        self.limit, self._count = limit, 0
         self._waiting: dict[asyncio.Transport, None] = {}  # An ordered set.
         self._warned_at = -math.inf
 
     def opened(self, transport: asyncio.Transport) -> None:
         self._count += 1
         self.mark_waiting(transport)
-        if self._count > self._limit:
+        if self._count > self.limit:
             oldest = next(iter(self._waiting))
             del self._waiting[oldest]
             oldest.abort()
             if monotonic() - self._warned_at > WARN_EVERY_S:
                 self._warned_at = monotonic()
-                log.warning("At the limit of %d connections: closing idle ones.", self._limit)
+                log.warning("At the limit of %d connections: closing idle ones.", self.limit)
 
     def mark_waiting(self, transport: asyncio.Transport) -> None:
         """The connection is idle, or has sent only part of a request."""

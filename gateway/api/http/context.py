@@ -1,27 +1,47 @@
 """The state that all the routes of one worker process share."""
 
+import asyncio
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from starlette.requests import Request
 
-from gateway.api.http.body import BodyReader
+from gateway.api.http.auth import current_key
+from gateway.api.http.body import LONG_BYTES, BodyReader
 from gateway.api.http.reply import Reply, StreamedReply, UnstreamedReply
 from gateway.api.http.responder import Responder
-from gateway.errors import BackendUnavailable, UnknownModel
+from gateway.errors import BackendUnavailable, GatewayError, UnknownModel
 from gateway.generation.admission import Admission
+from gateway.keys.keyring import Key, Keyring
+from gateway.keys.quotas import Quotas
+from gateway.keys.store import LimitsStore
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.observability import telemetry
-from gateway.settings import ServerSettings
+from gateway.observability import request_record
+from gateway.settings import Settings
 
 
 class AppContext:
     """Gives routes the served models, and runs every generating request in the same way."""
 
-    def __init__(self, settings: ServerSettings, models: ModelRegistry) -> None:
-        self.settings, self.models = settings, models
-        self.admission, self.bodies = Admission(settings.max_streams), BodyReader()
+    def __init__(self, settings: Settings, models: ModelRegistry, keyring: Keyring) -> None:
+        self.admission, self.bodies = Admission(), BodyReader()
+        self.quotas = Quotas(LimitsStore(settings.limits_store))
+        self.open_requests: set[asyncio.Task[Any]] = set()
+        self.configure(settings, models, keyring)
+
+    def configure(self, settings: Settings, models: ModelRegistry, keyring: Keyring) -> None:
+        """Set what new requests get. An open one keeps the key and the models that it has."""
+        self.settings, self.all_models, self.keyring = settings, models, keyring
+        self.admission.configure(settings, models)
+
+    @property
+    def models(self) -> ModelRegistry:
+        """The models that the current request may see."""
+        key = current_key.get()
+        return key.models if key else self.all_models
 
     def check_ready(self, find_model: Callable[[], Model]) -> None:
         """Raise unless a model has a ready replica. This is for the routes that need no key."""
@@ -30,7 +50,7 @@ class AppContext:
         except UnknownModel:
             raise UnknownModel("There is no such model. GET /info lists them.") from None
         except BackendUnavailable:
-            if not self.settings.api_key:  # Then anyone may ask /info for the reason anyway.
+            if not self.keyring:  # Then anyone may ask /info for the reason anyway.
                 raise
             raise BackendUnavailable("The model is not ready. GET /info says why.") from None
 
@@ -38,7 +58,42 @@ class AppContext:
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]
     ) -> Reply:
         """Read the request's JSON body, `translate` it, and return the reply that will run it."""
-        telemetry.route.set(request.scope["route"].path_format)
-        self.admission.check(1)  # If the gateway is full, refuse before spending time to tokenize.
-        responder = await self.bodies.read(request, lambda body: translate(self.models, body))
-        return (StreamedReply if responder.stream else UnstreamedReply)(responder, self.admission)
+        record, key, models = request_record.current(), current_key.get(), self.models
+        record.route = request.scope["route"].path_format
+        limits = key.settings if key else None
+        try:  # Refuse before spending time to tokenize.
+            self.admission.check(limits, 1)
+            if key:
+                await self.quotas.admit(key.settings)
+                record.charge = partial(self._charge, key)
+        except GatewayError:
+            if len(models) > 1 and 0 < int(request.headers.get("content-length", 0)) <= LONG_BYTES:
+                with suppress(GatewayError):
+                    await self.bodies.read(request, partial(_note_model, request, models))
+            else:
+                _note_model(request, models, None)
+            raise
+
+        def translate_noting_model(body: dict[str, Any]) -> Responder:
+            try:
+                return translate(models, body)
+            except GatewayError:
+                _note_model(request, models, body)
+                raise
+
+        responder = await self.bodies.read(request, translate_noting_model)
+        reply = StreamedReply if responder.stream else UnstreamedReply
+        return reply(responder, self.admission, key)
+
+    def _charge(self, key: Key, model: str, input_tokens: int, output_tokens: int) -> None:
+        key.metrics[model].input_tokens.inc(input_tokens)
+        key.metrics[model].output_tokens.inc(output_tokens)
+        self.quotas.charge(key.settings, input_tokens + output_tokens)
+
+
+def _note_model(request: Request, models: ModelRegistry, body: dict[str, Any] | None) -> None:
+    """Look up a refused request's model, so that its log line has it. `body` is None if unread."""
+    name = request.path_params.get("name") or (body or {}).get("model")
+    if not request_record.current().model and (name or body is not None or len(models) == 1):
+        with suppress(UnknownModel):
+            models.named(name)

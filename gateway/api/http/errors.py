@@ -6,7 +6,7 @@ from starlette.responses import Response
 from typing_extensions import TypedDict
 
 from gateway.api.http.encoding import json_response
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, RateLimited
 
 
 class ErrorKind(NamedTuple):
@@ -24,6 +24,7 @@ ERROR_KINDS = {
     "unauthorized": ErrorKind(401, "validation", {"www-authenticate": "Bearer"}),
     "unknown_model": ErrorKind(404, "validation"),
     "overloaded": ErrorKind(429, "overloaded", {"retry-after": "1"}),
+    "rate_limited": ErrorKind(429, "overloaded"),
     "stop_overrun": ErrorKind(502, "generation", {"x-should-retry": "false"}, has_text=True),
     "guide_violation": ErrorKind(502, "generation", {"x-should-retry": "false"}, has_text=True),
     "backend_error": ErrorKind(502, "generation"),
@@ -64,6 +65,8 @@ class ErrorEnvelope:
 
     def response(self, error: GatewayError, text: str | None = None) -> Response:
         headers = ERROR_KINDS[error.code].headers
+        if isinstance(error, RateLimited):
+            headers = {"retry-after": str(error.retry_after_s)}
         return json_response(self.body(error, text), self.status(error.code), headers)
 
 

@@ -4,8 +4,11 @@ It relies on uvicorn's internals, so that version is capped.
 """
 
 import asyncio
+import logging
 import weakref
 from collections import deque
+from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
 import httptools
@@ -16,28 +19,42 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from gateway.api.http.chunk_writer import CHUNK_WRITER, ChunkWriter
-from gateway.api.http.connections import Connections
+from gateway.api.http.connections import CONNECTIONS, Connections
 from gateway.api.http.errors import DEFAULT_ENVELOPE
 from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError, InvalidRequest, TooLarge
+from gateway.observability import telemetry
 
+log = logging.getLogger(__name__)
+
+FIRST_BYTE_AT = "gateway.first_byte_at"  # The ASGI scope key of the time when a request began.
 MAX_HEAD_BYTES = 64 * 1024  # The request line and the headers.
 MAX_HEADERS = 256
 MAX_PIPELINED = 64
+LATE = {"request": "had not sent its whole request", "reading": "had stopped reading"}
 HEAD_TOO_LARGE = (
     f"The request line and headers are over the limit of {MAX_HEAD_BYTES // 1024} KiB, or of "
     f"{MAX_HEADERS} headers. Send less."
 )
 
 
+class _ClosedBy:
+    """A transport with another `close`."""
+
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self._transport, self.close = transport, close
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class HttpProtocol(HttpToolsProtocol):
     """One client connection, with deadlines for receiving a request and for reading a reply."""
 
-    def __init__(
-        self, *, timeout_s: float, writes: CallBatcher, connections: Connections, **options: Any
-    ) -> None:
+    def __init__(self, *, timeout_s: float, writes: CallBatcher, **options: Any) -> None:
         super().__init__(**options)
-        self._timeout_s, self._writes, self._connections = timeout_s, writes, connections
+        self._timeout_s, self._writes = timeout_s, writes
+        self._connections: Connections = self.app_state[CONNECTIONS]
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._cycles: deque[RequestResponseCycle] = deque()
         # How many more bytes may come before the head ends or, for trailers, the request does.
@@ -69,6 +86,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_message_begin()
         self._writer = ChunkWriter(self.transport, self._writes)
         self.scope[CHUNK_WRITER] = self._writer  # type: ignore[literal-required]
+        self.scope[FIRST_BYTE_AT] = monotonic()  # type: ignore[literal-required]
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if len(self.headers) == MAX_HEADERS:
@@ -84,6 +102,8 @@ class HttpProtocol(HttpToolsProtocol):
             self._cycles.append(self.cycle)
             if self.scope["http_version"] == "1.0":
                 self._writer.http_1_0_cycle = weakref.proxy(self.cycle)
+            if not self.cycle.keep_alive:
+                self.cycle.transport = _ClosedBy(self.transport, self._close_after_request)  # type: ignore[assignment]
 
     def on_body(self, body: bytes) -> None:
         self._head_room = MAX_HEAD_BYTES
@@ -123,6 +143,7 @@ class HttpProtocol(HttpToolsProtocol):
             if not cycle.response_complete:
                 cycle.disconnected = True
                 cycle.message_event.set()
+            cycle.transport = self.transport  # A `_ClosedBy` would form a reference cycle.
         super().connection_lost(exc)
 
     def _should_upgrade(self) -> bool:
@@ -157,6 +178,7 @@ class HttpProtocol(HttpToolsProtocol):
         if self._is_refused:
             return
         self._is_refused = True
+        telemetry.record_refusal("", error)
         if any(c.response_started and not c.response_complete for c in self._cycles) or (
             self.pipeline
         ):
@@ -168,14 +190,28 @@ class HttpProtocol(HttpToolsProtocol):
         if any(not cycle.response_complete for cycle in self._cycles):
             self.transport.close()
         else:
-            # Closing with unread input would reset the connection, and could lose the answer.
-            self._start_deadline("request")
-            self.transport.write_eof()
+            self._linger()
+
+    def _close_after_request(self) -> None:
+        if "request" in self._deadlines and not self.transport.is_closing():
+            self._linger()
+        else:
+            self.transport.close()
+
+    def _linger(self) -> None:
+        """Discard input until the client closes. Closing now could lose it the answer."""
+        self._is_refused = True
+        self._start_deadline("request")
+        self.transport.write_eof()
 
     def _start_deadline(self, what: str) -> None:
         if what not in self._deadlines:
-            # Use `abort`, because `close` would wait for the client to read what is buffered.
-            self._deadlines[what] = self.loop.call_later(self._timeout_s, self.transport.abort)
+            self._deadlines[what] = self.loop.call_later(self._timeout_s, self._time_out, what)
+
+    def _time_out(self, what: str) -> None:
+        if self.scope and not self._is_refused:
+            log.info("A client was disconnected at --client-timeout, because it %s.", LATE[what])
+        self.transport.abort()  # `close` would wait for the client to read what is buffered.
 
     def _clear_deadline(self, what: str) -> None:
         if deadline := self._deadlines.pop(what, None):

@@ -25,6 +25,8 @@ from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch
 from gateway.generation.leg import Ending
 from gateway.generation.watchdog import Watchdog
+from gateway.keys.keyring import Key
+from gateway.observability import request_record
 from gateway.stream import Token
 
 log = logging.getLogger(__name__)
@@ -39,9 +41,9 @@ RAW_HEADERS = Headers(EVENT_STREAM_HEADERS).raw
 class Reply(Response, ABC):
     """Prepares and runs a request's generations, and cancels them if the client leaves."""
 
-    def __init__(self, responder: Responder, admission: Admission) -> None:
+    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
         super().__init__()
-        self._responder, self._admission = responder, admission
+        self._responder, self._admission, self._key = responder, admission, key
         self._batch = Batch(responder.generations)
         # The generation error that ends the whole request, if `fails_fast` is set.
         self._error: GatewayError | None = None
@@ -51,9 +53,9 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._envelope = envelope_for(scope)
-        with watching_for_disconnect(receive) as leaving:
+        with watching_for_disconnect(receive) as leaving, closing(self._batch):
             leaving.add_done_callback(self._on_client_left)
-            await self._prepare_generations()
+            await self._prepare_and_queue()
             await self._respond(scope, receive, send)
 
     @abstractmethod
@@ -62,15 +64,18 @@ class Reply(Response, ABC):
     @abstractmethod
     def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
 
-    async def _prepare_generations(self) -> None:
-        """Prepare each generation. If the client leaves, its grammar checks are cancelled."""
-        generations = self._responder.generations
+    async def _prepare_and_queue(self) -> None:
+        """Prepare each generation, and wait for room. If the client leaves, both are cancelled."""
+        record, limits = request_record.current(), self._key.settings if self._key else None
         try:
             async with asyncio.timeout(None) as self._preparing:
-                for position, generation in enumerate(generations):
-                    self._admission.check(len(generations))
+                record.begin("grammar")
+                for position, generation in enumerate(self._batch.generations):
+                    self._admission.check(limits, self._batch.size)
                     with self._responder.error_context(position):
                         await generation.prepare()
+                record.begin("queue")
+                await self._admission.admit(limits, self._batch)
         except TimeoutError:
             raise ClientDisconnect from None
         finally:
@@ -78,7 +83,10 @@ class Reply(Response, ABC):
         self._raise_if_client_left()
 
     def _running(self) -> closing[Batch]:
-        self._admission.start(self._batch, self._on_update)
+        if self._key:
+            for model in {generation.model_name for generation in self._batch.generations}:
+                self._key.metrics[model].requests.inc()
+        self._batch.start(self._on_update)
         return closing(self._batch)
 
     def _on_update(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
@@ -107,8 +115,8 @@ class Reply(Response, ABC):
 class UnstreamedReply(Reply):
     """Collects every token, and answers with one JSON body."""
 
-    def __init__(self, responder: Responder, admission: Admission) -> None:
-        super().__init__(responder, admission)
+    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
+        super().__init__(responder, admission, key)
         self._tokens: list[list[Token]] = [[] for _ in responder.generations]
         self._text_before_error = ""
 
@@ -139,8 +147,8 @@ class UnstreamedReply(Reply):
 class StreamedReply(Reply):
     """Sends tokens as server-sent events, as they arrive."""
 
-    def __init__(self, responder: Responder, admission: Admission) -> None:
-        super().__init__(responder, admission)
+    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
+        super().__init__(responder, admission, key)
         self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(responder.generations)
         self._has_tokens = False
         self._early_events = bytearray()  # Events that were ready before the headers were sent.

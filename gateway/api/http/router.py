@@ -4,10 +4,12 @@ from itertools import chain
 from typing import Any
 
 from fastapi import APIRouter
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.types import Scope
 
 from gateway.api.http import openapi
+from gateway.api.http.auth import KeyedRoute
 from gateway.api.http.errors import DEFAULT_ENVELOPE, ERROR_KINDS, ErrorEnvelope
 
 
@@ -26,7 +28,7 @@ class Router(APIRouter):
         claimed_paths: tuple[str, ...] = (),
         **options: Any,
     ) -> None:
-        super().__init__(**options)
+        super().__init__(route_class=KeyedRoute if needs_key else APIRoute, **options)
         self.envelope, self.needs_key, self.claimed_paths = envelope, needs_key, claimed_paths
 
     def error_responses(self, *codes: str) -> dict[int | str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import urllib.request
 from contextlib import AsyncExitStack
 
 import pytest
@@ -119,3 +120,13 @@ async def test_waiting_connections_make_room_and_running_streams_stay(
         played.open_gate()
         assert (await stream)[-1]["generated_text"] == " one two"
     assert caplog.text.count("limit of 4 connections") == 1
+
+
+async def test_a_client_that_closes_its_connections_still_gets_an_early_refusal(gateway):
+    def post_as_urllib_does():
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with pytest.raises(urllib.error.HTTPError) as refusal:
+            opener.open(f"{gateway.url}/generate", b" " * 17 * 2**20)
+        return refusal.value.status
+
+    assert await asyncio.to_thread(post_as_urllib_does) == 413

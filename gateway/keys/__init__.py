@@ -1,0 +1,1 @@
+"""API keys: who holds one, which models it opens, and how much it may use."""

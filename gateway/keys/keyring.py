@@ -1,0 +1,59 @@
+"""The API keys that a gateway accepts."""
+
+from hashlib import sha256
+
+from gateway.errors import SetupError
+from gateway.model.registry import ModelRegistry
+from gateway.observability.metrics import KeyMetrics
+from gateway.settings import KeySettings, Settings
+
+UNNAMED = "api-key"  # The name that all the values of --api-key share.
+
+
+class Key:
+    """A named key, with the models that it sees."""
+
+    def __init__(self, settings: KeySettings, served: ModelRegistry) -> None:
+        self.settings, self.name = settings, settings.name
+        names = [name for model in served for name in model.names]
+        allowed = set(settings.models or names)
+        if unknown := allowed.difference(names):
+            raise SetupError(
+                f"The key {self.name!r} lists the model {min(unknown)!r}, but the served names "
+                f"are {', '.join(map(repr, names))}."
+            )
+        self.models = ModelRegistry([model for model in served if allowed & set(model.names)])
+        self.metrics = {m.names[0]: KeyMetrics(self.name, m.names[0]) for m in self.models}
+
+
+class Keyring:
+    """Finds the key that has a secret. It is false if there are no keys, and none is needed."""
+
+    def __init__(self, settings: Settings, served: ModelRegistry) -> None:
+        tables = list(settings.keys)
+        if settings.api_key:
+            tables.append(KeySettings(name=UNNAMED, key=settings.api_key))
+        self.names = [table.name for table in tables]
+        # Secrets are looked up by digest, so that timing reveals neither a secret nor its length.
+        self._by_digest: dict[str, Key] = {}
+        for table in tables:
+            if self.names.count(table.name) > 1:
+                raise SetupError(f"Two keys are named {table.name!r}: give each its own name.")
+            key = Key(table, served)
+            plain = (_digest(secret.get_secret_value().encode()) for secret in table.key)
+            for digest in (*plain, *table.key_sha256):
+                if (other := self._by_digest.setdefault(digest, key)) is not key:
+                    raise SetupError(
+                        f"The keys {other.name!r} and {key.name!r} have the same secret: give "
+                        "each its own."
+                    )
+
+    def __bool__(self) -> bool:
+        return bool(self._by_digest)
+
+    def find(self, secret: bytes) -> Key | None:
+        return self._by_digest.get(_digest(secret)) if secret else None
+
+
+def _digest(secret: bytes) -> str:
+    return sha256(secret).hexdigest()

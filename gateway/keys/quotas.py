@@ -1,0 +1,84 @@
+"""Each key's limits on requests and tokens a minute."""
+
+import asyncio
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from limits import RateLimitItem, RateLimitItemPerMinute
+from limits.aio.strategies import FixedWindowRateLimiter
+
+from gateway.errors import RateLimited
+from gateway.keys.store import LimitsStore
+from gateway.settings import KeySettings
+
+NAMESPACE = "triton-gateway"
+REQUESTS, TOKENS = "requests_per_minute", "tokens_per_minute"
+
+
+class Quotas:
+    """Fixed-window rate limits. A key's one-minute window starts at its first use."""
+
+    def __init__(self, store: LimitsStore) -> None:
+        self._store = store
+        self._unsent: Counter[tuple[str, int]] = Counter()  # Tokens, by key name and its limit.
+        self._sending: asyncio.Task[None] | None = None
+
+    async def admit(self, key: KeySettings) -> None:
+        """Count a request, or raise `RateLimited` if the key has used up one of its limits."""
+        has_quota = key.tokens_per_minute or key.requests_per_minute
+        if has_quota and (refusal := await self._store.use(partial(_refusal, key))):
+            raise refusal
+
+    def charge(self, key: KeySettings, tokens: int) -> None:
+        """Count tokens that were used. A task sends them to the store, so that no token waits."""
+        if tokens and key.tokens_per_minute:
+            self._unsent[key.name, key.tokens_per_minute] += tokens
+            if not self._sending or self._sending.done():
+                self._sending = asyncio.create_task(self._send())
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Try the store at the start, so that a wrong URL is logged. At the end, send it all."""
+        await self._store.use(lambda limiter: limiter.test(_per_minute(1), "probe"))
+        yield
+        if self._sending:
+            await self._sending
+
+    async def _send(self) -> None:
+        while self._unsent:
+            name, limit = oldest = next(iter(self._unsent))
+            await self._store.use(partial(_count_tokens, name, limit, self._unsent.pop(oldest)))
+
+
+async def _refusal(key: KeySettings, limiter: FixedWindowRateLimiter) -> RateLimited | None:
+    if limit := key.tokens_per_minute:
+        window = await limiter.get_window_stats(_per_minute(limit), key.name, TOKENS)
+        if not window.remaining:
+            return _used_up(key, TOKENS, limit, window.reset_time)
+    if limit := key.requests_per_minute:
+        counted = _per_minute(limit), key.name, REQUESTS
+        if not await limiter.hit(*counted):
+            window = await limiter.get_window_stats(*counted)
+            return _used_up(key, REQUESTS, limit, window.reset_time)
+    return None
+
+
+async def _count_tokens(
+    name: str, limit: int, tokens: int, limiter: FixedWindowRateLimiter
+) -> None:
+    await limiter.hit(_per_minute(limit), name, TOKENS, cost=tokens)
+
+
+def _per_minute(limit: int) -> RateLimitItem:
+    return RateLimitItemPerMinute(limit, namespace=NAMESPACE)
+
+
+def _used_up(key: KeySettings, setting: str, limit: int, reset_time: float) -> RateLimited:
+    wait_s = max(math.ceil(reset_time - time.time()), 1)
+    return RateLimited(
+        f"The key {key.name} has used up its {setting} of {limit}. Try again in {wait_s} s.", wait_s
+    )

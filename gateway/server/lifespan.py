@@ -1,0 +1,50 @@
+"""What runs in a worker beside its requests, from its start to its end."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from typing import Any
+
+from gateway.api.http.connections import CONNECTIONS, Connections
+from gateway.api.http.context import AppContext
+from gateway.model.running import RunningModels
+from gateway.observability import tracing
+from gateway.server import log_queue, open_files
+from gateway.server.config_file import ConfigFile
+from gateway.server.reload import Config, keep_fixed_settings, reloading
+from gateway.server.shutdown import drain_on_signal
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def lifespan(context: AppContext, file: ConfigFile | None) -> AsyncIterator[dict[str, Any]]:
+    """Keep the models connected, and apply each reload. Yields the state that connections share."""
+    loop, running = asyncio.get_running_loop(), RunningModels()
+    connections = Connections(open_files.allow_connections(context.settings))
+
+    async def apply(new: Config) -> None:
+        settings = keep_fixed_settings(context.settings, new.settings)
+        await running.start(new.models)
+        replaced = set(context.all_models) - set(new.models)
+        context.configure(settings, new.models, new.keyring)
+        running.retire(replaced, after=set(context.open_requests))
+        connections.limit = open_files.allow_connections(settings)
+        served = {"models": [m.names[0] for m in new.models], "keys": new.keyring.names}
+        log.info("Reloaded the config.", extra={"fields": served})
+
+    def apply_from_thread(new: Config) -> None:
+        asyncio.run_coroutine_threadsafe(apply(new), loop).result()
+
+    drain_on_signal(context.admission, context.settings.shutdown_grace)
+    async with AsyncExitStack() as stack:
+        stack.callback(log_queue.flush)
+        stack.enter_context(tracing.exporting())
+        await stack.enter_async_context(aclosing(running))
+        await stack.enter_async_context(context.quotas.running())
+        await running.start(context.all_models)
+        if file:
+            config = Config(context.settings, context.all_models, context.keyring)
+            stack.enter_context(reloading(file, config, apply_from_thread))
+        yield {CONNECTIONS: connections}

@@ -1,0 +1,178 @@
+"""Reloading the config file of a real process, with one worker and with two."""
+
+import asyncio
+import os
+import signal
+from collections import Counter
+from functools import partial
+
+import psutil
+import pytest
+
+from tests.support.gateway import Client, command, workers_of
+from tests.support.teams import as_team, config_text, serving_file
+from tests.support.tokenizers import folder
+from tests.support.triton import eventually
+
+pytestmark = pytest.mark.slow
+
+COUNT = " one two three"
+FIRST, SECOND = "served_name = 'first'", "served_name = 'second'\nmodel = 'v0.9.0'"
+
+
+@pytest.fixture(params=[1, 2])
+def workers(request):
+    return request.param
+
+
+@pytest.fixture
+def file(tmp_path):
+    return tmp_path / "gateway.toml"
+
+
+def team_with(*secrets):
+    return [f"name = 'team'\nkey = {[f'{secret}-secret' for secret in secrets]}"]
+
+
+async def reloaded(served, workers, change):
+    """Make a change, and wait until every worker has applied it."""
+    before = served.output().count("Reloaded the config")
+    change()
+    await eventually(lambda: served.output().count("Reloaded the config") == before + workers)
+
+
+async def all_workers_answer(served, client, workers):
+    """Only a worker that is running reloads. One that is starting reads the new file."""
+    while workers > 1 and len(workers_of(served)) < workers:  # noqa: ASYNC110
+        await asyncio.sleep(0.05)
+    for worker in workers_of(served):
+        others = workers_of(served) - {worker}
+        for other in others:
+            other.suspend()
+        await client.get("/live")
+        for other in others:
+            other.resume()
+
+
+async def test_a_key_is_rotated_and_models_change_under_load(triton, script, file, workers):
+    def write(**tables):
+        return partial(file.write_text, config_text(triton, **tables))
+
+    write(models=[FIRST], keys=team_with("old"))()
+    async with serving_file(file, "--workers", workers) as (served, team):
+        await all_workers_answer(served, team, workers)
+        team.headers["x-api-key"], model, outcomes = "old-secret", "first", Counter()
+        long = team.follow(gated := script(COUNT, gate_at=1))
+        await long.reaches(1)
+        played, stop = script(COUNT, step_s=0.01), asyncio.Event()
+
+        async def load():
+            while not stop.is_set():
+                reply = await team.generate(played, model=model)
+                outcomes[reply.json().get("generated_text") or reply.text] += 1
+
+        loading = asyncio.gather(*(load() for _ in range(4)))
+        await reloaded(served, workers, write(models=[FIRST, SECOND], keys=team_with("old", "new")))
+        team.headers["x-api-key"], model = "new-secret", "second"
+        await reloaded(served, workers, write(models=[SECOND], keys=team_with("new")))
+        stop.set()
+        await loading
+        assert list(outcomes) == [COUNT]
+        assert (await team.get("/info", headers={"x-api-key": "old-secret"})).status_code == 401
+        assert (await team.generate(played, model="first")).status_code == 404
+        gated.open_gate()
+        assert (await long)[-1]["generated_text"] == COUNT
+        assert "secret" not in served.output()
+
+
+async def test_a_broken_file_changes_nothing_even_for_a_new_worker(triton, script, file, workers):
+    file.write_text(good := config_text(triton, models=[FIRST], keys=team_with("a")))
+    async with (
+        serving_file(file, "--workers", workers) as (served, gateway),
+        as_team(gateway, "a") as team,
+    ):
+        for text, sentence in [
+            (good + "\n[[", "as TOML"),
+            (good + "\nmodels = 'second'", "lists the model 'second'"),
+            (good.replace(FIRST, f"{FIRST}\nchat_template = 'absent.jinja'"), "absent.jinja"),
+            (config_text(triton, models=[FIRST]), "would let anyone in"),
+        ]:
+            file.write_text(text)
+            await served.says(f"not reloaded, and nothing has changed.*{sentence}")
+        file.unlink()
+        await served.says("nothing has changed. Cannot read .*toml.\n")
+        for worker in workers_of(served):
+            worker.kill()
+        assert (await team.generate(script(COUNT), model="first")).is_success
+        assert (await gateway.get("/info")).status_code == 401
+        assert served.output().count("not reloaded") == 5
+
+
+async def test_sighup_reads_a_models_files_again(triton, file, workers):
+    (template := file.with_name("chat.jinja")).write_text("one {{ messages[0].content }}")
+    file.write_text(config_text(triton, "chat_template = 'chat.jinja'"))
+    async with serving_file(file, "--workers", workers) as (served, gateway):
+        await all_workers_answer(served, gateway, workers)
+        messages, started = [{"role": "user", "content": "Hi"}], workers_of(served)
+        before = await gateway.chat_ids(messages)
+        template.write_text("one two {{ messages[0].content }}")
+        await reloaded(served, workers, partial(served.process.send_signal, signal.SIGHUP))
+        assert len(await gateway.chat_ids(messages)) == len(before) + 1
+        assert workers_of(served) == started
+
+
+async def test_a_config_map_is_followed_and_a_fixed_setting_says_so(triton, script, file):
+    def publish(version, top, **tables):
+        """As the kubelet does: the file is a link through `..data`, which is swapped."""
+        (file.parent / version).mkdir()
+        (file.parent / version / file.name).write_text(config_text(triton, top, **tables))
+        file.with_name("..data_tmp").symlink_to(version)
+        file.with_name("..data_tmp").replace(file.with_name("..data"))
+
+    publish("v1", "max_streams = 1\nmax_queue = 1")
+    file.symlink_to(f"..data/{file.name}")
+    async with serving_file(file) as (served, gateway):
+        running = gateway.follow(script(" one", then="hang"))
+        await running.reaches(1)
+        waiting = asyncio.create_task(gateway.generate(script(COUNT)))
+        await eventually(partial(gateway.metric, "queued_requests"))
+        top = "max_streams = 2\nplayground = false"
+        await reloaded(served, 1, partial(publish, "v2", top, keys=team_with("first")))
+        assert (await waiting).is_success
+        assert "The new value of playground needs a restart." in served.output()
+        assert (await gateway.get("/")).is_success
+        assert (await gateway.get("/info")).status_code == 401
+        running.task.cancel()
+
+
+async def test_a_replaced_model_leaves_no_connection_behind(triton, script, file):
+    file.write_text(config_text(triton))
+    async with serving_file(file) as (served, gateway):
+        for timeout in range(10, 13):
+            text = config_text(triton, f"token_timeout = {timeout}")
+            await reloaded(served, 1, partial(file.write_text, text))
+            guided = await gateway.generate(script("a"), grammar={"type": "regex", "value": "a"})
+            assert guided.is_success
+        await reloaded(served, 1, partial(file.write_text, config_text(triton)))
+        process, port = psutil.Process(served.process.pid), int(triton.address.split(":")[1])
+
+        def connections():
+            return [c for c in process.net_connections() if c.raddr and c.raddr.port == port]
+
+        await eventually(lambda: len(connections()) == 1 and not process.children())
+
+
+@pytest.mark.parametrize("source", ["flags", "a pipe"])
+async def test_sighup_with_nothing_to_reload_does_not_stop_the_gateway(triton, source):
+    reading, writing = os.pipe()
+    os.write(writing, config_text(triton).encode())
+    os.close(writing)
+    flags = ["--config", "/dev/stdin"]
+    if source == "flags":
+        flags = ["--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0]
+    with command("serve", *flags, stdin=reading) as served:
+        async with Client(await served.url()) as gateway:
+            served.process.send_signal(signal.SIGHUP)
+            await served.says("no config file to reload")
+            assert await gateway.is_healthy()
+    os.close(reading)
