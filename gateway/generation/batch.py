@@ -57,8 +57,8 @@ class Batch:
             _, generation = self._unfinished.popitem()
             generation.cancel()
             self.on_release(generation)
-        # Drop the callback: it forms a reference cycle that would keep the request in memory.
-        self._on_update = _ignore
+        # Each of these forms a reference cycle that would keep the request in memory.
+        self._on_update, self.generations = _ignore, ()
 
     def _start_some(self, _: object = None) -> None:
         for _count in range(min(len(self._unstarted), STARTED_AT_ONCE)):
