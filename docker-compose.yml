@@ -7,6 +7,7 @@ services:
     environment:
       GATEWAY_TRITON: triton:8001
       GATEWAY_MODEL: cpu_llm
+      GATEWAY_MAX_LOGITS_MIB: 256
       GATEWAY_TOKENIZER: ${HF_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}
       HF_TOKEN:
     ports:
@@ -28,7 +29,7 @@ services:
       HF_TOKEN:
     volumes:
       - models:/home/gateway/.cache/huggingface
-    shm_size: 256m
+    shm_size: 1g
     restart: unless-stopped
 
 volumes:

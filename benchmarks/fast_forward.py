@@ -4,14 +4,14 @@ import json
 import statistics
 import threading
 import time
-from collections.abc import Sequence
 from contextlib import closing
+from typing import Any
 
 from torch import Tensor
 
 from gateway.cpu.engine import Engine
 from gateway.cpu.guide_compiler import GuideCompiler
-from gateway.cpu.model_runner import ModelRunner, Segment
+from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import EngineConfig, Inputs
 from gateway.settings import DEFAULT_HF_MODEL
 from gateway.stream import Tokenizer
@@ -35,9 +35,9 @@ SCHEMA = {
 class CountingRunner(ModelRunner):
     passes = 0
 
-    def forward(self, segments: Sequence[Segment]) -> Tensor:
+    def forward(self, *arguments: Any) -> list[Tensor]:
         self.passes += 1
-        return super().forward(segments)
+        return super().forward(*arguments)
 
 
 class Sender:

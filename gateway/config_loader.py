@@ -125,11 +125,25 @@ def _entries(table: dict[str, Any], known: Collection[str], file: Path, where: s
 
 def _resolve_path(file: Path, name: str, value: Any) -> Any:
     """Resolve a relative path in the config file against that file's own folder."""
+    if name == "lora":
+        return _resolve_lora(file, value)
     if not isinstance(value, str) or name not in PER_MODEL:
         return value
     path = file.parent / Path(value).expanduser()
     is_path = PER_MODEL[name].annotation == Path | None or (name == "tokenizer" and path.is_dir())
     return str(path) if is_path else value
+
+
+def _resolve_lora(file: Path, value: Any) -> Any:
+    """The same for adapters. A folder that is not here may be on Triton's disk, and so is kept."""
+    try:
+        adapters = ModelSettings(lora=value).lora
+    except ValidationError:
+        return value  # It is reported later, with its source.
+    return [
+        (name, str(path) if folder and (path := file.parent / folder).is_dir() else folder)
+        for name, folder in adapters
+    ]
 
 
 def _validated(settings_type: type[S], given: Given) -> S:

@@ -101,6 +101,10 @@ class EngineDead(BackendUnavailable):
     """A replica's inference engine has crashed, although its Triton may still report ready."""
 
 
+class AdapterNotCached(BackendUnavailable):
+    """The engine was sent a LoRA adapter's id, and does not have its weights."""
+
+
 class BackendTimeout(GatewayError):
     """Triton sent nothing for `--token-timeout` seconds."""
 

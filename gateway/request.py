@@ -16,6 +16,30 @@ ThinkingMode = Literal["may_open", "open", "closed"]
 TopLogprobs = tuple[tuple[int, float], ...]
 
 
+class TokenScore(NamedTuple):
+    """How likely a token was at its position. The likeliest token has `rank` 1."""
+
+    id: int
+    logprob: float
+    rank: int
+    top_logprobs: TopLogprobs
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter. `is_local` says that the gateway can read its weights from `folder`."""
+
+    name: str
+    folder: str | None
+    task_id: int
+    is_local: bool
+
+
+class Pooling(NamedTuple):
+    """Asks for the prompt's embedding in place of a continuation."""
+
+    dimensions: int | None
+
+
 class GrammarEngine(IntEnum):
     """The library with which a backend compiles grammars, from most to least permissive."""
 
@@ -77,6 +101,7 @@ class Sampling:
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
+    min_p: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,8 +144,14 @@ class Request:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
+    logit_bias: Mapping[int, float] | None = None
     logprobs: bool = False
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
+    prompt_logprobs: int | None = None  # The same for the prompt. None leaves the prompt unscored.
+    only_scores_prompt: bool = False  # Whether to generate nothing, whatever `rules` say.
+    adapter: Adapter | None = None
+    images: tuple[str, ...] = ()  # Each file in base64, in the order of their places in the prompt.
+    pooling: Pooling | None = None
     streamed: bool = True  # Whether the client reads the output as it is generated.
     grammar: Grammar | None = None
     routing_key: bytes | None = None  # Requests with the same key prefer the same replica.

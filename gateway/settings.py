@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, SecretStr, model_validator
@@ -91,6 +91,26 @@ def _redis_url(secret: SecretStr) -> SecretStr:
     raise ValueError("give a URL such as redis://HOST:6379, or rediss://HOST:6379 for TLS")
 
 
+class Lora(NamedTuple):
+    """A LoRA adapter's name, and its folder. vLLM needs no folder."""
+
+    name: str
+    folder: str | None
+
+
+def _loras(value: Any) -> Any:
+    """Read adapters from NAME=FOLDER texts, or from a config file's table of folders by name."""
+    if isinstance(value, dict):
+        return list(value.items())
+    items = _split(value)
+    if not all(isinstance(item, str) for item in items):
+        return items
+    pairs = [[side.strip() for side in item.partition("=")] for item in items]
+    if not all(name and (folder or not equals) for name, equals, folder in pairs):
+        raise ValueError("give NAME=FOLDER, or for vLLM the NAME alone")
+    return [(name, folder or None) for name, _, folder in pairs]
+
+
 def _one_of(choices: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in choices:
@@ -110,11 +130,21 @@ JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_json_if_text)]
 OneOrMore = BeforeValidator(_listed)
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1)]
+Limit = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Grace = Annotated[
     float,
     Field(
         ge=0, allow_inf_nan=False, description="seconds that open streams get to finish at shutdown"
+    ),
+]
+LogitsMib = Annotated[
+    int,
+    Field(
+        ge=0,
+        le=2000,  # gRPC cannot carry a message of 2 GiB.
+        description="the MiB of logits that one generation may fetch from TensorRT-LLM's engine, "
+        "for top and prompt log probabilities; 0 turns those off",
     ),
 ]
 HfModel = Annotated[
@@ -229,6 +259,15 @@ class ModelSettings(CommandSettings):
         description="the tags in which the model writes its reasoning: auto for the chat "
         f"template's own, or {', '.join(REASONING_PARSERS)}",
     )
+    lora: Annotated[list[Lora], NoDecode, BeforeValidator(_loras)] = Field(
+        [],
+        description="NAME=FOLDER of a LoRA adapter, which clients choose as the model NAME; "
+        "repeatable. For vLLM, the NAME alone",
+    )
+    max_logits_mib: LogitsMib = 0
+    max_images: Limit = Field(
+        0, description="the most images in one chat, for a vision model on vLLM; 0 refuses images"
+    )
     on_overrun: Literal["error", "truncate"] = Field(
         "error",
         description="what to do if Triton keeps generating after a stop: error, or truncate to "
@@ -256,7 +295,7 @@ class ServerSettings(CommandSettings):
     max_streams: Count = Field(
         1024, description="the maximum number of concurrent generations in each worker"
     )
-    max_queue: Annotated[int, Field(ge=0)] = Field(
+    max_queue: Limit = Field(
         0, description="the maximum number of requests that wait for room in each worker"
     )
     queue_timeout: Seconds = Field(30, description="seconds that a request may wait in the queue")
@@ -305,6 +344,7 @@ class DemoSettings(ServerSettings, ModelSettings):
 
     hf_model: HfModel = DEFAULT_HF_MODEL
     shutdown_grace: Grace = 3
+    max_logits_mib: LogitsMib = 256
 
     def for_gateway(self, triton: str, model: str) -> Settings:
         common = self.model_dump(exclude={"hf_model"})

@@ -46,7 +46,7 @@ def repository(tmp_path_factory):
     repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
     repository.add("unknown", "vllm", without=("sampling_parameters",))
     repository.add("useless", without=("sequence_length",))
-    repository.add("llmapi", "llmapi", also=("lora_id", "image_url"))
+    repository.add("llmapi", "llmapi", also=("lora_id", "lora_name", "lora_path", "image_url"))
     repository.add("llmapi_unfixed", "llmapi")
     repository.add("llmapi_mended", "llmapi", mended="by hand")
     repository.add("llmapi_burst", "llmapi", also=("lora_id",), decoupled=False)

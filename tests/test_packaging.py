@@ -30,7 +30,7 @@ def test_the_shipped_configs_have_the_real_engines_tensors(side):
 
     real = {(t["name"], data_type(t), *t["dims"]) for t in RELEASES["1.x"][f"{side}s"]}
     assert declared("tensorrt_llm") == real
-    assert declared("cpu_llm") < real
+    assert declared("cpu_llm") - {("lora_weights", "TYPE_FP32", -1, -1)} < real
 
 
 def test_the_gpu_config_streams_and_has_the_keys_without_which_it_does_not_load():

@@ -16,6 +16,7 @@ class PreparedChat:
 
     prompt: str  # Escaped for `Tokenizer`, wherever a message spells a protected token.
     messages: Sequence[Message]
+    images: tuple[str, ...]
     protected_tokens: Spellings
     grammar: Grammar | None
     tool_use: ToolUse | None

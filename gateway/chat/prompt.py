@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from gateway.chat import detection
+from gateway.chat import detection, images
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.request import ChatRequest
 from gateway.chat.template import ChatTemplate
@@ -31,10 +31,12 @@ class ChatFormat:
     reasoning_tags: ReasoningTags | None = None  # The tags by which replies are split.
     template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_images: int = 0
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
         """Everything needed to generate a reply. Raises if this model cannot serve the request."""
-        prompt = self.prompt(request)
+        request = self._with_usable_images(request)
+        prompt = self._checked_prompt(request)
         tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
         grammar = (tool_use and tool_use.grammar) or request.response_format
         may_choose_a_tool = bool(tool_use and not tool_use.grammar)
@@ -53,6 +55,7 @@ class ChatFormat:
         return PreparedChat(
             prompt=prompt,
             messages=request.messages,
+            images=self._images(request, prompt),
             protected_tokens=self._user_text.protected,
             grammar=grammar,
             tool_use=tool_use,
@@ -65,6 +68,25 @@ class ChatFormat:
 
     def prompt(self, request: ChatRequest) -> str:
         """The text that the model is given for a request, escaped for `Tokenizer`."""
+        return self._checked_prompt(self._with_usable_images(request))
+
+    def _with_usable_images(self, request: ChatRequest) -> ChatRequest:
+        usable = images.keep_usable(request.messages, self.max_images)
+        return request if usable is request.messages else replace(request, messages=usable)
+
+    def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
+        """The request's images, in the prompt's order. The backend needs a place for each."""
+        if not (self.max_images and any(images.END in m.content for m in request.messages)):
+            return ()
+        found = self.template.images_in(request.messages, self._variables(request))
+        if (places := prompt.count(self.template.image_placeholder)) != len(found):
+            raise InvalidRequest(
+                f"This model's chat template made places for {places} images, but the conversation "
+                f"has {len(found)}. Put each image in a user's message."
+            )
+        return found
+
+    def _checked_prompt(self, request: ChatRequest) -> str:
         prompt = self._render(request)
         if request.offered_tools and not self._shows_tools(request, prompt):
             if self._lists_tools:

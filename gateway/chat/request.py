@@ -29,7 +29,7 @@ class Message:
     """One turn of a conversation."""
 
     role: Role
-    content: str = ""
+    content: str = ""  # It holds any images too, as the marks of `chat.images`.
     reasoning: str | None = None  # What the assistant thought before it wrote this message.
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # In a tool's result, the id of the call that it answers.

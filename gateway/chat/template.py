@@ -10,7 +10,8 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from datetime import datetime
 from decimal import Decimal
-from functools import partial
+from functools import cached_property, partial
+from os.path import commonprefix
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,6 +19,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import SandboxedEnvironment
 
+from gateway.chat import images
 from gateway.chat.history import Conversation, HistoryFormat
 from gateway.chat.lost_messages import render_without_loss
 from gateway.chat.request import Message, Tool
@@ -49,6 +51,9 @@ class ChatTemplate:
             self._templates = {name: JINJA.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             self.error = f"The chat template has an error on line {error.lineno}: {error.message}"
+        # Some vision models' templates take every message's content as a list of parts.
+        self._needs_parts: set[str] = set()
+        self._needs_parts = {name for name in self._templates if self._shows_only_parts(name)}
         self._history_formats = {
             name: HistoryFormat.detect(sources[name], partial(self._render_probe, name))
             for name in self._templates
@@ -60,7 +65,7 @@ class ChatTemplate:
         variables: Mapping[str, Any],
         user_text: UserText = TRUSTED_TEXT,
     ) -> str:
-        name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+        name = self._variant_for(variables)
         if name not in self._templates:
             raise InvalidRequest(
                 self.error
@@ -73,7 +78,49 @@ class ChatTemplate:
         conversation = list(map(user_text.escape_message, history.conversation(messages)))
         return render_without_loss(conversation, partial(self._render, name, variables=variables))
 
+    def images_in(
+        self, messages: Sequence[Message], variables: Mapping[str, Any]
+    ) -> tuple[str, ...]:
+        """The messages' images, in the order in which the template gets them."""
+        conversation = self._history_formats[self._variant_for(variables)].conversation(messages)
+        return tuple(image for turn in conversation for image in images.found_in(turn["content"]))
+
+    @cached_property
+    def image_placeholder(self) -> str:
+        """The text that the template writes for an image. Empty if it knows none."""
+        text = {"type": "text", "text": "Probe"}
+        without, with_image = (
+            self._render_probe("default", [{"role": "user", "content": content}])
+            for content in ([text], [{"type": "image"}, text])
+        )
+        if not without or "'type'" in with_image or '"image"' in with_image:
+            return ""
+        start = len(commonprefix([without, with_image]))  # noqa: RUF071
+        end = len(commonprefix([without[start:][::-1], with_image[start:][::-1]]))  # noqa: RUF071
+        return with_image[start : len(with_image) - end].strip()
+
+    def _variant_for(self, variables: Mapping[str, Any]) -> str:
+        return "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+
+    def _shows_only_parts(self, name: str) -> bool:
+        as_text, as_parts = (
+            "Probe text" in self._render_probe(name, [{"role": "user", "content": content}])
+            for content in ("Probe text", images.as_parts("Probe text"))
+        )
+        return as_parts and not as_text
+
+    def _with_parts(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
+        """A message whose content is text or parts, whichever the template needs for it."""
+        content = message["content"]
+        if not isinstance(content, str) or not (name in self._needs_parts or images.END in content):
+            return message
+        if message["role"] == "user" or name in self._needs_parts:
+            return message | {"content": images.as_parts(content)}
+        # Few templates look for parts in another role's message.
+        return message | {"content": images.MARK.sub(lambda _: self.image_placeholder, content)}
+
     def _render(self, name: str, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        conversation = [self._with_parts(name, message) for message in conversation]
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             return self._templates[name].render(

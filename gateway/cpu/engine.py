@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 import torch
 
 from gateway.cpu.guide_compiler import GuideCompiler
+from gateway.cpu.lora import AdapterCache
 from gateway.cpu.model_runner import ModelRunner, Segment
 from gateway.cpu.prefix_cache import PrefixCache
 from gateway.cpu.request import EngineConfig, Inputs, InvalidInputs, Request
@@ -32,6 +33,7 @@ class Engine:
         self._runner, self._guides, self._config, self._log = runner, guides, config, log
         self._sequences: list[Sequence] = []
         self._prefixes = PrefixCache(config.prefix_cache_bytes, config.tokens_per_block)
+        self._adapters = AdapterCache(runner.lora, config.cached_adapters)
         self._changed = threading.Condition()
         self._closed = False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -40,12 +42,13 @@ class Engine:
     def submit(self, request_id: str, inputs: Inputs, sender: ResponseSender) -> None:
         try:
             request = Request.read(inputs, self._config)
+            adapter = self._adapters.for_request(inputs)
         except InvalidInputs as refusal:
             sender.fail(str(refusal))
             return
         guide = self._guides.new(request.grammar) if request.grammar else None
         with self._changed:
-            self._sequences.append(Sequence(request_id, request, sender, guide))
+            self._sequences.append(Sequence(request_id, request, sender, guide, adapter))
         if guide:
             guide.add_done_callback(lambda _: self._wake())
         self._wake()
@@ -100,16 +103,19 @@ class Engine:
 
     def _step(self, sequences: list[Sequence]) -> None:
         segments = _schedule(sequences)
+        scored = {sequence.cache for sequence in segments if sequence.needs_all_logits}
         try:
-            logits = self._runner.forward(list(segments.values()))
+            logits = self._runner.forward(list(segments.values()), scored)
         except Exception as error:  # The engine must survive a pass that runs out of memory.
             for sequence in segments:
                 sequence.fail(f"The forward pass failed: {error!r}")
             return
         for sequence, its_logits in zip(segments, logits, strict=True):
+            if sequence.cache in scored:
+                sequence.sender.add_logits("context_logits", its_logits)
             if not sequence.uncached():
                 with _failing_alone(sequence):
-                    sequence.advance(its_logits)
+                    sequence.advance(its_logits[-1])
 
 
 @contextmanager

@@ -15,7 +15,13 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from gateway.errors import SetupError
-from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
+from gateway.tokenizer.files import (
+    TOKENIZER_FILES,
+    count,
+    model_folder,
+    read_json_if_present,
+    section,
+)
 
 if TYPE_CHECKING:
     from gateway.cpu.server import Triton
@@ -33,8 +39,10 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
 
     log.info("Loading %s. A model from Hugging Face is downloaded only once.", hf_model)
     weights = model_folder(hf_model, [*TOKENIZER_FILES, "model*.safetensors*"], progress=True)
+    config = read_json_if_present(weights / "config.json")
+    vocab_size = count(config | section(config, "text_config"), "vocab_size")
     with tempfile.TemporaryDirectory(prefix="triton-gateway-models-") as repository:
-        write_model(Path(repository), hf_model=str(weights))
+        write_model(Path(repository), hf_model=str(weights), vocab_size=str(vocab_size or ""))
         with running_triton(Path(repository), host, port) as triton:
             yield triton
 

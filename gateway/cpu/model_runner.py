@@ -4,7 +4,8 @@ The sequences' new tokens are concatenated with no padding. Only attention needs
 boundaries, so any sequence can join, leave, or add several tokens in any pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AutoModelForCausalLM
 
+from gateway.cpu.lora import LoadedAdapter, LoraLayers
+
 ATTENTION = "triton_gateway_packed"
 
 
 class KvCache:
-    """One sequence's attention keys and values, for every layer."""
+    """One sequence's attention keys and values, for every layer. They depend on its adapter."""
 
-    def __init__(self) -> None:
-        self.length = 0
+    def __init__(self, adapter: LoadedAdapter | None = None) -> None:
+        self.adapter, self.length = adapter, 0
         self._layers: dict[int, Tensor] = {}
 
     @property
@@ -27,9 +30,9 @@ class KvCache:
         """The size of the tokens' keys and values, without any spare room."""
         return sum(store[:, :, : self.length].nbytes for store in self._layers.values())
 
-    def first(self, length: int) -> "KvCache":
-        """A copy that has only the first tokens."""
-        copy = KvCache()
+    def first(self, length: int, adapter: LoadedAdapter | None = None) -> "KvCache":
+        """A copy that has only the first tokens, and goes on with `adapter`."""
+        copy = KvCache(adapter)
         copy.length = length
         copy._layers = {n: store[:, :, :length].clone() for n, store in self._layers.items()}
         return copy
@@ -62,22 +65,32 @@ class ModelRunner:
         config = self._model.config.get_text_config()
         self.vocab_size: int = config.vocab_size
         self.context_size: int = getattr(config, "max_position_embeddings", None) or 2048
+        self.lora = LoraLayers(self._model)
         self._switch_attention()
 
     @torch.inference_mode()
-    def forward(self, segments: Sequence[Segment]) -> Tensor:
-        """Add each segment's ids to its cache. Returns one row of next-token logits per segment."""
+    def forward(
+        self, segments: Sequence[Segment], scored: Collection[KvCache] = ()
+    ) -> list[Tensor]:
+        """Add each segment's ids to its cache, and return each one's logits.
+
+        They have a row for the last token alone, or for every token if the cache is in `scored`.
+        """
         positions = [cache.length + n for cache, ids in segments for n in range(len(ids))]
+        rows = [len(ids) if cache in scored else 1 for cache, ids in segments]
+        ends = accumulate(len(ids) for _, ids in segments)
+        kept = [n for end, count in zip(ends, rows, strict=True) for n in range(end - count, end)]
+        self.lora.spans = [(cache.adapter, len(ids)) for cache, ids in segments]
         logits: Tensor = self._model(
             input_ids=torch.tensor([[token_id for _, ids in segments for token_id in ids]]),
             position_ids=torch.tensor([positions]),
-            logits_to_keep=torch.tensor([len(ids) for _, ids in segments]).cumsum(0) - 1,
+            logits_to_keep=torch.tensor(kept),
             use_cache=False,
             segments=segments,
         ).logits[0]
         for cache, ids in segments:
             cache.length += len(ids)
-        return logits
+        return list(torch.split(logits, rows))
 
     def _switch_attention(self) -> None:
         """Switch the model to packed attention, and verify that its logits do not change.
@@ -90,7 +103,7 @@ class ModelRunner:
             expected = self._model(torch.tensor([ids])).logits[0, -1]
         self._model.set_attn_implementation(ATTENTION)
         self.forward([(cache, ids[:4])])
-        got = self.forward([(KvCache(), ids), (cache, ids[4:])])[-1]
+        got = self.forward([(KvCache(), ids), (cache, ids[4:])])[-1][0]
         if not torch.allclose(got, expected, rtol=1e-3, atol=1e-2):
             raise ValueError(f"The CPU engine cannot run a {self._model.config.model_type} model.")
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from os.path import commonprefix
 
+from gateway.cpu.lora import LoadedAdapter
 from gateway.cpu.model_runner import KvCache
 
 
@@ -20,33 +21,39 @@ class PrefixCache:
     def size_in_bytes(self) -> int:
         return sum(cache.size_in_bytes for cache in self._caches.values())
 
-    def longest_match(self, prompt: Sequence[int]) -> KvCache:
-        """A new cache with as much of the prompt as is known.
+    def longest_match(self, prompt: Sequence[int], adapter: LoadedAdapter | None = None) -> KvCache:
+        """A new cache with as much of the prompt as is known for this adapter.
 
         The last token is always left out, because the engine needs its logits.
         """
-        wanted = tuple(prompt[:-1])
-        matches = {ids: len(commonprefix([ids, wanted])) for ids in self._caches}  # noqa: RUF071
+        wanted = _key(adapter, prompt[:-1])
+        matches = {key: len(commonprefix([key, wanted])) - 1 for key in self._caches}  # noqa: RUF071
         best = max(matches, key=matches.__getitem__, default=())
-        if not (length := self._in_whole_blocks(matches.get(best, 0))):
-            return KvCache()
+        if (length := self._in_whole_blocks(matches.get(best, 0))) <= 0:
+            return KvCache(adapter)
         self._caches[best] = self._caches.pop(best)
-        return self._caches[best].first(length)
+        return self._caches[best].first(length, adapter)
 
     def keep(self, ids: Sequence[int], cache: KvCache) -> None:
         """Keep a copy of a finished sequence's cache, or of as much of it as may fit."""
         if not cache.length:
             return
         fitting = self._max_bytes * cache.length // cache.size_in_bytes
-        if not (new := tuple(ids[: self._in_whole_blocks(min(cache.length, fitting))])):
+        if not (length := self._in_whole_blocks(min(cache.length, fitting))):
             return
+        new = _key(cache.adapter, ids[:length])
         if any(kept[: len(new)] == new for kept in self._caches):
             return
         # The earlier turns of this conversation are contained in the new entry.
         self._caches = {kept: c for kept, c in self._caches.items() if new[: len(kept)] != kept}
-        self._caches[new] = cache.first(len(new))
+        self._caches[new] = cache.first(length)
         while self.size_in_bytes > self._max_bytes:
             del self._caches[next(iter(self._caches))]
 
     def _in_whole_blocks(self, tokens: int) -> int:
         return tokens - tokens % self._block
+
+
+def _key(adapter: LoadedAdapter | None, ids: Sequence[int]) -> tuple[int, ...]:
+    """The ids after their adapter's, so that no prefix is shared between adapters."""
+    return (adapter.task_id if adapter else -1, *ids)

@@ -6,9 +6,12 @@ from itertools import pairwise
 from math import inf, isfinite
 from typing import Any, Self
 
+from numpy.typing import NDArray
+
 from gateway.request import Grammar, GrammarKind
 
-Inputs = dict[str, list[Any]]  # Each input tensor's values, flattened.
+Inputs = dict[str, Any]  # Each input tensor's values as a flat list, or for `ARRAYS` as an array.
+ARRAYS = {"embedding_bias", "lora_weights", "lora_config"}
 
 GUIDE_TYPES: dict[bytes | None, GrammarKind] = {
     b"json": "json",
@@ -35,6 +38,7 @@ class EngineConfig:
     fast_forward: bool
     prefix_cache_bytes: int
     tokens_per_block: int
+    cached_adapters: int = 8
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ class Request:
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
+    bias: NDArray[Any] | None
     log_probs: bool
+    context_logits: bool
+    generation_logits: bool
     # Tokens per streamed response, or None to send the whole output in one response.
     tokens_per_response: int | None
     echo: bool
@@ -89,6 +96,9 @@ class Request:
             presence_penalty=one("presence_penalty", 0.0),
             frequency_penalty=one("frequency_penalty", 0.0),
             grammar=_grammar(one("guided_decoding_guide_type"), one("guided_decoding_guide")),
+            bias=inputs.get("embedding_bias"),
+            context_logits=one("return_context_logits", False),
+            generation_logits=one("return_generation_logits", False),
             log_probs=one("return_log_probs", False),
             tokens_per_response=config.tokens_per_response if streaming else None,
             echo=not (streaming or one("exclude_input_in_output", config.exclude_input_in_output)),
@@ -125,6 +135,8 @@ def _check(
         )
     if not all(0 <= i < config.vocab_size for ids in (prompt, *bad_words) for i in ids):
         raise InvalidInputs("Assertion failed: an id is outside the vocabulary")
+    if "embedding_bias" in inputs and len(inputs["embedding_bias"]) != config.vocab_size:
+        raise InvalidInputs("Assertion failed: embedding_bias must have the vocabulary's size")
     if inputs.get("streaming") == [True] and not config.decoupled:
         raise InvalidInputs("Streaming is only supported by a decoupled model.")
 

@@ -11,7 +11,7 @@ MIN_TEMPERATURE = 1e-6  # Dividing the logits by a lower temperature would overf
 
 
 class Sampler:
-    """Applies one request's temperature, penalties and bans, and samples with its own seed."""
+    """Applies one request's bias, temperature, penalties and bans, and samples with its seed."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -20,6 +20,8 @@ class Sampler:
     def scores(self, logits: Tensor, sequence: list[int]) -> Tensor:
         """The adjusted logits. `sequence` is the prompt followed by the tokens generated so far."""
         request = self._request
+        if request.bias is not None:
+            logits = logits + torch.tensor(request.bias)
         scores = logits / max(request.temperature, MIN_TEMPERATURE)
         if request.repetition_penalty != 1 or request.presence_penalty or request.frequency_penalty:
             seen, counts = torch.tensor(sequence).unique(return_counts=True)  # type: ignore[no-untyped-call]

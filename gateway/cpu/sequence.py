@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from gateway.cpu.lora import LoadedAdapter
 from gateway.cpu.model_runner import KvCache
 from gateway.cpu.prefix_cache import PrefixCache
 from gateway.cpu.request import Request
@@ -17,6 +18,9 @@ class ResponseSender(Protocol):
     """Sends responses to the caller of one request."""
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None: ...
+    def add_logits(self, output: str, rows: Tensor) -> None:
+        """Add rows to an output of the next response."""
+
     def fail(self, message: str) -> None: ...
     def note_reuse(self, tokens: int) -> None: ...
     def is_cancelled(self) -> bool: ...
@@ -26,9 +30,14 @@ class Sequence:
     """One request's tokens, KV cache, sampler and guide."""
 
     def __init__(
-        self, request_id: str, request: Request, sender: ResponseSender, guide: Future[Guide] | None
+        self,
+        request_id: str,
+        request: Request,
+        sender: ResponseSender,
+        guide: Future[Guide] | None,
+        adapter: LoadedAdapter | None,
     ) -> None:
-        self.request_id, self.sender, self.cache = request_id, sender, KvCache()
+        self.request_id, self.sender, self.cache = request_id, sender, KvCache(adapter)
         self.stop_requested = self.begun = self.ended = False
         self._request, self._sampler, self._guide = request, Sampler(request), guide
         self._mask: GuideLogitsProcessor | None = None
@@ -51,9 +60,16 @@ class Sequence:
     def uncached_prompt_tokens(self) -> int:
         return len(self._request.prompt) - self.cache.length
 
+    @property
+    def needs_all_logits(self) -> bool:
+        return self._request.context_logits and self.uncached_prompt_tokens() > 0
+
     def begin(self, prefixes: PrefixCache, fast_forward: bool) -> None:
-        self.begun = True
-        self.cache = prefixes.longest_match(self._ids)
+        self.begun, request = True, self._request
+        # Neither a reused token nor a forced one has logits.
+        if not request.context_logits:
+            self.cache = prefixes.longest_match(self._ids, self.cache.adapter)
+        fast_forward &= not (request.context_logits or request.generation_logits)
         self.sender.note_reuse(self.cache.length)
         if self._guide:
             self._mask = GuideLogitsProcessor(self._guide.result())
@@ -69,6 +85,8 @@ class Sequence:
         if scores[token_id] == -inf:
             raise ValueError("no token is allowed")
         log_prob = float(scores.log_softmax(0)[token_id]) if self._request.log_probs else 0.0
+        if self._request.generation_logits and token_id != self._request.end_id:
+            self.sender.add_logits("generation_logits", logits[None])
         self._append(token_id, log_prob)
         self._write_and_respond()
 

@@ -34,7 +34,7 @@ class Admission:
         self._settings = settings
         self._model_limits = {
             model.names[0]: limit
-            for model in models
+            for model in models.base_models
             if (limit := model.settings.max_model_streams) is not None
         }
         for waiter in list(self._queue):
@@ -67,7 +67,7 @@ class Admission:
     async def admit(self, key: KeySettings | None, batch: Batch) -> None:
         """Take room for a batch, waiting in the queue if need be. `batch.close` must follow."""
         self.check(key, batch.size)
-        streams = Counter(generation.model_name for generation in batch.generations)
+        streams = Counter(generation.model.base_name for generation in batch.generations)
         self._check_fits_limits(streams)
         key_name = key.name if key else None
         self._held_by_key[key_name] += batch.size
@@ -155,12 +155,12 @@ class Admission:
     def _take_room(self, batch: Batch) -> None:
         for generation in batch.generations:
             self.running[generation] = batch
-            self._running_by_model[generation.model_name] += 1
+            self._running_by_model[generation.model.base_name] += 1
 
     def _release(self, key_name: str | None, generation: Generation) -> None:
         self._held_by_key[key_name] -= 1
         if self.running.pop(generation, None):
-            self._running_by_model[generation.model_name] -= 1
+            self._running_by_model[generation.model.base_name] -= 1
             self._serve_queue()
 
 

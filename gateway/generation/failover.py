@@ -19,6 +19,7 @@ from gateway.observability import tracing
 from gateway.observability.telemetry import RequestTelemetry
 from gateway.request import Grammar, Request
 from gateway.stream import Stream
+from gateway.triton.adapter_rpc import AdapterRpc
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.replica import Replica
 from gateway.triton.rpc import Listener, Rpc
@@ -27,7 +28,7 @@ MAX_REPLICAS_TRIED = 3
 # If this many replicas die while serving one request, the request itself may be what kills them,
 # so it is not sent to another.
 MAX_REPLICAS_LOST = 2
-# A longer prompt is encoded again when it is sent, so that waiting choices hold no copy of it.
+# A larger request is encoded again when it is sent, so that waiting choices hold no copy of it.
 KEEP_ENCODED_TOKENS = 4096
 
 
@@ -54,11 +55,11 @@ class Failover:
         self._model, self._request, self._stream = model, request, stream
         self._backend_request = backend_request_for(request, stream)
         self._encoded = self._encode_for_any_replica()
-        if len(request.prompt_ids) > KEEP_ENCODED_TOKENS:
+        if len(request.prompt_ids) > KEEP_ENCODED_TOKENS or request.logit_bias or request.images:
             self._encoded = {}
         self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
         self._replicas_lost = 0
-        self._rpc: Rpc | None = None
+        self._rpc: Rpc | AdapterRpc | None = None
         self._can_resume = self.has_resumed = False
         self.tokens_per_response = 1  # As in the `EncodedRequest` that was last sent.
 
@@ -89,7 +90,11 @@ class Failover:
             self.replica = replica
             self._stream.stop_words = list(encoded.stop_words)
             self.tokens_per_response = encoded.tokens_per_response
-            self._rpc = replica.start(encoded, listener, tracing.headers_for(telemetry.span))
+            sent = encoded, listener, tracing.headers_for(telemetry.span)
+            if (adapter := self._request.adapter) and dialect.takes_adapter_weights:
+                self._rpc = AdapterRpc(replica.uploads, dialect, adapter, *sent)
+            else:
+                self._rpc = replica.start(*sent)
             self._can_resume = dialect.can_resume and not self._request.grammar
             return True
         return False

@@ -1,14 +1,20 @@
 """One prompt's run to exactly one ending, which metrics, logs and admission count as one."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from gateway.errors import GatewayError
 from gateway.generation.leg import Deliver, Ending, Leg
+from gateway.generation.prompt_scoring import PromptScoring
 from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Request
+from gateway.request import Request, TokenScore
 from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 
 
 class Generation:
@@ -19,16 +25,26 @@ class Generation:
     """
 
     def __init__(self, model: Model, request: Request) -> None:
-        self.request, self._model = request, model
-        self._leg = Leg(model, request)
+        self.request, self.model = request, model
+        self.prompt_scores: Sequence[TokenScore] = ()
+        self._scoring: PromptScoring | None = None
+        self._scoring_task: asyncio.Task[None] | None = None
+        if request.prompt_logprobs is not None:
+            self._scoring = PromptScoring(model, request)
+            self.request = replace(request, prompt_logprobs=None)
+        self._leg = Leg(model, self.request)
 
     async def prepare(self) -> None:
         """Refuse a request that could harm the backend. This must be called before `start`."""
         await self._leg.prepare()
 
     @property
-    def model_name(self) -> str:
-        return self._model.names[0]
+    def scores_prompt(self) -> bool:
+        return self._scoring is not None
+
+    @property
+    def embedding(self) -> NDArray[Any] | None:
+        return self._leg.embedding
 
     @property
     def generated_tokens(self) -> int:
@@ -40,22 +56,51 @@ class Generation:
 
     def start(self, deliver: Deliver) -> None:
         """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
-        model, self._deliver = self._model, deliver
+        model, self._deliver = self.model, deliver
         prompt_tokens = len(self.request.prompt_ids)
         self._telemetry = RequestTelemetry(model.names[0], model.metrics, prompt_tokens)
-        self._run()
+        if self._scoring:
+            self._scoring_task = asyncio.create_task(self._score_and_run(self._scoring))
+        else:
+            self._run()
 
     def cancel(self) -> None:
         """Stop without delivering an ending, because the client is no longer reading."""
-        self._leg.cancel()
+        if self._scoring_task:
+            self._scoring_task.cancel()
+        else:
+            self._cancel()
         self._telemetry.end(None)
 
     def fail(self, error: GatewayError) -> None:
         """End with an error, after delivering any text that was held back."""
-        self._leg.fail(error)
+        if self._scoring_task:
+            self._scoring_task.cancel()
+            self._pass_on([], error)
+        else:
+            self._fail(error)
+
+    async def _score_and_run(self, scoring: PromptScoring) -> None:
+        try:
+            self.prompt_scores = await scoring.run(self._telemetry)
+        except GatewayError as error:
+            self._pass_on([], error)
+            return
+        self._scoring_task = None
+        if self.request.only_scores_prompt:
+            finish = Finish("length", "", 0, None, len(self.request.prompt_ids))
+            self._pass_on([Token(NO_ID, "")], finish)
+        else:
+            self._run()
 
     def _run(self) -> None:
         self._leg.start(self._telemetry, self._pass_on)
+
+    def _cancel(self) -> None:
+        self._leg.cancel()
+
+    def _fail(self, error: GatewayError) -> None:
+        self._leg.fail(error)
 
     def _pass_on(self, tokens: list[Token], ending: Ending | None) -> None:
         try:

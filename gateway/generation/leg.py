@@ -2,9 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
+
+from numpy.typing import NDArray
 
 from gateway.errors import (
     BackendTimeout,
@@ -19,7 +22,7 @@ from gateway.generation.failover import Failover
 from gateway.generation.watchdog import Watchdog
 from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Grammar, GrammarEngine, Request
+from gateway.request import Grammar, GrammarEngine, Request, TokenScore
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
 from gateway.triton.dialects.base import Chunk, IdChunk
 from gateway.triton.replica import Replica
@@ -61,6 +64,8 @@ class Leg:
         self._output_check: asyncio.Task[None] | None = None
         # The final tokens, which are held while the output is checked against its grammar.
         self._last_tokens: list[Token] = []
+        self.prompt_scores: Sequence[TokenScore] = ()
+        self.embedding: NDArray[Any] | None = None
 
     async def prepare(self) -> None:
         """Refuse a request that could harm the backend. This must be called before `start`."""
@@ -117,6 +122,7 @@ class Leg:
         if isinstance(chunk, IdChunk):
             if chunk.cached_tokens is not None and not self._has_started:
                 self._telemetry.on_cached_tokens(chunk.cached_tokens)
+            self.prompt_scores = chunk.prompt_scores
             step = stream.feed(
                 chunk.ids,
                 logprobs=chunk.logprobs,
@@ -126,6 +132,7 @@ class Leg:
                 top_logprobs=chunk.top_logprobs,
             )
         else:
+            self.embedding = chunk.embedding
             step = stream.feed_text(
                 chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason
             )

@@ -20,6 +20,11 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
     template = ChatTemplate(chat_templates(tokenizer.folder, settings.chat_template), named_tokens)
     if settings.chat_template and template.error:
         raise SetupError(template.error)
+    if settings.max_images and not template.image_placeholder:
+        raise SetupError(
+            "--max-images is set, but the chat template has no place for an image: give the "
+            "tokenizer of a vision model, or its --chat-template."
+        )
     found = detection.fitting_reasoning_parser(template)
     is_allowed = settings.allow_special_tokens_in_messages
     return ChatFormat(
@@ -32,6 +37,7 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
         ),
         template_tags=REASONING_PARSERS.get(found or ""),
         default_template_kwargs=settings.chat_template_kwargs,
+        max_images=settings.max_images,
     )
 
 

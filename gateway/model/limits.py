@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from gateway.errors import InvalidRequest, PromptTooLong, SetupError
+from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.settings import Settings
-from gateway.tokenizer.files import read_json, read_json_if_present
+from gateway.tokenizer.files import count, read_json_if_present, section
+from gateway.triton.engine_build import EngineBuild
 
 INT32_MAX = 2**31 - 1
 
@@ -23,13 +24,10 @@ class Limits:
     max_input_tokens: int | None
 
     @classmethod
-    def load(cls, settings: Settings, model_folder: Path) -> Self:
+    def load(cls, settings: Settings, model_folder: Path, build: EngineBuild) -> Self:
         """Take each limit from its flag, else the engine's config, else the model's own files."""
-        built_total, built_input = None, None
-        if settings.engine_config:
-            built_total, built_input = _engine_limits(settings.engine_config)
-        total = settings.max_total_tokens or built_total or _context_size(model_folder)
-        inputs = [settings.max_input_tokens or built_input, total and total - 1]
+        total = settings.max_total_tokens or build.max_total_tokens or _context_size(model_folder)
+        inputs = [settings.max_input_tokens or build.max_input_tokens, total and total - 1]
         return cls(total, min((limit for limit in inputs if limit is not None), default=None))
 
     def prompt_too_long(self, tokens: int | None = None) -> PromptTooLong:
@@ -79,52 +77,20 @@ class Limits:
         return asked or min(default, room)
 
 
-def tokens_per_block(engine_config: Path | None) -> int | None:
-    """The size of a TensorRT-LLM engine's KV cache blocks, if its config is given and has it."""
-    build = _build_config(engine_config)[1] if engine_config else {}
-    return _count(_section(build, "plugin_config"), "tokens_per_block")
-
-
-def _build_config(path: Path) -> tuple[Path, dict[str, Any]]:
-    file = path / "config.json" if path.is_dir() else path
-    config = read_json(file)
-    return file, _section(config, "build_config") or _section(config, "builder_config")
-
-
-def _engine_limits(path: Path) -> tuple[int, int | None]:
-    """The total and input limits that a TensorRT-LLM engine was built with."""
-    file, build = _build_config(path)
-    max_input, max_output = _count(build, "max_input_len"), _count(build, "max_output_len")
-    total = _count(build, "max_seq_len") or (max_input and max_output and max_input + max_output)
-    if not total:
-        raise SetupError(
-            f"{file} has no build_config.max_seq_len: give the config.json that trtllm-build "
-            "wrote beside the engine."
-        )
-    plugins = _section(build, "plugin_config")
-    packed = plugins.get("context_fmha") and plugins.get("remove_input_padding")
-    if packed and "max_seq_len" in build:
-        # With context FMHA and packed input, TensorRT-LLM ignores max_input_len, which is usually
-        # left at 1024. The real input limit then depends on Triton's chunked-context setting, and
-        # TensorRT-LLM refuses a longer prompt itself.
-        return total, None
-    return total, max_input
-
-
 def _context_size(folder: Path) -> int | None:
     config = read_json_if_present(folder / "config.json")
-    config |= _section(config, "text_config")
+    config |= section(config, "text_config")
     return (
         _scaled_positions(config)
-        or _count(config, "n_positions")
-        or _count(read_json_if_present(folder / "tokenizer_config.json"), "model_max_length")
+        or count(config, "n_positions")
+        or count(read_json_if_present(folder / "tokenizer_config.json"), "model_max_length")
     )
 
 
 def _scaled_positions(config: dict[str, Any]) -> int | None:
     """`max_position_embeddings`, lengthened by the model's RoPE scaling, as engines read it."""
-    positions = _count(config, "max_position_embeddings")
-    rope = _section(config, "rope_scaling") or _section(config, "rope_parameters")
+    positions = count(config, "max_position_embeddings")
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
     # With other kinds of scaling, and in Gemma 3, the number is already the scaled one.
     is_unscaled = kind in ("linear", "dynamic", "yarn") and "gemma3" not in str(
@@ -132,14 +98,5 @@ def _scaled_positions(config: dict[str, Any]) -> int | None:
     )
     if not (positions and is_unscaled and isinstance(factor, int | float)):
         return positions
-    original = _count(rope, "original_max_position_embeddings") or positions
+    original = count(rope, "original_max_position_embeddings") or positions
     return max(positions, int(min(original * factor, INT32_MAX)))
-
-
-def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    return section if isinstance(section := config.get(key), dict) else {}
-
-
-def _count(config: dict[str, Any], key: str) -> int | None:
-    # Tokenizers write 1e30 for "no limit".
-    return value if isinstance(value := config.get(key), int) and 0 < value <= INT32_MAX else None

@@ -1,24 +1,29 @@
 """A served model: its names, tokenizer, chat format, token limits and Triton replicas."""
 
+import asyncio
 import logging
 from array import array
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, closing
+from copy import copy
 from os.path import normpath
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from gateway import caller
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.grammar_check.checker import GrammarChecker
+from gateway.lora import weights
+from gateway.model.adapters import load_adapter
 from gateway.model.chat_format import load_chat_format
-from gateway.model.limits import Limits, tokens_per_block
+from gateway.model.limits import Limits
 from gateway.observability.metrics import ModelMetrics
-from gateway.request import Request
+from gateway.request import Adapter, Request
 from gateway.settings import ONLY_IN_FILE, ServerSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
 from gateway.tokenizer.tokenizer import Tokens
+from gateway.triton.engine_build import EngineBuild
 from gateway.triton.fleet import Fleet
 
 log = logging.getLogger(__name__)
@@ -28,6 +33,7 @@ LARGE_CONTEXT = 2**17  # The size to probe a backend with, if the model's files 
 # Tokenizing takes time and memory, so a prompt is counted only up to this many tokens, or twice
 # the model's limit if that is more.
 MAX_TOKENS_COUNTED = 200_000
+PROMPTS_SCORED_AT_ONCE = 2  # Each takes a few times --max-logits-mib of memory.
 
 
 class Model:
@@ -38,16 +44,25 @@ class Model:
         self.tokenizer = tokenizer or Tokenizer.load(
             settings.tokenizer, eos_token_ids=settings.eos_token_ids
         )
-        self.limits = Limits.load(settings, self.tokenizer.folder)
+        build = EngineBuild.read(settings.engine_config)
+        self.limits = Limits.load(settings, self.tokenizer.folder, build)
         self.chat = load_chat_format(settings, self.tokenizer)
         config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
         self._sampling_defaults = {k: config[k] for k in SAMPLING_KEYS if config.get(k) is not None}
-        self.fleet = Fleet(settings, self.tokenizer, tokens_per_block(settings.engine_config))
+        self.fleet = Fleet(settings, self.tokenizer, build)
+        self.scoring_places = asyncio.Semaphore(PROMPTS_SCORED_AT_ONCE)
         self.grammar_checker = GrammarChecker()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
         self.metrics = ModelMetrics(self.names[0])
+        self.base_name = self.names[0]
+        self.adapter: Adapter | None = None
+        # Each adapter is served as a model of its own, which shares everything else with this one.
+        self.adapted: list[Model] = []
+        self.adapted = [
+            self._with(load_adapter(lora, self.tokenizer.folder, build)) for lora in settings.lora
+        ]
         self._warn_of_missing_end_ids()
 
     @asynccontextmanager
@@ -61,6 +76,12 @@ class Model:
     def abilities(self) -> list[str]:
         """The features that any replica supports. Empty while none has the model loaded."""
         return list(dict.fromkeys(name for d in self.fleet.dialects for name in d.abilities))
+
+    @property
+    def max_scored_tokens(self) -> int | None:
+        """The longest output that can have top log probabilities, if --max-logits-mib limits it."""
+        limits = (dialect.max_scored_tokens("generation_logits") for dialect in self.fleet.dialects)
+        return min(filter(None, limits), default=None)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Sampling defaults from generation_config.json, without those the backend would refuse."""
@@ -137,6 +158,12 @@ class Model:
         ordinary = (i for i in prompt if i not in self.tokenizer.special_ids)
         return b"".join(map(self.tokenizer.piece, ordinary)).decode(errors="replace")
 
+    def _with(self, adapter: Adapter) -> Self:
+        adapted = copy(self)
+        adapted.adapter, adapted.names = adapter, [adapter.name]
+        adapted.metrics = ModelMetrics(adapter.name)
+        return adapted
+
     def _warn_of_missing_end_ids(self) -> None:
         listed = (self.tokenizer.folder / "generation_config.json").exists()
         if not self.tokenizer.end_ids:
@@ -173,8 +200,10 @@ class Model:
 def sources(settings: Settings) -> dict[str, Any]:
     """What a model is made from: its own settings, and when each of their files last changed."""
     own = settings.model_dump(exclude={*ServerSettings.model_fields, "config", *ONLY_IN_FILE})
-    files = {name: path for name, path in own.items() if isinstance(path, Path) and path.is_file()}
-    return own | {name: (path, path.stat().st_mtime_ns) for name, path in files.items()}
+    files = [value for value in own.values() if isinstance(value, Path)]
+    folders = [Path(lora.folder).expanduser() for lora in settings.lora if lora.folder]
+    files += [folder / name for folder in folders for name in weights.FILES]
+    return own | {"changed": [file.stat().st_mtime_ns for file in files if file.is_file()]}
 
 
 def _check_are_integers(ids: Sequence[Any], field_name: str) -> None:

@@ -11,13 +11,15 @@ from gateway.settings import Settings
 
 
 class ModelRegistry:
-    """Looks up served models by name."""
+    """Looks up served models by name. Each adapter is one of them."""
 
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
         names = Counter(name for model in models for name in set(model.names))
         if shared := [name for name, count in names.items() if count > 1]:
-            raise SetupError(f"Two models are named {shared[0]!r}: give each its own served_name.")
+            raise SetupError(
+                f"Two models are named {shared[0]!r}: give each its own served_name or lora name."
+            )
 
     @classmethod
     def load(cls, all_settings: Sequence[Settings], loaded: Sequence[Model] = ()) -> Self:
@@ -26,13 +28,15 @@ class ModelRegistry:
         def model_for(settings: Settings) -> Model:
             wanted = sources(settings)
             for model in loaded:
-                if model.sources == wanted:
+                if model.sources == wanted and not model.adapter:
                     model.settings = settings  # Its max_streams may differ.
                     return model
             same = (m.tokenizer for m in loaded if _tokenizer(m.settings) == _tokenizer(settings))
             return Model(settings, next(same, None))
 
-        return cls([model_for(settings) for settings in all_settings])
+        return cls(
+            [each for base in map(model_for, all_settings) for each in (base, *base.adapted)]
+        )
 
     def __len__(self) -> int:
         return len(self._models)
@@ -40,19 +44,47 @@ class ModelRegistry:
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
 
-    def named(self, name: str | None) -> Model:
+    @property
+    def base_models(self) -> list[Model]:
+        return [model for model in self if not model.adapter]
+
+    def named(self, name: str | None, adapter_name: str | None = None) -> Model:
         """The model with this served name, or else this Triton name. None means the first model.
 
         The name goes into the request's record, so that a later refusal's log line has it.
         """
+        model = (
+            self._adapted(name, adapter_name)
+            if adapter_name not in (None, "")
+            else self._find(name)
+        )
+        request_record.current().model = model.names[0]
+        return model
+
+    def _find(self, name: str | None) -> Model:
         served = (model for model in self if name is None or name in model.names)
-        on_triton = (model for model in self if name == model.settings.model)
-        model = next(served, None) or next(on_triton, None)
-        request_record.current().model = model.names[0] if model else str(name)[:100]
-        if model:
+        on_triton = (model for model in self.base_models if name == model.settings.model)
+        if model := next(served, None) or next(on_triton, None):
             return model
         known = ", ".join(repr(name) for model in self for name in model.names)
-        raise UnknownModel(f"There is no model {str(name)[:100]!r}. This gateway serves {known}.")
+        raise _unknown("model", name, f"This gateway serves {known}.")
+
+    def _adapted(self, name: str | None, adapter_name: str | None) -> Model:
+        adapters = [model for model in self if model.adapter]
+        if name is not None:
+            named = self._find(name)
+            of_named = [model for model in adapters if model.base_name == named.base_name]
+            adapters = [named] if named.adapter else of_named
+        for model in adapters:
+            if adapter_name in model.names:
+                return model
+        known = ", ".join(repr(model.names[0]) for model in adapters)
+        raise _unknown("adapter", adapter_name, f"This model has {known or 'none (--lora)'}.")
+
+
+def _unknown(kind: str, name: object, advice: str) -> UnknownModel:
+    request_record.current().model = shown = str(name)[:100]
+    return UnknownModel(f"There is no {kind} {shown!r}. {advice}")
 
 
 def _tokenizer(settings: Settings) -> tuple[str, list[int]]:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 
 from gateway.chat.request import Message
+from gateway.request import Adapter
 
 # A plain prompt with fewer than two end-of-turn tokens is keyed by this many first tokens. A
 # shorter one has no key, since a cache would save it little.
@@ -20,13 +21,18 @@ def of_text(text: str) -> bytes:
     return hashlib.sha256(text.encode()).digest()
 
 
+def with_adapter(key: bytes | None, adapter: Adapter | None) -> bytes | None:
+    """A KV cache serves only its own adapter. A short prompt goes where the weights are."""
+    return of_text(adapter.name) + (key or b"") if adapter else key
+
+
 def of_chat(messages: Iterable[Message]) -> bytes:
     """The key of a chat: its messages up to the first reply that follows a user's."""
     digest, has_user = hashlib.sha256(), False
     for message in messages:
         if has_user and message.role == "assistant":
             break
-        digest.update(message.content.encode())
+        digest.update(message.content.encode(errors="surrogatepass"))
         has_user |= message.role == "user"
     return digest.digest()
 

@@ -101,6 +101,8 @@ class RequestTelemetry:
         if isinstance(ending, Finish):
             fields |= {"ending": ending.reason, "matched_stop": ending.matched_stop}
             fields["input_tokens"] = ending.prompt_tokens
+            # Only the backend knows how many tokens an image takes.
+            self._charge(max(ending.prompt_tokens - self._prompt_tokens, 0), 0)
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)

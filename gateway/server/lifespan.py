@@ -26,8 +26,8 @@ async def lifespan(context: AppContext, file: ConfigFile | None) -> AsyncIterato
 
     async def apply(new: Config) -> None:
         settings = keep_fixed_settings(context.settings, new.settings)
-        await running.start(new.models)
-        replaced = set(context.all_models) - set(new.models)
+        await running.start(new.models.base_models)
+        replaced = set(context.all_models.base_models) - set(new.models)
         context.configure(settings, new.models, new.keyring)
         running.retire(replaced, after=set(context.open_requests))
         connections.limit = open_files.allow_connections(settings)
@@ -43,7 +43,7 @@ async def lifespan(context: AppContext, file: ConfigFile | None) -> AsyncIterato
         stack.enter_context(tracing.exporting())
         await stack.enter_async_context(aclosing(running))
         await stack.enter_async_context(context.quotas.running())
-        await running.start(context.all_models)
+        await running.start(context.all_models.base_models)
         if file:
             config = Config(context.settings, context.all_models, context.keyring)
             stack.enter_context(reloading(file, config, apply_from_thread))

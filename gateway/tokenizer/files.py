@@ -106,3 +106,13 @@ def _read_template(file: Path) -> str:
         return file.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read the chat template {file}: {first_line(error)}.") from error
+
+
+def section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    """An object inside a JSON config, or an empty one."""
+    return found if isinstance(found := config.get(key), dict) else {}
+
+
+def count(config: dict[str, Any], key: str) -> int | None:
+    """A positive number in a JSON config, or None. Tokenizers write 1e30 for "no limit"."""
+    return value if isinstance(value := config.get(key), int) and 0 < value < 2**31 else None

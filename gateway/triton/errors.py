@@ -7,6 +7,7 @@ import logging
 import re
 
 from gateway.errors import (
+    AdapterNotCached,
     BackendError,
     BackendUnavailable,
     EngineDead,
@@ -36,12 +37,36 @@ BAD_GRAMMAR = re.compile(
 # Triton's vLLM backend reports a sampling parameter that vLLM rejects as this unrelated error.
 BAD_SAMPLING = "'NoneType' object has no attribute 'lora_name'"
 TOO_MANY_LOGPROBS = re.compile(r"Requested sample logprobs of \d+.* max allowed: (\d+)")
+NOT_CACHED = re.compile(r"LoRA task \d+ not found in cache")
+ADAPTER_REFUSED = re.compile(
+    "same data type as base model|not enabled for this model|too few values|Invalid low_rank"
+    "|Expected layerId"  # TensorRT-LLM's engine
+    "|LoRA feature is not enabled|LoRA .* is not supported, we currently support"  # vLLM
+)
+# Requests that the deployment was not set up for, by a part of the backend's message.
+REFUSALS = {
+    "GuidedDecoder is not setup": "Structured output is not supported by this model: guided "
+    "decoding is off in Triton.",
+    "gather_context_logits": "The prompt cannot be scored on this model: its engine was built "
+    "without --gather_context_logits.",
+    "gather_generation_logits": "Top log probabilities are not supported by this model: its engine "
+    "was built without --gather_generation_logits.",
+    "does not support 'embed' request": "This model generates text, and has no embeddings.",
+    "does not support 'generate' request": "This model has only embeddings. Use /v1/embeddings.",
+    "matryoshka": "This model cannot shorten its embeddings to that size. Leave dimensions out.",
+    "image(s) may be provided": "The conversation has more images than vLLM's limit_mm_per_prompt.",
+    "not a multimodal model": "The model on vLLM takes no images, although --max-images is set.",
+    "image file is truncated": "An image's file is cut off.",
+    "broken data stream": "An image's file is damaged.",
+}
 ENGINE_DEAD = re.compile("EngineCore encountered an issue|EngineDeadError|unhealthy vLLM engine")
 NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready|stopping|exiting)")
 
 
 def reported(message: str) -> GatewayError:
     """Translate an error message from Triton into the error to show the client."""
+    if NOT_CACHED.search(message):  # This is routine, and is not logged.
+        return AdapterNotCached("The engine keeps evicting this adapter. Try again.")
     log.warning("Triton reported an error: %r", message)
     if BAD_GRAMMAR.search(message):  # First, since its message can quote the caller's own text.
         return InvalidRequest(
@@ -62,9 +87,13 @@ def reported(message: str) -> GatewayError:
         return InvalidRequest("vLLM rejected a sampling parameter. Triton's log says which.")
     if too_many := TOO_MANY_LOGPROBS.search(message):
         return InvalidRequest(f"This model allows top_logprobs of at most {too_many[1]}.")
-    if "GuidedDecoder is not setup" in message:
-        return InvalidRequest(
-            "Structured output is not supported by this model: guided decoding is off in Triton."
+    if refusal := next((text for part, text in REFUSALS.items() if part in message), None):
+        return InvalidRequest(refusal)
+    if "no done tasks to evict" in message:
+        return Overloaded("The engine's cache is full of adapters in use. Try again shortly.")
+    if ADAPTER_REFUSED.search(message):  # Another replica may have it.
+        return BackendUnavailable(
+            "The backend cannot use this adapter. The gateway's log has the backend's reason."
         )
     if NOT_SERVING.search(message):
         return BackendUnavailable("Triton is not serving the model now. Try again shortly.")

@@ -14,6 +14,7 @@ from gateway.tokenizer import Tokenizer
 from gateway.triton import channels, routing
 from gateway.triton.dialects import dialect_for
 from gateway.triton.dialects.base import Dialect
+from gateway.triton.engine_build import EngineBuild
 from gateway.triton.replica import CANNOT_GENERATE, UNREACHABLE, Replica
 from gateway.triton.tensors import Signature
 
@@ -29,7 +30,7 @@ class Fleet:
         self,
         settings: Settings | CheckSettings,
         tokenizer: Tokenizer,
-        tokens_per_block: int | None = None,
+        build: EngineBuild | None = None,
     ) -> None:
         self._model, self._tls = settings.model, channels.credentials(settings)
         self._token_timeout = settings.token_timeout
@@ -43,7 +44,7 @@ class Fleet:
         def shared_dialect(config: bytes, engine_config: bytes) -> Dialect:
             parse = model_config_pb2.ModelConfig.FromString
             engine = parse(engine_config) if engine_config else None
-            signature = Signature(parse(config), engine, tokens_per_block)
+            signature = Signature(parse(config), engine, build)
             return dialect_for(signature, tokenizer, settings)
 
         self._dialect_for = shared_dialect

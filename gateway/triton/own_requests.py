@@ -5,9 +5,9 @@ import secrets
 from collections.abc import Callable
 
 from gateway.errors import BackendTimeout, GatewayError
-from gateway.request import Request, Rules
+from gateway.request import Adapter, Request, Rules
 from gateway.triton.dialects.base import BackendRequest, Chunk, Dialect, EncodedRequest
-from gateway.triton.rpc import Listener, Rpc
+from gateway.triton.rpc import Listener, Metadata, Rpc
 
 
 class _Outcome:
@@ -30,14 +30,28 @@ class _Outcome:
 
 
 async def error_from_prompt(
-    start: Callable[[EncodedRequest, Listener], Rpc], dialect: Dialect, prompt: str, seconds: float
+    start: Callable[[EncodedRequest, Listener, Metadata], Rpc],
+    dialect: Dialect,
+    prompt: str,
+    seconds: float,
+    adapter: Adapter | None = None,
 ) -> GatewayError | None:
-    """Generate two tokens from a prompt, and return the backend's error if there is one."""
-    ids = await asyncio.to_thread(dialect.tokenizer.encode_prompt, prompt)
-    request = Request(prompt_ids=tuple(ids), prompt_text=prompt, rules=Rules(max_new_tokens=2))
-    request_id = f"g{secrets.token_hex(8)}-gateway-probe"
+    """Generate two tokens from a prompt, and return the backend's error if there is one.
+
+    If an adapter is given, the request carries its weights.
+    """
+
+    def encode() -> EncodedRequest:
+        ids, rules = tuple(dialect.tokenizer.encode_prompt(prompt)), Rules(max_new_tokens=2)
+        request = Request(prompt_ids=ids, prompt_text=prompt, rules=rules, adapter=adapter)
+        request_id = f"g{secrets.token_hex(8)}-gateway-probe"
+        encoded = dialect.encode(BackendRequest(request_id, request, None, (), ()))
+        if adapter:
+            dialect.add_weights(encoded, adapter)
+        return encoded
+
     outcome = _Outcome()
-    rpc = start(dialect.encode(BackendRequest(request_id, request, None, (), ())), outcome)
+    rpc = start(await asyncio.to_thread(encode), outcome, ())
     try:
         await asyncio.wait_for(outcome.ended.wait(), seconds)
     except TimeoutError:

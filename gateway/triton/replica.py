@@ -16,6 +16,7 @@ from gateway.errors import (
     PromptTooLong,
     SetupError,
 )
+from gateway.triton.adapter_rpc import AdapterUploads
 from gateway.triton.dialects import is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.health import CircuitBreaker
@@ -60,6 +61,7 @@ class Replica:
         self.probed = asyncio.Event()
         self.config: Any = None  # The model's Triton config, as of the last successful probe.
         self.breaker = CircuitBreaker(address, self._run_canary)
+        self.uploads = AdapterUploads(self.start, self._own_timeout)
         self._context_probe: asyncio.Task[int | None] | None = None
         self._rpcs: dict[asyncio.Task[None], Rpc] = {}
         self._is_retired = False
@@ -171,6 +173,8 @@ class Replica:
         self.breaker.reset()
         if dialect.streaming_problem:
             log.warning("%s", dialect.streaming_problem)
+        for problem in dialect.adapter_problems.values():
+            log.warning("%s", problem)
         if dialect.decodes_each_token_alone and (engine := await self._engine_model()):
             log.warning(
                 "Triton's model %r decodes each streamed token alone, which can lose spaces and "

@@ -4,8 +4,12 @@ from collections.abc import Sequence
 from struct import Struct
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from tritonclient.grpc import service_pb2
+
+from gateway.triton.tensors import NUMPY_TYPES
 
 
 class MalformedResponse(Exception):
@@ -29,7 +33,8 @@ class Response:
         self.error: str = message.error_message
         self.final: bool = body.parameters["triton_final_response"].bool_param
         # Protobuf's containers are far quicker to slice than to iterate over.
-        self.outputs = {o.name: (n, o.datatype) for n, o in enumerate(body.outputs[:])}
+        self._tensors = body.outputs[:]
+        self.outputs = {o.name: (n, o.datatype) for n, o in enumerate(self._tensors)}
         self._values: Sequence[bytes] = body.raw_output_contents[:]
         self._data = data
         self._layout: Struct | None = None
@@ -59,6 +64,16 @@ class Response:
                 f"the size of the output tensor {name} is not a multiple of 4 bytes"
             )
         return memoryview(raw).cast("i") if datatype == "INT32" else memoryview(raw).cast("f")
+
+    def rows(self, name: str) -> NDArray[Any]:
+        """A floating-point output as a matrix, with a row for each vector of its last dimension."""
+        if not (raw := self._raw(name, ("FP32", "FP16", "BF16"))):
+            raise MalformedResponse(f"{name} is missing")
+        tensor = self._tensors[self.outputs[name][0]]
+        try:
+            return np.frombuffer(raw, NUMPY_TYPES[tensor.datatype]).reshape(-1, tensor.shape[-1])
+        except (IndexError, ValueError) as error:
+            raise MalformedResponse(f"the output tensor {name} does not fit its shape") from error
 
     def text(self, name: str) -> bytes | None:
         """The first string of a BYTES output, or None if it is absent."""

@@ -9,6 +9,7 @@ still open after a grace period.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
@@ -62,7 +63,7 @@ class Rpc:
         self.unwanted_responses, self.was_cancelled = 0, False
         # The request itself is not kept, because it holds a copy of the prompt.
         self._id, self._stop_request = encoded.request.id, encoded.stop_request
-        self._read, self._batcher = encoded.read, batcher
+        self._read, self._batcher, self._has_logits = encoded.read, batcher, encoded.has_logits
         self._listener: Listener | None = listener
         self.breaker = breaker
         # Completes when gRPC has taken the request, or the generation has ended.
@@ -114,6 +115,9 @@ class Rpc:
         run_in_context = copy_context().run
         try:
             async for message in self._call:
+                if self._has_logits:
+                    await self._receive_on_thread(message)
+                    continue
                 self._waiting.append(message)
                 if len(self._waiting) == 1:
                     self._batcher.add(run_in_context, self._receive_waiting)
@@ -134,18 +138,31 @@ class Rpc:
         for message in messages:
             self._receive(message)
 
-    def _receive(self, message: bytes) -> None:
+    async def _receive_on_thread(self, message: bytes) -> None:
+        reading = None
+        if self._listener:
+            reading = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
+            with suppress(Exception):  # `_receive` handles it.
+                await reading
+            self._response = None
+        self._receive(message, reading)
+
+    def _parse(self, message: bytes) -> Chunk | str:
+        """A response's chunk, or Triton's error message."""
+        response = self._response
+        if not (response and response.refill(message)):
+            response = self._response = Response(message)
+        return response.error or self._read(response)
+
+    def _receive(self, message: bytes, parsed: asyncio.Future[Chunk | str] | None = None) -> None:
         if (listener := self._listener) is None:
             self.unwanted_responses += 1
             return
         try:
-            response = self._response
-            if not (response and response.refill(message)):
-                response = self._response = Response(message)
-            if response.error:
-                self._fail(listener, errors.reported(response.error))
+            chunk = parsed.result() if parsed else self._parse(message)
+            if isinstance(chunk, str):
+                self._fail(listener, errors.reported(chunk))
                 return
-            chunk = self._read(response)
             self.breaker.has_seen_output = True
             if chunk.final:
                 self.breaker.record(None)

@@ -5,9 +5,12 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.errors import InvalidRequest
+from gateway.triton.engine_build import EngineBuild
 
 FORMATS = {
     "BOOL": "?",
@@ -18,13 +21,14 @@ FORMATS = {
     "FP16": "e",
     "FP32": "f",
 }
+NUMPY_TYPES: dict[str, Any] = FORMATS | {"BF16": ml_dtypes.bfloat16}
 
 
 class Signature:
     """A model's declared inputs and outputs. Triton refuses a tensor that differs from these."""
 
     def __init__(
-        self, config: Any, engine_config: Any = None, tokens_per_block: int | None = None
+        self, config: Any, engine_config: Any = None, build: EngineBuild | None = None
     ) -> None:
         self.model: str = config.name
         self.platform: str = config.platform
@@ -32,11 +36,12 @@ class Signature:
         self.engine = Signature(engine_config) if engine_config else None
         self.decoupled: bool = config.model_transaction_policy.decoupled
         self.inputs = {tensor.name: _datatype(tensor) for tensor in config.input}
-        self.outputs = {tensor.name for tensor in config.output}
+        self.outputs = {tensor.name: _datatype(tensor) for tensor in config.output}
         self.parameters = {key: value.string_value for key, value in config.parameters.items()}
-        # The size of a KV cache block, in which the engine counts reuse. Triton does not report it.
-        stated = self.parameters.get("tokens_per_block", "")
-        self.tokens_per_block = int(stated) if stated.isdecimal() else tokens_per_block
+        # Triton reports neither of these, so they come from the engine's config or a parameter.
+        self.build = build or EngineBuild()
+        self.tokens_per_block = self._stated("tokens_per_block") or self.build.tokens_per_block
+        self.vocab_size = self._stated("vocab_size") or self.build.vocab_size
         self._batch_shape = [1] if config.max_batch_size else []
 
     def first_declared(self, *names: str) -> str:
@@ -52,12 +57,12 @@ class Signature:
         return self.parameters.get(parameter, "").lower() in ("true", "yes", "1", "t")
 
     def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
-        """Build a request. An input is a value, a list, or a list of rows; None is left out."""
+        """Build a request. An input is a value, a list, a list of rows or an array, or None."""
         message = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in inputs.items():
             if value is not None:
-                self._add_input(message, name, value)
+                self.add_input(message, name, value)
         for name in outputs:
             if name not in self.outputs:
                 raise InvalidRequest(
@@ -66,19 +71,14 @@ class Signature:
             message.outputs.add(name=name)
         return message
 
-    def _add_input(self, message: Any, name: str, value: Any) -> None:
+    def add_input(self, message: Any, name: str, value: Any) -> None:
         if name not in self.inputs:
             raise InvalidRequest(
                 f"This request needs the input {name}, which the Triton model lacks."
             )
-        values = value if isinstance(value, list | tuple | array) else [value]
-        shape = [len(values)]
-        if isinstance(values[0], list):
-            shape.append(len(values[0]))
-            values = [number for row in values for number in row]
         datatype = self.inputs[name]
         try:
-            raw = _packed(values, datatype)
+            shape, raw = _shape_and_bytes(value, datatype)
         except (AttributeError, KeyError, OverflowError, struct.error) as error:
             raise InvalidRequest(
                 f"The model's input {name} is {datatype}, which cannot hold this request's value."
@@ -86,11 +86,25 @@ class Signature:
         message.inputs.add(name=name, datatype=datatype, shape=self._batch_shape + shape)
         message.raw_input_contents.append(raw)
 
+    def _stated(self, parameter: str) -> int | None:
+        text = self.parameters.get(parameter, "")
+        return int(text) if text.isdecimal() else None
+
 
 def _datatype(tensor: Any) -> str:
     """A tensor's data type as requests spell it, which differs from the config's spelling."""
     in_config: str = model_config_pb2.DataType.Name(tensor.data_type)
     return in_config.removeprefix("TYPE_").replace("STRING", "BYTES")
+
+
+def _shape_and_bytes(value: Any, datatype: str) -> tuple[list[int], bytes]:
+    if isinstance(value, np.ndarray):
+        return list(value.shape), value.astype(NUMPY_TYPES[datatype], copy=False).tobytes()
+    values = value if isinstance(value, list | tuple | array) else [value]
+    if isinstance(values[0], list):
+        flat = [number for row in values for number in row]
+        return [len(values), len(values[0])], _packed(flat, datatype)
+    return [len(values)], _packed(values, datatype)
 
 
 def _packed(values: Sequence[Any], datatype: str) -> bytes:

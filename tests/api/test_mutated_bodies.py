@@ -88,6 +88,10 @@ MESSAGE = SAMPLING | {
     "stop_sequences": ["a"],
     "max_tokens": 20,
 }
+SCORED = {"prompt": "Hi", "echo": True, "logprobs": 2, "prompt_logprobs": 1, "max_tokens": 0}
+ADAPTED = {"prompt": "Hi", "lora_name": "a", "logit_bias": {"5": 1}, "min_p": 0.1}
+IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+EMBEDDING = {"input": ["Hi", [5, 6]], "dimensions": 1, "encoding_format": "base64"}
 TRITON = {"text_input": "Hi", "id": "a", "parameters": {"max_tokens": 5, "stop_words": ["a"]}}
 BODIES = {
     "/": [GENERATE],
@@ -95,8 +99,13 @@ BODIES = {
     "/generate_stream": [GENERATE, BATCH],
     "/tokenize": [GENERATE, CHAT],
     "/detokenize": [{"tokens": [5, 6], "model": "tensorrt_llm"}],
-    "/v1/completions": [COMPLETION],
-    "/v1/chat/completions": [CHAT, FORMATTED_CHAT],
+    "/v1/completions": [COMPLETION, COMPLETION, SCORED, ADAPTED],
+    "/v1/embeddings": [EMBEDDING],
+    "/v1/chat/completions": [
+        CHAT,
+        FORMATTED_CHAT,
+        {"messages": [{"role": "user", "content": [IMAGE]}]},
+    ],
     "/v1/responses": [RESPONSE],
     "/v1/responses/input_tokens": [RESPONSE],
     "/v1/messages": [MESSAGE],
@@ -145,6 +154,7 @@ def mutated(body, draw):
 @pytest.fixture(scope="module", params=["tensorrt_llm", "vllm"])
 async def agent(triton, request):
     flags = {"reasoning_parser": "auto", "tool_parser": "hermes", "served_name": "tensorrt_llm"}
+    flags["lora"] = "a"
     async with running_gateway(
         triton.address, tokenizer=agent_folder(), model=request.param, **flags
     ) as gateway:
@@ -166,4 +176,5 @@ async def test_no_mutated_body_finds_a_bug(agent, route, caplog):
         assert "Unexpected error" not in caplog.text, body
         # The scripted model's answer fits no grammar, which is a 502.
         statuses["served" if reply.status_code in (200, 502) else "refused"] += 1
-    assert statuses["served"] > 0 < statuses["refused"]
+    can_serve = route != "/v1/embeddings" or "embeddings" in agent.model.abilities
+    assert (statuses["served"] > 0, statuses["refused"] > 0) == (can_serve, True)

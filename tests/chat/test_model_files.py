@@ -10,6 +10,7 @@ import transformers
 from gateway.model.limits import Limits
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
+from gateway.triton.engine_build import EngineBuild
 from tests.chat.families import TOOLS
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import folder
@@ -84,4 +85,6 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
 )
 def test_rope_scaling_lengthens_the_context_once(tmp_path, config, context):
     (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 100} | config))
-    assert Limits.load(Settings(tokenizer="any"), tmp_path).max_total_tokens == context
+    assert (
+        Limits.load(Settings(tokenizer="any"), tmp_path, EngineBuild()).max_total_tokens == context
+    )

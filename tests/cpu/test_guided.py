@@ -47,8 +47,8 @@ def passes():
 def ask(tiny_text_model, passes, request):
     runner = ModelRunner(tiny_text_model)
     forward = runner.forward
-    runner.forward = lambda segments: (
-        passes.append([ids for _, ids in segments]) or forward(segments)
+    runner.forward = lambda segments, scored: (
+        passes.append([ids for _, ids in segments]) or forward(segments, scored)
     )
     config = EngineConfig(
         runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True), 0, 32

@@ -35,7 +35,7 @@ def test_sequences_that_share_passes_get_the_logits_they_would_alone(tmp_path, m
         logits = runner.forward([(c, s[c.length : c.length + n]) for c, s, n in rows])
         for (cache, sequence, _), got in zip(rows, logits, strict=True):
             expected = alone(torch.tensor([sequence[: cache.length]])).logits[0, -1]
-            assert torch.allclose(got, expected, atol=1e-3)
+            assert torch.allclose(got[0], expected, atol=1e-3)
 
 
 def test_a_model_that_mixes_tokens_another_way_is_refused(tmp_path):

@@ -42,7 +42,7 @@ async def test_choices_share_their_prompt(triton, script):
 async def test_a_batch_that_ends_early_does_not_start_the_rest(triton, script, monkeypatch, ending):
     never, started, start = asyncio.Future(), [], Replica.start
     monkeypatch.setattr(Generation, "sending", never)
-    monkeypatch.setattr(Replica, "start", lambda *given: started.append(given) or start(*given))
+    monkeypatch.setattr(Replica, "start", lambda *given: started.append(1) or start(*given))
     async with running_gateway(triton.address, max_streams=CHOICES) as gateway:
         played = script(" one", then="hang")
         body = {"requests": [{"inputs": played.prompt}] * CHOICES, "stream": True}

@@ -5,6 +5,7 @@ import pytest
 from gateway.errors import SetupError
 from gateway.model.limits import Limits
 from gateway.settings import Settings
+from gateway.triton.engine_build import EngineBuild
 from tests.support.tokenizers import folder
 
 PACKED = {"plugin_config": {"context_fmha": True, "remove_input_padding": True}}
@@ -28,9 +29,11 @@ def test_limits_come_from_flags_then_the_engine_then_the_model(
 ):
     (tmp_path / "config.json").write_text(json.dumps({"build_config": built}), encoding="utf-8-sig")
     settings = Settings(tokenizer="any", engine_config=built and tmp_path, **flags)
-    assert Limits.load(settings, folder(name)) == Limits(*limits)
+    assert Limits.load(settings, folder(name), EngineBuild.read(settings.engine_config)) == Limits(
+        *limits
+    )
 
 
 def test_a_models_config_is_not_taken_for_an_engines():
     with pytest.raises(SetupError, match="trtllm-build"):
-        Limits.load(Settings(tokenizer="any", engine_config=folder("gpt2")), folder("gpt2"))
+        EngineBuild.read(folder("gpt2"))

@@ -118,7 +118,7 @@ async def running_gateway(triton, **settings):
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
-                [client.model] = config.models
+                [client.model] = config.models.base_models
                 yield client
         finally:
             server.should_exit = True

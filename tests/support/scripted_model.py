@@ -9,6 +9,7 @@ A request plays the script that is filed under its prompt:
     honours_stops, honours_limit, honours_stop_request   (true)
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
     reused_blocks   the KV cache blocks to report as reused (0)
+    forgets_adapter   whether weights that the request carries are evicted at once (false)
     error           the text to fail with
     other_tokens    played by every second request, as if its seed were not kept
     afterwards      changes to the script for every request but the first
@@ -268,13 +269,27 @@ class VllmPlay(TextPlay):
         }
 
 
+class EmbeddingPlay(Play):
+    """vLLM with an embedding model. The embedding is the input's token ids, halved."""
+
+    def run(self):
+        request = json.loads(self.inputs["embedding_request"][0])
+        [size] = request["pooling_params"].get("dimensions", [None])
+        if size and size > len(request["input"]):
+            return self.fail("Model 'm' does not support matryoshka representation")
+        text = json.dumps([token_id / 2 for token_id in request["input"][:size]])
+        output = pb.Tensor("text_output", np.array([text.encode()], object))
+        self.sender.send(pb.InferenceResponse([output]), flags=FINAL)
+        return "finished"
+
+
 class TritonPythonModel:
     def initialize(self, args):
         self.config = json.loads(args["model_config"])
         parameters = self.config["parameters"]
         self.folder = Path(parameters["scripts"]["string_value"])
         self.echoes = "exclude_input_in_output" not in parameters
-        self.playing, self.requests = {}, 0
+        self.playing, self.requests, self.adapters = {}, 0, set()
 
     def execute(self, requests):
         for request in requests:
@@ -293,6 +308,8 @@ class TritonPythonModel:
     def play_for(self, request, inputs, script):
         if "input_ids" in inputs:
             return Play(request, inputs, script, self.echoes)
+        if "embedding_request" in inputs:
+            return EmbeddingPlay(request, inputs, script, echoes=False)
         kinds = {"sampling_parameters": VllmPlay, "sampling_param_max_tokens": LlmApiPlay}
         kind = next((kind for name, kind in kinds.items() if name in inputs), BlsPlay)
         return kind(request, inputs, script, self.config)
@@ -318,6 +335,16 @@ class TritonPythonModel:
             script |= {"tokens": script["tokens"][resumed_at:], "gate_at": None}
         return file, script | {"gate": file.with_suffix(".gate")}
 
+    def adapter_error(self, play):
+        for task_id in play.inputs.get("lora_task_id", []):
+            if "lora_weights" not in play.inputs and task_id not in self.adapters:
+                return (
+                    f"LoRA task {task_id} not found in cache. Please send LoRA weights with request"
+                )
+            if not play.script.get("forgets_adapter"):
+                self.adapters.add(task_id)
+        return None
+
     def serve(self, request_id, parameters, file):
         def record(**outcome):
             entry = {
@@ -332,5 +359,6 @@ class TritonPythonModel:
         play = self.playing[request_id]
         record()
         broken = self.folder / f"broken-{os.getppid()}"
-        record(ended=play.fail(broken.read_text()) if broken.exists() else play.run())
+        error = broken.read_text() if broken.exists() else self.adapter_error(play)
+        record(ended=play.fail(error) if error else play.run())
         self.playing.pop(request_id, None)

@@ -67,7 +67,11 @@ class Repository:
         """`without` names tensors to leave out, and `also` further optional inputs."""
         extra = {"dtype": "BYTES", "dims": [1], "reshape": None, "optional": True}
         signature = dict(RELEASES[release])
-        signature["inputs"] = [*signature["inputs"], *({"name": n} | extra for n in also)]
+        signature["inputs"] = [*signature["inputs"], *(extra | {"name": n} for n in also)]
+        signature["inputs"] = [
+            tensor | {"dtype": "UINT64"} if tensor["name"] == "lora_id" else tensor
+            for tensor in signature["inputs"]
+        ]
         lines = [
             'backend: "python"',
             f"max_batch_size: {64 if signature['batch_dimension'] else 0}",

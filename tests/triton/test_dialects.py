@@ -31,12 +31,15 @@ ASKS = {
     "ignore_eos": {"ignore_eos": True},
     "special_tokens": {"skip_special_tokens": False},
     "sampling": {"temperature": 0.5, "top_k": 3, "seed": 1},
+    "min_p": {"min_p": 0.1},
+    "logit_bias": {"logit_bias": {"5": 1}},
     "repetition_penalty": {"repetition_penalty": 1.5},
     "presence_penalty": {"presence_penalty": 1},
     "frequency_penalty": {"frequency_penalty": 1},
     "bad_words": {"bad_words": ["the"]},
     "logprobs": {"logprobs": True},
     "top_logprobs": {"prompt": "Go", "logprobs": 2},
+    "prompt_logprobs": {"prompt": "Go", "prompt_logprobs": 1},
     "grammar": {"grammar": {"type": "regex", "value": ".*"}},
 }
 COUNT = " one two three four"
@@ -55,7 +58,8 @@ async def stream_of(gateway, **fields):
 
 def test_every_dialect_has_a_row_and_every_ability_a_request():
     assert {row[1] for row in ROWS} == {dialect.name for dialect in DIALECTS}
-    assert ASKS.keys() == ABILITIES.keys()
+    # The others need a setting or a route of their own, and have their own tests.
+    assert ABILITIES.keys() - ASKS.keys() == {"lora", "images", "embeddings"}
 
 
 @pytest.mark.parametrize(
@@ -174,11 +178,16 @@ async def test_a_refusal_names_the_field_that_the_caller_sent(triton):
 @pytest.mark.parametrize(
     ("column", "model"), list(enumerate(["tensorrt_llm", "llmapi", "bls", "vllm"]))
 )
-async def test_the_docs_table_of_abilities_is_true(triton, column, model):
+async def test_the_docs_table_of_abilities_is_true(triton, column, model, tmp_path):
+    engine = {"pretrained_config": {"vocab_size": 49152}, "build_config": {"max_seq_len": 99}}
+    (tmp_path / "config.json").write_text(json.dumps(engine))
+    (tmp_path / "chat.jinja").write_text("{{ messages[0].content | map(attribute='type') | join }}")
+    settings = {"engine_config": tmp_path, "chat_template": tmp_path / "chat.jinja"}
+    settings |= {"max_logits_mib": 1, "max_images": 1}
     page = (Path(__file__).parents[2] / "docs" / "dialects.md").read_text()
     rows = re.findall(r"^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){4})$", page, re.MULTILINE)
     assert [name for name, _ in rows] == ["streaming", *ABILITIES]
-    async with running_gateway(triton.address, model=model) as gateway:
+    async with running_gateway(triton.address, model=model, **settings) as gateway:
         abilities = (await gateway.get("/info")).json()["models"][0]["abilities"]
     assert [name for name, cells in rows if "yes" in cells.split("|")[column]] == abilities
 

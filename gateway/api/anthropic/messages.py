@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.api.params.conversation import NOT_TEXT
+from gateway.chat import images
 from gateway.chat.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
@@ -103,11 +103,15 @@ def _read_text(block: Any, where: str, *, in_result: bool = False) -> str:
             return text
         case {"type": "search_result", "content": content} if in_result:
             return "\n".join(_read_text(*placed) for placed in _blocks(content, f"{where}.content"))
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return images.mark(f"data:;base64,{data}", in_tool_result=in_result)
         case {"type": "image" | "document"} if in_result:
-            return NOT_TEXT
+            return images.NOT_TEXT
+        case {"type": "image"}:
+            raise InvalidRequest(f"{where} must be an image whose source has the type base64.")
         case {"type": str(kind)} if kind != "text":
             raise InvalidRequest(
-                f"{where} has the type {quoted(kind)}. Only text is supported here."
+                f"{where} has the type {quoted(kind)}. Only text and images are supported."
             )
     raise InvalidRequest(f'{where} must be like {{"type": "text", "text": "Hello"}}.')
 

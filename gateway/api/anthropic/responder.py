@@ -39,7 +39,7 @@ class MessagesResponder(BlockResponder):
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",
             "role": "assistant",
-            "model": params.model or model.names[0],
+            "model": params.reply_name(model),
             "content": [],
             "stop_reason": None,
             "stop_sequence": None,

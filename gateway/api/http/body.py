@@ -69,7 +69,7 @@ class BodyReader:
 
 def _asks_for_many(content: dict[str, Any]) -> bool:
     """Whether a body asks for several generations, which is slow to set up even if it is short."""
-    lists = isinstance(content.get("requests"), list) or isinstance(content.get("prompt"), list)
+    lists = any(isinstance(content.get(name), list) for name in ("requests", "prompt", "input"))
     return lists or content.get("n") not in (None, 1)
 
 

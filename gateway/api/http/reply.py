@@ -84,7 +84,7 @@ class Reply(Response, ABC):
 
     def _running(self) -> closing[Batch]:
         if self._key:
-            for model in {generation.model_name for generation in self._batch.generations}:
+            for model in {generation.model.names[0] for generation in self._batch.generations}:
                 self._key.metrics[model].requests.inc()
         self._batch.start(self._on_update)
         return closing(self._batch)
@@ -128,7 +128,8 @@ class UnstreamedReply(Reply):
             response = self._envelope.response(self._error, self._text_before_error)
         else:
             results = list(map(Result, self._tokens, self._batch.endings()))
-            if sum(map(len, self._tokens)) <= RENDERED_INLINE_TOKENS:
+            scored = sum(len(each.prompt_scores) for each in self._responder.generations)
+            if sum(map(len, self._tokens)) + scored <= RENDERED_INLINE_TOKENS:
                 response = self._render(results)
             else:
                 response = await asyncio.to_thread(self._render, results)

@@ -19,7 +19,7 @@ class ChatParams(OpenAiParams):
     default_max_tokens = INT32_MAX  # A chat reply may use all the room left in the context.
 
     messages: list[Any] = Field(
-        min_length=1, description="The conversation. Each message has a role and text content."
+        min_length=1, description="The conversation. Each message has a role and content."
     )
     tools: list[Any] = Field(
         [], max_length=fields.MAX_TOOLS, description="Functions that the model may call."
@@ -53,7 +53,7 @@ class ChatParams(OpenAiParams):
         None, description="The most tokens that the reasoning may take. -1 means no limit."
     )
     logprobs: bool = Field(False, description="Return each generated token's log probability.")
-    top_logprobs: Annotated[fields.Count, Field(le=fields.MAX_TOP_LOGPROBS)] = Field(
+    top_logprobs: fields.Alternatives = Field(
         0,
         description="With logprobs, also return this many of each position's likeliest tokens.",
     )

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gateway.api.http.encoding import json_list
+from gateway.api.http.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.responder import (
@@ -37,7 +38,11 @@ class ChatResponder(OpenAiResponder):
             raise InvalidRequest("top_logprobs needs logprobs to be true.")
         chat = model.chat.prepare(params.to_chat_request())
         request = params.request_for_chat(
-            model, chat, logprobs=params.logprobs, top_logprobs=params.top_logprobs
+            model,
+            chat,
+            logprobs=params.logprobs,
+            top_logprobs=params.top_logprobs,
+            prompt_logprobs=params.prompt_logprobs,
         )
         choices = [
             ChatChoice(
@@ -49,6 +54,13 @@ class ChatResponder(OpenAiResponder):
             for index, its_request in enumerate(params.for_each_choice([request]))
         ]
         super().__init__(model, params, choices)
+        self._prompt_top = params.prompt_logprobs
+
+    def body(self, results: list[Result]) -> shapes.Completion[Any]:
+        body = super().body(results)
+        if self._prompt_top is not None:
+            body["prompt_logprobs"] = self._choices[0].prompt_logprobs(self._prompt_top)
+        return body
 
 
 class ChatChoice(Choice):

@@ -2,14 +2,22 @@
 
 import codecs
 from collections.abc import Iterator
-from itertools import accumulate
-from typing import Annotated, Any
+from dataclasses import replace
+from functools import partial
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
-from gateway.api.openai.responder import Choice, OpenAiResponder, finish_reason, stop_reason
+from gateway.api.openai.responder import (
+    Choice,
+    OpenAiResponder,
+    ScoredToken,
+    finish_reason,
+    stop_reason,
+)
+from gateway.api.params import fields
 from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
@@ -18,15 +26,7 @@ from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Request
 from gateway.stream import Finish, Token
-
-
-def _prompts(prompt: Any) -> Any:
-    match prompt:
-        case str() | [] | [int(), *_]:
-            return [prompt]
-        case list() if set(map(type, prompt)) <= {str, list}:
-            return prompt
-    raise ValueError("must be text, a list of token ids, or a list of either")
+from gateway.tokenizer.offsets import character_spans
 
 
 class CompletionParams(OpenAiParams):
@@ -34,17 +34,49 @@ class CompletionParams(OpenAiParams):
 
     default_max_tokens = 16
     top_logprobs_name = "logprobs above 1"
+    prompt_logprobs_name = "Scoring the prompt (prompt_logprobs, or echo with logprobs)"
 
-    prompt: Annotated[
-        list[str | list[int]],
-        PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]),
-    ] = Field(description="Text, a list of token ids, or a list of several such prompts.")
-    echo: bool = Field(False, description="Start the returned text with the prompt.")
+    prompt: fields.Prompts = Field(
+        description="Text, a list of token ids, or a list of several such prompts."
+    )
+    echo: bool = Field(
+        False,
+        description="Start the returned text with the prompt. With logprobs, score the prompt too.",
+    )
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | bool = Field(
         False,
         description="Return each generated token's log probability, and this many of the likeliest "
         "tokens at its position if the backend can.",
     )
+
+    @property
+    def scores_echo(self) -> bool:
+        return self.echo and self.logprobs is not False
+
+    def requests(self, model: Model, *, only_scores_prompt: bool) -> list[Request]:
+        """One request for each prompt."""
+        prompt_top = self.prompt_logprobs
+        if self.scores_echo:
+            prompt_top = max(int(self.logprobs), prompt_top or 0)
+        request_for = partial(
+            self.request_for,
+            model,
+            grammar=self.grammar(),
+            logprobs=self.logprobs is not False,
+            top_logprobs=0 if only_scores_prompt else self._top_logprobs(model),
+            prompt_logprobs=prompt_top,
+        )
+        requests = list(map(request_for, self.prompt))
+        if only_scores_prompt:
+            return [replace(request, only_scores_prompt=True) for request in requests]
+        return requests
+
+    def _top_logprobs(self, model: Model) -> int:
+        """Clients send 1 just for the generated tokens' scores, so any backend may serve that."""
+        most = model.max_scored_tokens
+        fits = most is None or (self.max_new_tokens or 0) <= most
+        can = "top_logprobs" in model.abilities and fits
+        return int(self.logprobs) if can or self.logprobs > 1 else 0
 
 
 class CompletionResponder(OpenAiResponder):
@@ -54,37 +86,29 @@ class CompletionResponder(OpenAiResponder):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        model, params = CompletionParams.read(models, body)
+        # A limit of 0 is how clients ask for the prompt's scores alone.
+        logprobs = body.get("logprobs")
+        wants_echo_scores = body.get("echo") and logprobs is not None and logprobs is not False
+        is_scored = wants_echo_scores or body.get("prompt_logprobs") is not None
+        only_scores = bool(is_scored and body.get("max_tokens") == 0)
+        model, params = CompletionParams.read(
+            models, body | {"max_tokens": 1} if only_scores else body
+        )
         if body.get("tools"):
             raise InvalidRequest("This route does not take tools. Use /v1/chat/completions.")
-        logprobs, prompts = params.logprobs is not False, params.prompt
         if body.get("top_logprobs"):
             raise InvalidRequest(
                 "This route does not take top_logprobs. Give the number in logprobs."
             )
-        # Clients send 1 just to get the generated tokens' scores, so any backend may serve that.
-        wants_top = params.logprobs > 1 or "top_logprobs" in model.abilities
-        top_logprobs = int(params.logprobs) if wants_top else 0
-        if params.echo and logprobs:
-            raise InvalidRequest(
-                "echo cannot be combined with logprobs: log probabilities are not available for "
-                "the prompt's tokens."
-            )
-        if len(prompts) * params.n > MAX_GENERATIONS:
+        if len(params.prompt) * params.n > MAX_GENERATIONS:
             raise InvalidRequest(
                 f"The number of prompts multiplied by n must be at most {MAX_GENERATIONS}."
             )
-        grammar = params.grammar()
-        requests = [
-            params.request_for(
-                model, p, grammar=grammar, logprobs=logprobs, top_logprobs=top_logprobs
-            )
-            for p in prompts
-        ]
-        echoes = [model.text_of(prompt) if params.echo else "" for prompt in prompts]
+        requests = params.requests(model, only_scores_prompt=only_scores)
+        echoes = [model.text_of(prompt) if params.echo else "" for prompt in params.prompt]
         check_echo_size("echo", params.n * sum(map(len, echoes)))
         choices = [
-            TextChoice(model, index, request, echoes[index // params.n])
+            TextChoice(model, index, request, params, echoes[index // params.n])
             for index, request in enumerate(params.for_each_choice(requests))
         ]
         super().__init__(model, params, choices)
@@ -93,9 +117,12 @@ class CompletionResponder(OpenAiResponder):
 class TextChoice(Choice):
     """One completion, rendered as a stream of chunks or as a whole."""
 
-    def __init__(self, model: Model, index: int, request: Request, echo: str) -> None:
+    def __init__(
+        self, model: Model, index: int, request: Request, params: CompletionParams, echo: str
+    ) -> None:
         super().__init__(model, index, Generation(model, request))
-        self._echo = echo
+        self._params, self._echo = params, echo
+        self._owes_prompt_scores = params.scores_echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
@@ -106,29 +133,62 @@ class TextChoice(Choice):
                 yield self._choice(token.text, [token], last)
 
     def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
-        return self._choice(finish.text, tokens, finish)
+        choice = self._choice(finish.text, tokens, finish)
+        if (top := self._params.prompt_logprobs) is not None:
+            choice["prompt_logprobs"] = self.prompt_logprobs(top)
+        return choice
 
     def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
+        logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
         text, self._echo = self._echo + text, ""
         return {
             "index": self.index,
             "text": text,
-            "logprobs": self._logprobs(tokens, finish) if self.request.logprobs else None,
+            "logprobs": logprobs,
             "finish_reason": finish_reason(finish) if finish else None,
             "stop_reason": stop_reason(finish) if finish else None,
         }
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
-        scored = list(self.token_logprobs(tokens, finish))
-        # Offsets count characters. A token that starts inside a character gets that character's
-        # offset.
-        lengths = (len(self._characters.decode(token.data)) for token, _ in scored)
-        # As in OpenAI's API, the generated token is listed even if it is not among the likeliest.
-        tops = [{top.text: top.logprob for top in [*likeliest, own]} for own, likeliest in scored]
-        *offsets, self._offset = accumulate(lengths, initial=self._offset)
+        entries = self._prompt_entries() if self._owes_prompt_scores else []
+        self._owes_prompt_scores = False
+        for own, likeliest in self.token_logprobs(tokens, finish):
+            entries.append(Entry(own.text, own.logprob, self._offset, _by_text(own, likeliest)))
+            # A token that starts inside a character gets that character's offset.
+            self._offset += len(self._characters.decode(own.data))
+        if self._params.scores_echo and finish and finish.reason == "eos_token":
+            # Evaluation harnesses drop the last entry as the generated one, so there must be one.
+            eos = self.model.tokenizer.piece(tokens[-1].id).decode(errors="replace")
+            entries.append(Entry(eos, tokens[-1].logprob, self._offset, None))
+        has_top = self.request.top_logprobs or (self._params.scores_echo and self._params.logprobs)
         return {
-            "tokens": [token.text for token, _ in scored],
-            "token_logprobs": [token.logprob for token, _ in scored],
-            "text_offset": offsets,
-            "top_logprobs": tops if self.request.top_logprobs else None,
+            "tokens": [entry.text for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "text_offset": [entry.offset for entry in entries],
+            "top_logprobs": [entry.top for entry in entries] if has_top else None,
         }
+
+    def _prompt_entries(self) -> list["Entry"]:
+        pieces = list(map(self.model.tokenizer.piece, self.request.prompt_ids))
+        starts = [start for start, _ in character_spans(self._echo, pieces)]
+        entries = [Entry(pieces[0].decode(errors="replace"), None, starts[0], None)]
+        for score, start in zip(self.generation.prompt_scores, starts[1:], strict=True):
+            own = self.scored(score.id, score.logprob)
+            likeliest = [self.scored(*top) for top in score.top_logprobs[: self._params.logprobs]]
+            entries.append(Entry(own.text, own.logprob, start, _by_text(own, likeliest)))
+        self._offset = len(self._echo)
+        return entries
+
+
+class Entry(NamedTuple):
+    """One token in a completion's `logprobs`. `offset` counts characters of the text."""
+
+    text: str
+    logprob: float | None
+    offset: int
+    top: dict[str, float] | None
+
+
+def _by_text(own: ScoredToken, likeliest: list[ScoredToken]) -> dict[str, float]:
+    """As in OpenAI's API, a token is listed even if it is not among the likeliest."""
+    return {token.text: token.logprob for token in [*likeliest, own]}

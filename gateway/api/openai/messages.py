@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 import orjson
 
+from gateway.chat import images
 from gateway.chat.parts import ToolCall
 from gateway.chat.request import Message, Role
 from gateway.errors import InvalidRequest, quoted
@@ -24,7 +25,7 @@ def read_message(message: Any, where: str) -> Message:
     thoughts = [fields.pop(name) for name in ("reasoning_content", "reasoning") if name in fields]
     return Message(
         role=role,
-        content=_read_content(content, where),
+        content=_read_content(content, where, in_result=role == "tool"),
         reasoning=next((text for text in thoughts if isinstance(text, str)), None),
         tool_calls=[_read_call(c, where) for c in (calls if isinstance(calls, list) else [calls])],
         tool_call_id=None if call_id is None else str(call_id),
@@ -43,15 +44,15 @@ def _read_call(call: Any, where: str) -> ToolCall:
     raise InvalidRequest(f"Each tool call of {where} needs a name, and a JSON object as arguments.")
 
 
-def _read_content(content: Any, where: str) -> str:
+def _read_content(content: Any, where: str, *, in_result: bool) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise InvalidRequest(f"{where}.content must be a string or a list of text parts.")
-    return "\n".join(_read_text_part(part, where) for part in content)
+        raise InvalidRequest(f"{where}.content must be a string or a list of parts.")
+    return "\n".join(_read_part(part, where, in_result) for part in content)
 
 
-def _read_text_part(part: Any, where: str) -> str:
+def _read_part(part: Any, where: str, in_result: bool) -> str:
     match part:
         case (
             str(text)
@@ -59,8 +60,14 @@ def _read_text_part(part: Any, where: str) -> str:
             | {"type": "refusal", "refusal": str(text)}
         ):
             return text
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            return images.mark(url, in_tool_result=in_result)
+        case {"type": "image_url"}:
+            raise InvalidRequest(
+                f"An image_url of {where} needs a url, such as data:image/png;base64,…."
+            )
         case {"type": str(kind)} if kind != "text":
             raise InvalidRequest(
-                f"{where} has a part of type {quoted(kind)}. Only text is supported."
+                f"{where} has a part of type {quoted(kind)}. Only text and image_url are supported."
             )
     raise InvalidRequest(f'Each part of {where} must be like {{"type": "text", "text": "Hello"}}.')

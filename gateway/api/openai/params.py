@@ -32,6 +32,10 @@ class OpenAiParams(V1Params):
     n: Annotated[fields.Positive, Field(le=fields.MAX_GENERATIONS)] = Field(
         1, description="The number of choices to generate for each prompt."
     )
+    prompt_logprobs: fields.Alternatives | None = Field(
+        None,
+        description="Score each token of the prompt, and this many of the likeliest beside it.",
+    )
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = Field(
         {}, description="Structured output, with the type text, json_object or json_schema."
@@ -52,7 +56,10 @@ class OpenAiParams(V1Params):
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
         if body.get("best_of") not in (None, 1, body.get("n")):
             raise InvalidRequest("best_of is not supported. Leave it out.")
-        return super().read(models, body)
+        model, params = super().read(models, body)
+        if params.prompt_logprobs is not None and params.stream:
+            raise InvalidRequest("prompt_logprobs cannot be streamed. Leave one of them out.")
+        return model, params
 
     @model_validator(mode="after")
     def _prefer_max_completion_tokens(self) -> Self:
@@ -74,6 +81,9 @@ class OpenAiParams(V1Params):
     def for_each_choice(self, requests: list[Request]) -> list[Request]:
         """`n` copies of each prompt's request. Every copy has a different seed."""
         repeated = [request for request in requests for _ in range(self.n)]
+        if (top := requests[0].prompt_logprobs) is not None:
+            scores = sum(len(request.prompt_ids) for request in repeated) * (top + 1)
+            fields.check_scores_size(requests[0].field_names["prompt_logprobs"], scores)
         return [_with_seed_offset(request, offset) for offset, request in enumerate(repeated)]
 
 

@@ -14,6 +14,7 @@ from gateway.api.openai.params import OpenAiParams
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
 from gateway.model.model import Model
+from gateway.request import TokenScore
 from gateway.stream import Finish, Token
 
 DONE = b"data: [DONE]\n\n"
@@ -54,16 +55,34 @@ class Choice(ABC):
         self, tokens: list[Token], finish: Finish | None
     ) -> Iterator[tuple[ScoredToken, list[ScoredToken]]]:
         """Each generated token, with the most likely tokens at its position if they were asked."""
-
-        def scored(token_id: int, logprob: float) -> ScoredToken:
-            return ScoredToken(self.model.tokenizer.piece(token_id), max(logprob, MIN_LOGPROB))
-
         without_eos = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
         return (
-            (scored(token.id, token.logprob), [scored(*top) for top in token.top_logprobs])
+            (
+                self.scored(token.id, token.logprob),
+                [self.scored(*top) for top in token.top_logprobs],
+            )
             for token in without_eos
             if token.logprob is not None
         )
+
+    def scored(self, token_id: int, logprob: float) -> ScoredToken:
+        return ScoredToken(self.model.tokenizer.piece(token_id), max(logprob, MIN_LOGPROB))
+
+    def prompt_logprobs(self, top: int) -> shapes.PromptLogprobs:
+        def entry(token_id: int, logprob: float, rank: int) -> tuple[str, shapes.RankedLogprob]:
+            token = self.scored(token_id, logprob)
+            return str(token_id), {
+                "logprob": token.logprob,
+                "rank": rank,
+                "decoded_token": token.text,
+            }
+
+        def position(score: TokenScore) -> dict[str, shapes.RankedLogprob]:
+            likeliest = enumerate(score.top_logprobs[:top], 1)
+            own = entry(score.id, score.logprob, score.rank)
+            return dict([own, *(entry(*token, rank) for rank, token in likeliest)])
+
+        return [None, *map(position, self.generation.prompt_scores)]
 
 
 def finish_reason(finish: Finish) -> shapes.FinishReason:
@@ -91,7 +110,7 @@ class OpenAiResponder(Responder):
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.stream else self.whole_object,
             "created": int(time.time()),
-            "model": params.model or model.names[0],
+            "model": params.reply_name(model),
             "choices": [],
         }
         options = params.stream_options

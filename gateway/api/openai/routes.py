@@ -1,20 +1,22 @@
-"""OpenAI's routes for completions, chat and models."""
+"""OpenAI's routes for completions, chat, embeddings and models."""
 
 import time
 
 from fastapi import Request, Response
 
+from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.chat_responder import ChatResponder
 from gateway.api.openai.completions import CompletionParams, CompletionResponder
+from gateway.api.openai.embeddings import EmbeddingParams, EmbeddingResponder
 from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.model.model import Model
 
 # Unknown paths that get OpenAI's error format. Those without /v1 come from a wrong SDK base URL.
-CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/models")
+CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/embeddings", "/models")
 
 
 def routers(context: AppContext) -> list[Router]:
@@ -29,6 +31,7 @@ def routers(context: AppContext) -> list[Router]:
             "object": "model",
             "created": started,
             "owned_by": "triton-gateway",
+            "parent": model.base_name if model.adapter else None,
             "max_model_len": model.limits.max_total_tokens,
         }
 
@@ -51,6 +54,16 @@ def routers(context: AppContext) -> list[Router]:
     async def chat_completions(request: Request) -> Response:
         """Generate the assistant's reply to a conversation, using the model's chat template."""
         return await context.reply(request, ChatResponder)
+
+    @router.post(
+        "/embeddings",
+        response_model=shapes.Embeddings,
+        responses=router.error_responses(),
+        openapi_extra=openapi.request_body(EmbeddingParams.model_json_schema(), {"input": "Hello"}),
+    )
+    async def embeddings(request: Request) -> Response:
+        """Embed each of the inputs, on an embedding model that vLLM serves."""
+        return await context.reply(request, EmbeddingResponder)
 
     @router.get("/models")
     async def list_models() -> shapes.ModelList:

@@ -19,6 +19,18 @@ class Usage(TypedDict):
     completion_tokens_details: NotRequired[dict[Literal["reasoning_tokens"], int]]
 
 
+class RankedLogprob(TypedDict):
+    """A token's log probability at one position of the prompt. The likeliest has `rank` 1."""
+
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# vLLM's form: for each token of the prompt but the first, it and the likeliest ones, by id.
+PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
 class Completion(TypedDict, Generic[Choice]):
     """A whole reply, or one chunk of a streamed reply."""
 
@@ -28,15 +40,16 @@ class Completion(TypedDict, Generic[Choice]):
     model: str
     choices: list[Choice]
     usage: NotRequired[Usage | None]
+    prompt_logprobs: NotRequired[PromptLogprobs]
 
 
 class TextLogprobs(TypedDict):
-    """The generated tokens' log probabilities. `text_offset` counts characters of the output."""
+    """The log probabilities, with `echo` the prompt's too. `text_offset` counts characters."""
 
     tokens: list[str]
-    token_logprobs: list[float]
+    token_logprobs: list[float | None]
     text_offset: list[int]
-    top_logprobs: list[dict[str, float]] | None
+    top_logprobs: list[dict[str, float] | None] | None
 
 
 class TextChoice(TypedDict):
@@ -45,6 +58,7 @@ class TextChoice(TypedDict):
     index: int
     text: str
     logprobs: TextLogprobs | None
+    prompt_logprobs: NotRequired[PromptLogprobs]
     finish_reason: FinishReason | None
     stop_reason: StopReason
 
@@ -105,13 +119,31 @@ class ChatChoice(TypedDict):
     stop_reason: StopReason
 
 
+class Embedding(TypedDict):
+    """The embedding of the input at `index`, as numbers or in base64."""
+
+    object: Literal["embedding"]
+    index: int
+    embedding: list[float] | str
+
+
+class Embeddings(TypedDict):
+    """An embedding for each input."""
+
+    object: Literal["list"]
+    data: list[Embedding]
+    model: str
+    usage: dict[Literal["prompt_tokens", "total_tokens"], int]
+
+
 class ModelCard(TypedDict):
-    """A served model. `max_model_len` is its context size in tokens, if known."""
+    """A served model. An adapter has a `parent`. `max_model_len` is the context size, if known."""
 
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: str | None
     max_model_len: int | None
 
 

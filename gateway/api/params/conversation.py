@@ -13,9 +13,6 @@ from gateway.generation.chat import ChatGeneration, chat_generation
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
 
-# What the model reads in place of a tool result's image or file. A refusal would end an agent's
-# conversation for good, since the result stays in its history.
-NOT_TEXT = "[Content that is not text was left out: this model reads only text.]"
 # The fields of /v1/chat/completions that these APIs lack, each with its neutral values.
 CHAT_ONLY: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
@@ -29,6 +26,7 @@ CHAT_ONLY: dict[str, list[Any]] = {
     "guided_regex": [],
     "logprobs": [False],
     "n": [1],
+    "prompt_logprobs": [],
     "structured_outputs": [{}],
     "top_logprobs": [0],
 }

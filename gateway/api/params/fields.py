@@ -1,5 +1,6 @@
 """Pydantic types for request fields, with the limits that every API shares."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
@@ -10,6 +11,8 @@ from gateway.model.limits import INT32_MAX
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GENERATIONS = 256
+MAX_BIASES = 1024
+MAX_PROMPT_SCORES = 500_000
 MAX_TOOLS = 256
 MAX_ECHO_CHARS = 16 * 2**20
 MAX_TOP_LOGPROBS = 20  # The limit of OpenAI's API, and vLLM's default.
@@ -24,6 +27,15 @@ def check_echo_size(field_name: str, characters: int) -> None:
         raise InvalidRequest(
             f"{field_name} would repeat {characters:,} characters of prompt, and the limit is "
             f"{MAX_ECHO_CHARS:,}. Leave it out."
+        )
+
+
+def check_scores_size(field_name: str, count: int) -> None:
+    """Refuse a reply that would list a long prompt's scores for each of many generations."""
+    if count > MAX_PROMPT_SCORES:
+        raise InvalidRequest(
+            f"{field_name} would list {count:,} log probabilities of prompt tokens, and the limit "
+            f"is {MAX_PROMPT_SCORES:,}. Send fewer prompts, or ask for fewer alternatives."
         )
 
 
@@ -59,6 +71,27 @@ def _text_or_ids(prompt: Any) -> Any:
     raise ValueError("must be text or a list of token ids (several prompts go in requests)")
 
 
+def _several_prompts(prompt: Any) -> Any:
+    match prompt:
+        case str() | [] | [int(), *_]:
+            return [prompt]
+        case list() if set(map(type, prompt)) <= {str, list}:
+            return prompt
+    raise ValueError("must be text, a list of token ids, or a list of either")
+
+
+def _check_keys_are_ids(biases: dict[str, float]) -> dict[str, float]:
+    if not all(re.fullmatch("[0-9]{1,10}", key) for key in biases):
+        raise ValueError('must have token ids as its keys, such as {"198": -100}')
+    return biases
+
+
+Prompts = Annotated[
+    list[str | list[int]],
+    PlainValidator(
+        _several_prompts, json_schema_input_type=str | list[int] | list[str | list[int]]
+    ),
+]
 Prompt = Annotated[
     str | list[int], PlainValidator(_text_or_ids, json_schema_input_type=str | list[int])
 ]
@@ -77,6 +110,13 @@ Temperature = Annotated[float, Field(ge=0, le=1e4)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepetitionPenalty = Annotated[float, Field(ge=1e-4, le=1e4)]
 Penalty = Annotated[float, Field(ge=-1e4, le=1e4)]
+MinP = Annotated[float, Field(ge=0, le=1)]
+LogitBias = Annotated[
+    dict[str, Annotated[float, Field(ge=-100, le=100)]],
+    Field(max_length=MAX_BIASES),
+    AfterValidator(_check_keys_are_ids),
+]
+Alternatives = Annotated[Count, Field(le=MAX_TOP_LOGPROBS)]
 
 Words = Annotated[
     list[Annotated[str, AfterValidator(_check_length)]],

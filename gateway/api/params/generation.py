@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from pydantic import BaseModel, Field, PrivateAttr
+from pydantic import Field
 
 from gateway.api.params import fields
+from gateway.api.params.params import Params
 from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest
 from gateway.model import routing_keys
@@ -16,16 +17,14 @@ from gateway.request import Grammar, Request, Rules, Sampling
 MAX_GRAMMAR_BYTES = 256 * 1024
 
 
-class GenerationParams(BaseModel):
+class GenerationParams(Params):
     """The base class of each API's request body."""
 
     # The token limit of a request that sets none. It is lowered to what fits in the context.
     default_max_tokens: ClassVar[int] = 1024
     top_logprobs_name: ClassVar[str] = "top_logprobs"  # The field that asks for alternatives.
+    prompt_logprobs_name: ClassVar[str] = "prompt_logprobs"
 
-    model: str | None = Field(
-        None, description="A served name, or Triton's name for the model. Default: the first model."
-    )
     add_special_tokens: bool = Field(
         True, description="Start a text prompt with a BOS token, if the tokenizer adds one."
     )
@@ -59,6 +58,9 @@ class GenerationParams(BaseModel):
     top_p: fields.TopP | None = Field(
         None, description="Sample from the most likely tokens whose probabilities add up to this."
     )
+    min_p: fields.MinP = Field(
+        0, description="Sample only from tokens at least this share as likely as the likeliest."
+    )
     seed: fields.Seed | None = Field(None, description="The sampling seed. Default: a random one.")
     repetition_penalty: fields.RepetitionPenalty | None = Field(
         None, description="Above 1, makes tokens that have already occurred less likely."
@@ -69,6 +71,9 @@ class GenerationParams(BaseModel):
     frequency_penalty: fields.Penalty | None = Field(
         None, description="Subtracted from a token's logit once for each time it has occurred."
     )
+    logit_bias: fields.LogitBias | None = Field(
+        None, description="Numbers from -100 to 100 to add to the logits, by token id."
+    )
     bad_words: fields.Words = Field(
         [], description="Words that the model may not generate, with or without a leading space."
     )
@@ -77,20 +82,9 @@ class GenerationParams(BaseModel):
     )
     stream: bool = Field(False, description="Stream the reply as server-sent events.")
 
-    _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)
-
-    def remember_names(self, sent_as: dict[str, str]) -> None:
-        """Record which alias the caller used for each field, so that errors can use it too."""
-        self._sent_as = sent_as
-
-    def name_of(self, attribute: str) -> str:
-        """The caller's name for one of this class's attributes."""
-        canonical = type(self).model_fields[attribute].alias or attribute
-        return self._sent_as.get(canonical, canonical)
-
     def wants_sampling(self) -> bool:
         """Whether to sample. In TGI's and Triton's APIs, decoding is greedy unless asked."""
-        return bool(self.temperature or self.top_k or self.top_p)
+        return bool(self.temperature or self.top_k or self.top_p or self.min_p)
 
     def request_for(
         self,
@@ -100,6 +94,7 @@ class GenerationParams(BaseModel):
         grammar: Grammar | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
+        prompt_logprobs: int | None = None,
         chat: PreparedChat | None = None,
     ) -> Request:
         """Tokenize `prompt`, and check it and these parameters against the model's limits.
@@ -108,14 +103,18 @@ class GenerationParams(BaseModel):
         """
         if grammar:
             self._check_grammar(grammar)
+        if chat and chat.images:
+            self._check_can_have_images()
         prompt_ids, prompt_text = model.encode_prompt(
             prompt,
             add_special_tokens=self.add_special_tokens,
             add_eos=chat is None,
             truncate=self.truncate,
         )
-        rules = self._rules(model, self._output_limit(model, len(prompt_ids)))
-        names = self._field_names(prompt, grammar)
+        limit = self._output_limit(model, len(prompt_ids))
+        if top_logprobs and self.max_new_tokens is None:
+            limit = min(limit, model.max_scored_tokens or limit)
+        rules, names = self._rules(model, limit), self._field_names(prompt, grammar)
         if chat and chat.has_special_tags:
             names["special_tokens"] = "Reasoning (--reasoning-parser)"
         return Request(
@@ -128,36 +127,50 @@ class GenerationParams(BaseModel):
             presence_penalty=self.presence_penalty or None,
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(filter(None, self.bad_words)),
+            logit_bias=self._logit_bias(model),
             logprobs=logprobs,
             top_logprobs=top_logprobs,
+            prompt_logprobs=prompt_logprobs,
+            adapter=model.adapter,
+            images=chat.images if chat else (),
             streamed=self.stream,
             grammar=grammar,
             routing_key=self._routing_key(model, prompt_ids, chat),
             field_names=names,
         )
 
-    def request_for_chat(
-        self, model: Model, chat: PreparedChat, *, logprobs: bool = False, top_logprobs: int = 0
-    ) -> Request:
-        return self.request_for(
-            model,
-            chat.prompt,
-            grammar=chat.grammar,
-            logprobs=logprobs,
-            top_logprobs=top_logprobs,
-            chat=chat,
-        )
+    def request_for_chat(self, model: Model, chat: PreparedChat, **scores: Any) -> Request:
+        """`scores` are the arguments of `request_for` that ask for log probabilities."""
+        return self.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat, **scores)
 
     def _routing_key(
         self, model: Model, prompt_ids: Sequence[int], chat: PreparedChat | None
     ) -> bytes | None:
         if model.settings.routing != "prefix":
             return None
+        key: bytes | None
         if self.prompt_cache_key:
-            return routing_keys.of_text(self.prompt_cache_key)
-        if chat:
-            return routing_keys.of_chat(chat.messages)
-        return routing_keys.of_prompt(prompt_ids, model.tokenizer.end_ids)
+            key = routing_keys.of_text(self.prompt_cache_key)
+        elif chat:
+            key = routing_keys.of_chat(chat.messages)
+        else:
+            key = routing_keys.of_prompt(prompt_ids, model.tokenizer.end_ids)
+        return routing_keys.with_adapter(key, model.adapter)
+
+    def _logit_bias(self, model: Model) -> dict[int, float] | None:
+        if not self.logit_bias:
+            return None
+        biases = {int(token_id): bias for token_id, bias in self.logit_bias.items()}
+        model.check_ids(list(biases), "logit_bias")
+        return biases
+
+    def _check_can_have_images(self) -> None:
+        for attribute in ("truncate", "min_new_tokens"):
+            if getattr(self, attribute):
+                raise InvalidRequest(
+                    f"{self.name_of(attribute)} cannot be combined with images, because only the "
+                    "backend knows how many tokens they take."
+                )
 
     def _output_limit(self, model: Model, prompt_tokens: int) -> int:
         asked, default = self.max_new_tokens, self.default_max_tokens
@@ -212,7 +225,11 @@ class GenerationParams(BaseModel):
         # A random seed has 53 bits because it is reported, and JavaScript would round a longer one.
         seed = secrets.randbits(53) if self.seed is None else self.seed
         return Sampling(
-            seed=seed, temperature=temperature, top_k=self.top_k or None, top_p=self.top_p or 1.0
+            seed=seed,
+            temperature=temperature,
+            top_k=self.top_k or None,
+            top_p=self.top_p or 1.0,
+            min_p=self.min_p,
         )
 
     def _field_names(self, prompt: str | list[int], grammar: Grammar | None) -> dict[str, str]:
@@ -232,5 +249,8 @@ class GenerationParams(BaseModel):
             "special_tokens": "tools" if self.skip_special_tokens else "skip_special_tokens: false",
             "sampling": "Sampling (temperature, top_k or top_p)",
             "top_logprobs": self.top_logprobs_name,
+            "prompt_logprobs": self.prompt_logprobs_name,
+            "lora": "A LoRA adapter",
+            "images": "An image",
             "grammar": grammar.field_name if grammar else "grammar",
         }

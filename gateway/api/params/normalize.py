@@ -8,10 +8,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from gateway.api.params.generation import GenerationParams
+from gateway.api.params.params import Params
 from gateway.errors import InvalidRequest, quoted
 
-Params = TypeVar("Params", bound=GenerationParams)
+P = TypeVar("P", bound=Params)
 
 
 class Sent(NamedTuple):
@@ -22,10 +22,10 @@ class Sent(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Normalizer(Generic[Params]):
+class Normalizer(Generic[P]):
     """One API's rules for the names and special values of its fields. `null` means absent."""
 
-    params_type: type[Params]
+    params_type: type[P]
     # Alternative field names, each mapped to the field's canonical name.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Fields that the gateway cannot honour, each with its neutral values: those that ask for
@@ -58,7 +58,7 @@ class Normalizer(Generic[Params]):
             fields[canonical] = Sent(name, value)
         return fields
 
-    def validate(self, fields: Mapping[str, Sent]) -> Params:
+    def validate(self, fields: Mapping[str, Sent]) -> P:
         """Check the fields' types and ranges. An error names a field as the caller sent it."""
         values = {canonical: sent.value for canonical, sent in fields.items()}
         sent_as = {canonical: sent.name for canonical, sent in fields.items()}

@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 from gateway.api.params import fields
 from gateway.api.params.generation import GenerationParams
 from gateway.api.params.normalize import Normalizer
+from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
@@ -21,19 +22,20 @@ RENAMED = {
     "include_stop": "include_stop_str_in_output",
     "truncate": "truncate_prompt_tokens",
 }
+# The ways in which other servers take an adapter. Here it is chosen by name alone.
+OTHER_LORA_FIELDS: dict[str, list[Any]] = {
+    name: [] for name in ("lora", "lora_id", "lora_path", "lora_request", "lora_task_id")
+}
 # Unknown fields are ignored on /v1, but a field listed here would change the answer. It is refused
 # unless it has one of its listed values, which ask for nothing.
-UNSUPPORTED: dict[str, list[Any]] = {
+UNSUPPORTED: dict[str, list[Any]] = OTHER_LORA_FIELDS | {
     "allowed_token_ids": [],
     "audio": [],
     "chat_template": [],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "grammar": [],
-    "logit_bias": [{}],
-    "min_p": [0],
     "modalities": [["text"]],
-    "prompt_logprobs": [],
     "suffix": [""],
     "use_beam_search": [False],
     "web_search_options": [],
@@ -63,7 +65,11 @@ class V1Params(GenerationParams):
     @classmethod
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
         """The model that a body names, and its parameters with that model's sampling defaults."""
-        model, normalizer = models.named(body.get("model")), _normalizer(cls)
+        adapter_names = (body.get("lora_name"), body.get("adapter_id"))
+        if all(adapter_names) and adapter_names[0] != adapter_names[1]:
+            raise InvalidRequest("lora_name and adapter_id name different adapters. Give one.")
+        model = models.named(body.get("model"), adapter_names[0] or adapter_names[1])
+        normalizer = _normalizer(cls)
         pairs = chain(model.sampling_defaults().items(), body.items())
         params: Self = normalizer.validate(normalizer.normalize(pairs))
         if params.truncate == WHAT_FITS:
@@ -84,7 +90,7 @@ class V1Params(GenerationParams):
 def _normalizer(params_type: type[V1Params]) -> Normalizer[Any]:
     return Normalizer(
         params_type=params_type,
-        aliases=params_type.aliases,
+        aliases={"adapter_id": "lora_name", **params_type.aliases},
         unsupported=params_type.unsupported,
         misplaced=params_type.misplaced,
         sentinels=SENTINELS,

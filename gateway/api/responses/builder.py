@@ -97,7 +97,7 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
         "status": "in_progress",
         "incomplete_details": None,
         "error": None,
-        "model": params.model or model.names[0],
+        "model": params.reply_name(model),
         "output": [],
         "usage": None,
         "instructions": params.instructions,

@@ -4,8 +4,8 @@ import json
 import re
 from typing import Any
 
-from gateway.api.params.conversation import NOT_TEXT
 from gateway.api.responses.tools import Toolbox, function_name
+from gateway.chat import images
 from gateway.chat.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
@@ -101,10 +101,16 @@ def _read_part(part: Any, where: str, in_result: bool) -> str:
     match part:
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "input_image", "image_url": str(url)}:
+            return images.mark(url, in_tool_result=in_result)
         case {"type": "input_image" | "input_file" | "encrypted_content"} if in_result:
-            return NOT_TEXT
+            return images.NOT_TEXT
+        case {"type": "input_image"}:
+            raise InvalidRequest(f"{where} needs an image_url, such as data:image/png;base64,….")
         case {"type": str(kind)} if kind not in TEXT_PARTS:
-            raise InvalidRequest(f"{where} has the type {quoted(kind)}. Only text is supported.")
+            raise InvalidRequest(
+                f"{where} has the type {quoted(kind)}. Only text and images are supported."
+            )
         case {"text": str(text)}:
             return text
     raise InvalidRequest(f'{where} must be like {{"type": "input_text", "text": "Hello"}}.')

@@ -34,6 +34,7 @@ class ModelInfo(TypedDict):
 
     name: str
     served_names: list[str]
+    adapter_of: str | None
     triton_model: str
     dialect: str | None
     release: str | None
@@ -81,7 +82,7 @@ def _probe_router(context: AppContext) -> Router:
         """Metrics in the Prometheus text format, summed over all workers."""
         ready = {
             (model.names[0], replica.address): replica.is_ready
-            for model in context.models
+            for model in context.models.base_models
             for replica in model.fleet.replicas
         }
         return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
@@ -105,11 +106,15 @@ def _model_info(model: Model) -> ModelInfo:
     dialect = dialects[0] if dialects else None
     replicas_ready = sum(replica.is_ready for replica in model.fleet.replicas)
     warnings = [str(d.streaming_problem) for d in dialects if d.streaming_problem]
+    if model.adapter:
+        problems = (d.adapter_problems.get(model.adapter.name) for d in dialects)
+        warnings += filter(None, problems)
     if not replicas_ready:
         warnings.append(str(model.fleet.unavailable()))
     return {
         "name": model.names[0],
         "served_names": model.names,
+        "adapter_of": model.base_name if model.adapter else None,
         "triton_model": model.settings.model,
         "dialect": dialect.name if dialect else None,
         "release": dialect.release if dialect else None,

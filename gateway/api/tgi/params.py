@@ -20,6 +20,9 @@ log = logging.getLogger(__name__)
 class GenerateParams(GenerationParams):
     """One prompt and its parameters: a whole body of `/generate`, or one item of a batch."""
 
+    top_logprobs_name = "top_n_tokens"
+    prompt_logprobs_name = "decoder_input_details"
+
     inputs: fields.Prompt = Field(description="The prompt, as text or as a list of token ids.")
     do_sample: bool = Field(
         False, description="Turn sampling on. Setting temperature, top_k or top_p also does."
@@ -36,6 +39,12 @@ class GenerateParams(GenerationParams):
         False, description="List an unstreamed result's tokens, with their log probabilities."
     )
     logprobs: bool = Field(False, description="Return each token's log probability.")
+    top_n_tokens: fields.Alternatives = Field(
+        0, description="Return this many of the likeliest tokens at each position."
+    )
+    decoder_input_details: bool = Field(
+        False, description="List the prompt's tokens with their log probabilities. Not streamed."
+    )
     return_full_text: bool = Field(False, description="Start generated_text with the prompt.")
 
     def wants_sampling(self) -> bool:
@@ -45,12 +54,17 @@ class GenerateParams(GenerationParams):
         self.stream = streamed
         if self.typical_p not in (None, 1):
             _warn_of_typical_p()
+        if self.decoder_input_details and streamed:
+            raise InvalidRequest("decoder_input_details cannot be streamed. Leave one of them out.")
+        self.details |= self.decoder_input_details
         details_have_logprobs = self.details and not streamed and "logprobs" in model.abilities
         return self.request_for(
             model,
             self.inputs,
             grammar=self._grammar(),
-            logprobs=self.logprobs or details_have_logprobs,
+            logprobs=self.logprobs or details_have_logprobs or bool(self.top_n_tokens),
+            top_logprobs=self.top_n_tokens,
+            prompt_logprobs=0 if self.decoder_input_details else None,
         )
 
     def _grammar(self) -> Grammar | None:
@@ -68,6 +82,7 @@ class GenerateParams(GenerationParams):
 NORMALIZER = Normalizer(
     params_type=GenerateParams,
     aliases={
+        "adapter_id": "lora_name",
         "prompt": "inputs",
         "text_input": "inputs",
         "max_tokens": "max_new_tokens",
@@ -75,10 +90,7 @@ NORMALIZER = Normalizer(
         "stop_words": "stop",
     },
     unsupported={
-        "adapter_id": [],
         "best_of": [1],
-        "decoder_input_details": [False],
-        "top_n_tokens": [0],
         "watermark": [False],
     },
     misplaced={

@@ -23,11 +23,11 @@ class BatchItem:
     def __init__(
         self, models: ModelRegistry, params: GenerateParams, position: int | None, streamed: bool
     ) -> None:
-        self.model = model = models.named(params.model)
+        self.model = model = models.named(params.model, params.lora_name)
         self.request = params.to_request(model, streamed=streamed)
-        self._position = position
+        self.generation, self._position = Generation(model, self.request), position
         self.prefix = model.text_of(params.inputs) if params.return_full_text else ""
-        self._lists_tokens = params.details or params.logprobs
+        self._lists_tokens = params.details or params.logprobs or params.top_n_tokens
         self._tokens_sent = 0
 
     def events(self, tokens: list[Token], ending: Ending | None) -> list[shapes.Event]:
@@ -36,6 +36,9 @@ class BatchItem:
             for index, token in enumerate(tokens, self._tokens_sent + 1)
         ]
         self._tokens_sent += len(events)
+        if self.request.top_logprobs:
+            for content, token in zip(events, tokens, strict=True):
+                content["top_tokens"] = self._top_tokens(token)
         if isinstance(ending, Finish):
             events[-1]["generated_text"] = self.prefix + ending.text
             events[-1]["details"] = self._details(ending, [])
@@ -49,6 +52,8 @@ class BatchItem:
         if not isinstance(ending, Finish):
             return DEFAULT_ENVELOPE.body(ending, result.text)
         details = self._details(ending, tokens if self._lists_tokens else [])
+        if self.request.top_logprobs:
+            details["top_tokens"] = json_list(map(self._top_tokens, tokens))
         return shapes.Generated(generated_text=self.prefix + ending.text, details=details)
 
     def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
@@ -59,9 +64,26 @@ class BatchItem:
             "generated_tokens": finish.generated_tokens,
             "input_length": finish.prompt_tokens,
             "seed": sampling.seed if sampling else None,
-            "prefill": [],
+            "prefill": self._prefill() if self.generation.scores_prompt else [],
             "tokens": json_list(map(_token, tokens)),
         }
+
+    def _prefill(self) -> list[shapes.PrefillToken]:
+        logprobs = [None, *(score.logprob for score in self.generation.prompt_scores)]
+        return [
+            {"id": token_id, "text": self._spelling(token_id), "logprob": logprob}
+            for token_id, logprob in zip(self.request.prompt_ids, logprobs, strict=True)
+        ]
+
+    def _top_tokens(self, token: Token) -> list[shapes.Token]:
+        special_ids = self.model.tokenizer.special_ids
+        return [
+            {"id": i, "text": self._spelling(i), "logprob": logprob, "special": i in special_ids}
+            for i, logprob in token.top_logprobs
+        ]
+
+    def _spelling(self, token_id: int) -> str:
+        return self.model.tokenizer.piece(token_id).decode(errors="replace")
 
 
 class GenerateResponder(Responder):
@@ -85,7 +107,7 @@ class GenerateResponder(Responder):
             params = read_params(body)
             self.stream = always_stream or params.stream
             self.items = [BatchItem(models, params, None, self.stream)]
-        self.generations = [Generation(item.model, item.request) for item in self.items]
+        self.generations = [item.generation for item in self.items]
 
     def _read_batch(
         self, models: ModelRegistry, requests: Any, defaults: dict[str, Any], always_stream: bool

@@ -17,6 +17,14 @@ class Token(TypedDict):
     special: bool
 
 
+class PrefillToken(TypedDict):
+    """A token of the prompt. The first has no log probability."""
+
+    id: int
+    text: str
+    logprob: float | None
+
+
 class Details(TypedDict):
     """How a generation ended, with its token counts."""
 
@@ -25,8 +33,9 @@ class Details(TypedDict):
     generated_tokens: int
     input_length: int
     seed: int | None
-    prefill: list[Token]
+    prefill: list[PrefillToken]
     tokens: list[Token]
+    top_tokens: NotRequired[list[list[Token]]]
 
 
 class Generated(TypedDict):
@@ -49,4 +58,5 @@ class Event(TypedDict):
     token: Token
     generated_text: str | None
     details: Details | None
+    top_tokens: NotRequired[list[Token]]
     request: NotRequired[int]

@@ -103,7 +103,9 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
         raise InvalidRequest(
             f"On /tokenize, {params.name_of('inputs')} must be text, not token ids."
         )
-    return json_response(_tokens(models.named(params.model), params.inputs, params))
+    return json_response(
+        _tokens(models.named(params.model, params.lora_name), params.inputs, params)
+    )
 
 
 def _check_length(model: Model, text: str) -> None:

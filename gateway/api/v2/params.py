@@ -17,7 +17,14 @@ from gateway.model.model import Model
 from gateway.request import Grammar, Request
 
 LIST_FIELDS = {"stop", "bad_words", "stop_token_ids", "stop_token_sequences"}
-TEXT_FIELDS = {"text_input", "id", "model", "guided_decoding_guide_type", "guided_decoding_guide"}
+TEXT_FIELDS = {
+    "text_input",
+    "id",
+    "model",
+    "lora_name",
+    "guided_decoding_guide_type",
+    "guided_decoding_guide",
+}
 
 
 class TritonParams(GenerationParams):
@@ -75,6 +82,7 @@ class TritonParams(GenerationParams):
 NORMALIZER = Normalizer(
     params_type=TritonParams,
     aliases={
+        "adapter_id": "lora_name",
         "max_tokens": "max_new_tokens",
         "min_length": "min_new_tokens",
         "min_tokens": "min_new_tokens",
@@ -100,7 +108,6 @@ NORMALIZER = Normalizer(
         "n": [1],
         "use_beam_search": [False],
         "num_return_sequences": [1],
-        "min_p": [0],
         "return_log_probs": [False],
         "return_logprobs": [False],
         "return_cumulative_logprob": [False],

@@ -38,6 +38,8 @@ class TritonResponder(Responder):
     ) -> None:
         model, self.stream = model_for(models, name), stream
         self._params = params = read_params(body)
+        if params.lora_name:
+            model = models.named(model.names[0], params.lora_name)
         params.stream = stream  # In Triton's API the route decides, and not the body.
         self.generations = [Generation(model, params.to_request(model))]
         self._name, self._version = name, version
@@ -77,7 +79,6 @@ def model_for(models: ModelRegistry, name: str) -> Model:
     try:
         return models.named(name)
     except UnknownModel:
-        only, *others = models
-        if name in STOCK_MODEL_NAMES and not others:
-            return only
+        if name in STOCK_MODEL_NAMES and len(models.base_models) == 1:
+            return models.base_models[0]
         raise

@@ -55,7 +55,7 @@ class ChatGeneration(Generation):
         return OutputParser(
             tool_use,
             streamed=streamed,
-            streams_arguments=streamed and self._model.settings.stream_tool_arguments,
+            streams_arguments=streamed and self.model.settings.stream_tool_arguments,
             tag_in_prompt=self._chat.closing_tag_in_prompt,
         )
 

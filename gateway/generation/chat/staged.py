@@ -52,12 +52,12 @@ class StagedGeneration(ChatGeneration):
         self._take: Callable[[list[Output]], None] = self._send  # Gets the current stage's output.
         self._has_ended = False
 
-    def cancel(self) -> None:
+    def _cancel(self) -> None:
         self._has_ended = True
         self._task.cancel()
-        super().cancel()
+        super()._cancel()
 
-    def fail(self, error: GatewayError) -> None:
+    def _fail(self, error: GatewayError) -> None:
         if self._leg_ending and not self._leg_ending.done():
             self._leg.fail(error)
         self._task.cancel()
@@ -160,7 +160,7 @@ class StagedGeneration(ChatGeneration):
         for call in parser.held_calls:
             if tool_use and call.name in tool_use.strict:
                 schema, name = tool_use.schemas[call.name], f"the strict tool {quoted(call.name)}"
-                checker = self._model.grammar_checker
+                checker = self.model.grammar_checker
                 if await checker.output_error(Grammar.of_schema(schema, name), call.arguments):
                     grammar = Grammar.of_schema(forced_tools.closed_object(schema), name)
                     context = self._context.before_arguments(call, parser)
@@ -185,7 +185,7 @@ class StagedGeneration(ChatGeneration):
     ) -> Request:
         """A request with no guide that continues `context`, within what is left of the limit."""
         rules, used = self.request.rules, self._tokens_used
-        left = min(rules.max_new_tokens - used, self._model.limits.room_after(len(context.ids)))
+        left = min(rules.max_new_tokens - used, self.model.limits.room_after(len(context.ids)))
         if left < 1:
             raise _OutOfTokens
         left = min(left, max_tokens or left)
@@ -204,7 +204,7 @@ class StagedGeneration(ChatGeneration):
     ) -> Finish | None:
         """Run one request, and pass its output to `take`. Returns None if it was abandoned."""
         leg = await asyncio.to_thread(
-            Leg, self._model, request, replica=self._leg.replica, tokens_before=self._tokens_used
+            Leg, self.model, request, replica=self._leg.replica, tokens_before=self._tokens_used
         )
         await leg.prepare()
         self._leg, self._parser, self._take = leg, self._new_parser(tool_use), take

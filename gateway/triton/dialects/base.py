@@ -4,14 +4,26 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from gateway.errors import InvalidRequest
-from gateway.request import FinishReason, GrammarEngine, Ids, Request, TopLogprobs
-from gateway.settings import BackendSettings
+from numpy.typing import NDArray
+
+from gateway.errors import BackendUnavailable, InvalidRequest, SetupError
+from gateway.lora.weights import read_weights
+from gateway.request import (
+    Adapter,
+    FinishReason,
+    GrammarEngine,
+    Ids,
+    Request,
+    TokenScore,
+    TopLogprobs,
+)
+from gateway.settings import BackendSettings, ModelSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.responses import Response
-from gateway.triton.tensors import Signature
+from gateway.triton.tensors import NUMPY_TYPES, Signature
 
 
 class Ability(NamedTuple):
@@ -24,7 +36,8 @@ class Ability(NamedTuple):
 # `/info` lists a model's abilities by these names.
 ABILITIES = {
     "token_id_prompts": Ability(
-        lambda request: request.prompt_text is None, "takes only text, and adds the BOS itself"
+        lambda request: request.prompt_text is None and not request.pooling,
+        "takes only text, and adds the BOS itself",
     ),
     "stop_token_ids": Ability(
         lambda request: request.rules.stop_token_sequences, "returns text without token ids"
@@ -42,6 +55,8 @@ ABILITIES = {
         "leaves special tokens, such as tool-call markers and reasoning tags, out of its output",
     ),
     "sampling": Ability(lambda request: request.sampling, "has only greedy decoding"),
+    "min_p": Ability(lambda request: request.sampling and request.sampling.min_p, "has no min-p"),
+    "logit_bias": Ability(lambda request: request.logit_bias, "cannot bias token ids"),
     "repetition_penalty": Ability(
         lambda request: request.repetition_penalty, "has no repetition penalty"
     ),
@@ -57,7 +72,13 @@ ABILITIES = {
         lambda request: request.top_logprobs,
         "reports only the generated tokens, and not their alternatives",
     ),
+    "prompt_logprobs": Ability(
+        lambda request: request.prompt_logprobs is not None, "cannot score the prompt's tokens"
+    ),
     "grammar": Ability(lambda request: request.grammar, "has no guided decoding"),
+    "lora": Ability(lambda request: request.adapter, "takes no adapters"),
+    "images": Ability(lambda request: request.images, "takes no inline images"),
+    "embeddings": Ability(lambda request: request.pooling, "has no embeddings"),
 }
 
 
@@ -84,6 +105,7 @@ class IdChunk:
     prompt_tokens: int | None = None
     top_logprobs: Sequence[TopLogprobs] = ()
     cached_tokens: int | None = None  # How much of the prompt the backend found in its KV cache.
+    prompt_scores: Sequence[TokenScore] = ()
 
 
 @dataclass(slots=True)
@@ -95,6 +117,7 @@ class TextChunk:
     reason: FinishReason | None = None
     tokens: int | None = None
     prompt_tokens: int | None = None
+    embedding: NDArray[Any] | None = None
 
 
 Chunk = IdChunk | TextChunk
@@ -111,6 +134,7 @@ class EncodedRequest:
     read: Callable[[Response], Chunk]
     stop_words: Sequence[Ids] = ()  # The sequences of token ids on which the backend must end.
     tokens_per_response: int = 1  # How many tokens the backend may generate before it responds.
+    has_logits: bool = False  # Whether its responses are large enough to be read on a thread.
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +160,8 @@ class Dialect(ABC):
     takes_stops: ClassVar[bool] = True
     # Whether the backend can continue a failed stream, given its prompt and generated token ids.
     can_resume: ClassVar[bool] = False
+    # Whether the backend gets an adapter's weights from the gateway, and not from its own disk.
+    takes_adapter_weights: ClassVar[bool] = False
     # Whether the backend decodes streamed tokens one by one, which can lose spaces and characters.
     decodes_each_token_alone: ClassVar[bool] = False
     # Whether a request runs for ever if min_new_tokens does not fit in the backend's own context.
@@ -145,6 +171,8 @@ class Dialect(ABC):
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
     ) -> None:
         self.signature, self.tokenizer, self.settings = signature, tokenizer, settings
+        # `check` has no settings for serving a model, and so gets the defaults.
+        self.served = settings if isinstance(settings, ModelSettings) else ModelSettings()
         self.streaming_problem = self._why_no_streaming()
         self.streams = self.streaming_problem is None
         self.abilities = [name for name in ABILITIES if not self._why_missing(name)]
@@ -165,12 +193,42 @@ class Dialect(ABC):
     def release(self) -> str:
         """The backend's version, as closely as its declared tensors reveal it."""
 
+    @property
+    def adapter_problems(self) -> dict[str, str]:
+        """The adapters of the settings that this backend cannot serve, each with the reason."""
+        adapters = (Adapter(*lora, 0, _is_here(lora.folder)) for lora in self.served.lora)
+        reasons = ((a.name, self._why_missing("lora") or self._why_not(a)) for a in adapters)
+        return {
+            name: f"The adapter {name} cannot be served: {why}." for name, why in reasons if why
+        }
+
+    def max_scored_tokens(self, logits: str) -> int | None:
+        """For how many tokens an output of logits fits in --max-logits-mib, if that applies."""
+        return None
+
+    def add_weights(self, encoded: EncodedRequest, adapter: Adapter) -> None:
+        """Read an adapter's weights into a request. This is slow, so call it on a thread."""
+        try:
+            weights = read_weights(Path(adapter.folder or ""))
+        except SetupError:
+            weights = None
+        if not weights or weights.task_id() != adapter.task_id:
+            raise BackendUnavailable(
+                f"The files of the adapter {adapter.name} have changed since the gateway loaded "
+                "them. It must be reloaded or restarted."
+            )
+        tensor = weights.weights_tensor(NUMPY_TYPES[self.signature.inputs["lora_weights"]])
+        self.signature.add_input(encoded.request, "lora_weights", tensor)
+        self.signature.add_input(encoded.request, "lora_config", weights.config_tensor())
+
     def encode(self, backend_request: BackendRequest) -> EncodedRequest:
         """Build the gRPC messages for a request. Raises if it needs a feature the model lacks."""
         request = backend_request.request
         for name, ability in ABILITIES.items():
             if ability.is_needed_by(request) and name not in self.abilities:
                 raise _unsupported(request.field_names.get(name, name), self._why_missing(name))
+        if request.adapter and (reason := self._why_not(request.adapter)):
+            raise _unsupported(f"The adapter {request.adapter.name}", reason)
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
             raise _unsupported("end_id", "its Triton config has no input end_id")
         # In a fleet of two releases, this makes the request go to a replica of the other one.
@@ -198,6 +256,12 @@ class Dialect(ABC):
             return f"its Triton config has no input {inputs[0]}"
         return None
 
+    def _why_not(self, adapter: Adapter) -> str | None:
+        """The reason that this backend, which has adapters, cannot serve this one."""
+        if self.takes_adapter_weights and not adapter.is_local:
+            return f"{self.title} needs its weights, and the gateway cannot find its --lora folder"
+        return None
+
     def _why_no_streaming(self) -> Problem | None:
         """The reason that this model cannot stream, or None if it can."""
         if self.signature.decoupled:
@@ -213,6 +277,10 @@ def spellings(bad_words: Iterable[str]) -> list[str]:
     """Each bad word with and without a leading space, because backends ban exact token ids."""
     bare = [word.removeprefix(" ") for word in bad_words]
     return list(dict.fromkeys(text for word in bare for text in (word, f" {word}") if text))
+
+
+def _is_here(folder: str | None) -> bool:
+    return bool(folder and Path(folder).expanduser().exists())
 
 
 def _unsupported(field_name: str, reason: str | None) -> InvalidRequest:

@@ -1,22 +1,27 @@
 """TensorRT-LLM's engine model: token ids in, token ids out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, ClassVar
 
-from gateway.errors import SetupError
+import numpy as np
+from numpy.typing import NDArray
+
+from gateway.errors import InvalidRequest, SetupError
 from gateway.request import GrammarEngine, Ids, Request
 from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk, spellings
+from gateway.triton.logits import token_scores
 from gateway.triton.responses import MalformedResponse, Response
-from gateway.triton.tensors import Signature
+from gateway.triton.tensors import NUMPY_TYPES, Signature
 
 # TensorRT-LLM's C++ backend fails a request that lacks output_ids or sequence_length.
 OUTPUTS = ["output_ids", "sequence_length"]
 PADDING = -1
 REUSED_BLOCKS = "kv_cache_reused_blocks"
+LOGITS = {"top_logprobs": "generation_logits", "prompt_logprobs": "context_logits"}  # By ability.
 ASKS_FOR_REUSE = ("return_perf_metrics", "return_kv_cache_reuse_stats")  # The second is v0.17's.
 
 
@@ -33,9 +38,12 @@ class Engine(Dialect):
         "special_tokens": [],
         "sampling": ["runtime_top_p"],
         "bad_words": ["bad_words_list"],
+        "logit_bias": ["embedding_bias"],
         "logprobs": ["return_log_probs"],
+        "top_logprobs": ["return_generation_logits"],
+        "prompt_logprobs": ["return_context_logits"],
     }
-    can_resume = True
+    can_resume = takes_adapter_weights = True
 
     def __init__(
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
@@ -56,7 +64,7 @@ class Engine(Dialect):
         self._stop_request = None
         if "stop" in signature.inputs:
             self._stop_request = signature.request(
-                "", self._required_inputs((0,), 1) | {"stop": True}, OUTPUTS
+                "", self._required_inputs((0,), 1, self.streams) | {"stop": True}, OUTPUTS
             )
 
     @property
@@ -67,15 +75,40 @@ class Engine(Dialect):
     def grammar_engine(self) -> GrammarEngine:
         return tensorrt.grammar_engine(self.signature)
 
+    def max_scored_tokens(self, logits: str) -> int | None:
+        if not self.served.max_logits_mib or logits not in self.signature.outputs:
+            return None
+        width = self.signature.vocab_size or self.tokenizer.vocab_size
+        row_bytes = width * np.dtype(NUMPY_TYPES[self.signature.outputs[logits]]).itemsize
+        return max(self.served.max_logits_mib * 2**20 // row_bytes, 1)
+
     def _why_missing(self, ability: str) -> str | None:
         if ability == "grammar":
             return tensorrt.why_no_guides(self.signature)
-        return super()._why_missing(ability)
+        if reason := super()._why_missing(ability):
+            return reason
+        # A bias of the wrong length could fail every request on the engine.
+        if ability == "logit_bias" and not self.signature.vocab_size:
+            return "it needs the engine's vocabulary size, which --engine-config gives"
+        if logits := LOGITS.get(ability):
+            if not self.served.max_logits_mib:
+                return "it needs the engine's logits, which --max-logits-mib turns on"
+            if getattr(self.signature.build, f"lacks_{logits}"):
+                return f"its engine was built without --gather_{logits}"
+        return None
 
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
         bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
-        inputs = self._required_inputs(request.prompt_ids, request.rules.max_new_tokens) | {
+        streams, logits = (
+            self.streams and request.prompt_logprobs is None,
+            self._logits_for(request),
+        )
+        inputs = self._required_inputs(
+            request.prompt_ids, request.rules.max_new_tokens, streams
+        ) | {
+            "embedding_bias": self._bias(request.logit_bias) if request.logit_bias else None,
+            **{f"return_{name}": True for name in logits},
             "end_id": backend_request.end_id,
             "stop_words_list": _word_list(backend_request.stop_words),
             "bad_words_list": _word_list([tuple(ids) for ids in bad_words if ids]),
@@ -87,22 +120,47 @@ class Engine(Dialect):
         if self._reuse_input:
             outputs = [*outputs, REUSED_BLOCKS]
         return EncodedRequest(
-            signature.request(backend_request.id, inputs, outputs),
+            signature.request(backend_request.id, inputs, [*outputs, *logits]),
             self._stop_request,
-            lambda response: self._read(response, request),
+            lambda response: self._read(response, request, streams),
             backend_request.stop_words,
+            has_logits=bool(logits),
         )
 
-    def _required_inputs(self, prompt_ids: Sequence[int], limit: int) -> dict[str, Any]:
+    def _logits_for(self, request: Request) -> list[str]:
+        """The outputs of logits that a request needs. Raises if they would be too large."""
+        needed = {}
+        if request.top_logprobs:  # The engine sets memory aside for the whole limit.
+            needed["top_logprobs"] = request.rules.max_new_tokens, "a limit"
+        if request.prompt_logprobs is not None:
+            needed["prompt_logprobs"] = len(request.prompt_ids), "a prompt"
+        for ability, (tokens, what) in needed.items():
+            if (most := self.max_scored_tokens(LOGITS[ability])) and tokens > most:
+                raise InvalidRequest(
+                    f"{request.field_names.get(ability, ability)} takes {what} of at most {most} "
+                    f"tokens on this model (--max-logits-mib), and this one has {tokens}."
+                )
+        return [LOGITS[ability] for ability in needed]
+
+    def _bias(self, biases: Mapping[int, float]) -> NDArray[np.float32]:
+        dense = np.zeros(self.signature.vocab_size or 0, np.float32)
+        if max(biases) >= len(dense):
+            raise InvalidRequest(f"logit_bias has the id {max(biases)}, which the engine lacks.")
+        dense[list(biases)] = list(biases.values())
+        return dense
+
+    def _required_inputs(
+        self, prompt_ids: Sequence[int], limit: int, streams: bool
+    ) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": prompt_ids, "request_output_len": limit}
         inputs |= self.signature.declared({"input_lengths": len(prompt_ids)})
-        if self.streams:
+        if streams:
             return inputs | {"streaming": True}
         return inputs | self.signature.declared(
             {"streaming": False, "exclude_input_in_output": True}
         )
 
-    def _read(self, response: Response, request: Request) -> IdChunk:
+    def _read(self, response: Response, request: Request, streams: bool) -> IdChunk:
         output = response.numbers("output_ids", "INT32")
         if output is None:
             if response.outputs:
@@ -111,7 +169,7 @@ class Engine(Dialect):
         # When streaming, use the tensor's own length, because in v0.9 sequence_length does not
         # count this response's ids.
         ids = output.tolist()
-        if not self.streams:
+        if not streams:
             [length, *_] = response.numbers("sequence_length", "INT32") or [len(ids)]
             ids = ids[len(request.prompt_ids) if self._echoes else 0 : length]
         while ids and ids[-1] == PADDING:
@@ -119,12 +177,29 @@ class Engine(Dialect):
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds the negative token id {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if request.logprobs and ids else None
-        chunk = IdChunk(ids, logprobs, response.final, not self.streams)
+        chunk = IdChunk(ids, logprobs, response.final, not streams)
+        if request.top_logprobs or request.prompt_logprobs is not None:
+            self._add_scores(chunk, response, request)
         if self._reuse_input and (blocks := response.count(REUSED_BLOCKS)) is not None:
             # A partly matched block counts as whole, and the last token is never reused.
             tokens = blocks * (self.signature.tokens_per_block or 0)
             chunk.cached_tokens = min(tokens, len(request.prompt_ids) - 1)
         return chunk
+
+    def _add_scores(self, chunk: IdChunk, response: Response, request: Request) -> None:
+        def rows(name: str) -> NDArray[Any]:
+            return response.rows(name)[:, : self.signature.vocab_size]  # The rest is padding.
+
+        if request.prompt_logprobs is not None:  # Each row predicts the token after its own.
+            logits, ids = rows("context_logits")[:-1], request.prompt_ids[1:]
+            chunk.prompt_scores = token_scores(logits, ids, request.prompt_logprobs)
+        if request.top_logprobs and (count := len(chunk.ids)):
+            # Unstreamed, there is a row for each token of the limit.
+            logits = rows("generation_logits")[slice(count) if chunk.whole else slice(-count, None)]
+            scores = token_scores(logits, chunk.ids, request.top_logprobs)
+            # The engine's own figures come after the temperature, and would disagree with the rest.
+            chunk.logprobs = [score.logprob for score in scores]
+            chunk.top_logprobs = [score.top_logprobs for score in scores]
 
 
 def _last_logprobs(response: Response, count: int) -> Sequence[float]:

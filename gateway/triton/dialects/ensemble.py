@@ -22,7 +22,7 @@ class Ensemble(Dialect):
     title = "TensorRT-LLM's ensemble or BLS model"
     identified_by: ClassVar = {"text_input", "max_tokens"}
     supports: ClassVar = tensorrt.SUPPORTS | {"sampling": ["top_p"], "bad_words": ["bad_words"]}
-    decodes_each_token_alone = True
+    decodes_each_token_alone = takes_adapter_weights = True
 
     @classmethod
     def wrapped_models(cls, config: Any) -> list[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+from gateway.request import Adapter
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, Problem
 from gateway.triton.dialects.text import TextReader, report_tensors
 
@@ -16,6 +17,7 @@ class LlmApi(Dialect):
         "sampling": ["sampling_param_temperature"],
         "presence_penalty": ["sampling_param_presence_penalty"],
         "frequency_penalty": ["sampling_param_frequency_penalty"],
+        "lora": ["lora_id"],
     }
     # The LLM API model fails on stop strings, which it tokenizes as bytes, so it is sent none.
     takes_stops = False
@@ -41,6 +43,9 @@ class LlmApi(Dialect):
             return f"this release of {self.title} accepts that penalty but ignores it"
         return super()._why_missing(ability)
 
+    def _why_not(self, adapter: Adapter) -> str | None:
+        return None if adapter.folder else f"{self.title} needs its folder, as --lora NAME=FOLDER"
+
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
         parameters: dict[str, Any] = {
@@ -56,6 +61,9 @@ class LlmApi(Dialect):
         inputs, outputs = report_tensors(signature)
         inputs |= {f"sampling_param_{name}": value for name, value in parameters.items()}
         inputs |= {"text_input": request.prompt_text, "streaming": self.streams}
+        if adapter := request.adapter:
+            inputs |= {"lora_id": adapter.task_id, "lora_name": adapter.name}
+            inputs["lora_path"] = adapter.folder
         stop = {"text_input": "", "stop": True}
         return EncodedRequest(
             signature.request(backend_request.id, inputs, outputs),

@@ -12,6 +12,7 @@ SUPPORTS = {
     "presence_penalty": ["presence_penalty"],
     "frequency_penalty": ["frequency_penalty"],
     "grammar": ["guided_decoding_guide_type"],
+    "lora": ["lora_weights"],
 }
 # An input that a release introduced, with that release. The newest comes first.
 RELEASES = {
@@ -50,12 +51,13 @@ def grammar_engine(engine: Signature) -> GrammarEngine:
 
 
 def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
-    """The tensors for sampling, penalties and guides. top_k and top_p are named with `prefix`."""
+    """The tensors for sampling, penalties, guides and LoRA. top_k and top_p get `prefix`."""
     inputs: dict[str, Any] = {
         signature.first_declared(*SUPPORTS["min_new_tokens"]): request.rules.min_new_tokens or None,
         "repetition_penalty": request.repetition_penalty,
         "presence_penalty": request.presence_penalty,
         "frequency_penalty": request.frequency_penalty,
+        "lora_task_id": request.adapter.task_id if request.adapter else None,
     }
     if grammar := request.grammar:
         kind = "ebnf_grammar" if grammar.kind == "ebnf" else grammar.kind

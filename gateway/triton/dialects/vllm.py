@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any, ClassVar
 
 from gateway.errors import InvalidRequest, quoted
-from gateway.request import Grammar, GrammarEngine, Request
+from gateway.request import Grammar, GrammarEngine, Pooling, Request
 from gateway.triton.dialects.base import (
     ABILITIES,
     BackendRequest,
@@ -14,10 +14,12 @@ from gateway.triton.dialects.base import (
     spellings,
 )
 from gateway.triton.dialects.text import report_tensors
-from gateway.triton.dialects.vllm_readers import VllmIdReader, VllmTextReader
+from gateway.triton.dialects.vllm_readers import VllmIdReader, VllmTextReader, read_embedding
 
 # The abilities that need token ids, which vLLM gives only inside its `logprobs` output.
 NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
+# The backend passes the ids of logit_bias on as text, which vLLM rejects.
+LACKS = {"token_id_prompts", "logit_bias", "prompt_logprobs"}
 MAX_TEMPERATURE = MAX_PENALTY = 2
 
 
@@ -27,11 +29,11 @@ class Vllm(Dialect):
     name = "vllm"
     title = "Triton's vLLM backend"
     identified_by: ClassVar = {"sampling_parameters"}
-    supports: ClassVar = {
-        ability: ["return_logprobs"] if ability in NEED_IDS else []
-        for ability in ABILITIES
-        if ability != "token_id_prompts"
-    }
+    supports: ClassVar[dict[str, list[str]]] = (
+        {name: [] for name in ABILITIES.keys() - LACKS}
+        | {name: ["return_logprobs"] for name in NEED_IDS}
+        | {"images": ["image"], "embeddings": ["embedding_request"]}
+    )
     hangs_if_minimum_does_not_fit = True
 
     @property
@@ -50,10 +52,14 @@ class Vllm(Dialect):
     def _why_missing(self, ability: str) -> str | None:
         if ability in NEED_IDS and self.tokenizer.fault:
             return "the gateway cannot decode this tokenizer's ids"
+        if ability == "images" and not self.served.max_images:
+            return "the gateway was started without --max-images"
         return super()._why_missing(ability)
 
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request = backend_request.request
+        if request.pooling:
+            return self._encode_embedding(backend_request.id, request, request.pooling)
         with_ids = "logprobs" in self.abilities and self._needs_ids(request)
         # vLLM can stop on single token ids and on strings, but not on sequences of ids.
         stop_words = [word for word in backend_request.stop_words if len(word) == 1]
@@ -69,6 +75,7 @@ class Vllm(Dialect):
             "stop": stop_strings or None,
             "include_stop_str_in_output": True if stop_strings else None,
             "stop_token_ids": stop_ids or None,
+            "lora_name": request.adapter and request.adapter.name,
             "logprobs": request.top_logprobs if with_ids else None,
         }
         inputs, outputs = report_tensors(self.signature)
@@ -78,6 +85,7 @@ class Vllm(Dialect):
                 {k: v for k, v in parameters.items() if v is not None}
             ),
             "stream": self.streams,
+            "image": request.images or None,
             "return_logprobs": with_ids or None,
         }
         inputs |= self.signature.declared({"exclude_input_in_output": True})
@@ -88,6 +96,19 @@ class Vllm(Dialect):
             return EncodedRequest(message, None, VllmTextReader(stop_strings))
         reader = VllmIdReader(request, self._unknown_end_ids(stop_ids))
         return EncodedRequest(message, None, reader, stop_words)
+
+    def _encode_embedding(
+        self, request_id: str, request: Request, pooling: Pooling
+    ) -> EncodedRequest:
+        if request.adapter:
+            raise InvalidRequest(
+                f"{self.title} ignores adapters for embeddings. Name the base model."
+            )
+        options = {"dimensions": [pooling.dimensions]} if pooling.dimensions else {}
+        embedding = {"input": list(request.prompt_ids), "pooling_params": options}
+        inputs = {"text_input": "", "embedding_request": json.dumps(embedding)}
+        message = self.signature.request(request_id, inputs, ["text_output"])
+        return EncodedRequest(message, None, read_embedding)
 
     def _needs_ids(self, request: Request) -> bool:
         """Whether text alone would not do. Ids cost vLLM a log-softmax for each token."""
@@ -113,6 +134,7 @@ class Vllm(Dialect):
             "temperature": sampling.temperature if sampling else 0,
             "top_k": sampling and sampling.top_k,
             "top_p": sampling and sampling.top_p,
+            "min_p": (sampling and sampling.min_p) or None,
             "seed": sampling and sampling.seed % 2**63,  # vLLM keeps a seed in a signed integer.
             "repetition_penalty": request.repetition_penalty,
             "presence_penalty": request.presence_penalty,

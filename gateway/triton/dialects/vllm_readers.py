@@ -1,7 +1,10 @@
-"""Reading the responses of Triton's vLLM backend, either as text or as token ids."""
+"""Reading the responses of Triton's vLLM backend, as text, as token ids or as an embedding."""
 
 import json
 from collections.abc import Collection, Sequence
+
+import numpy as np
+import orjson
 
 from gateway.request import Request, TopLogprobs
 from gateway.triton.dialects.base import IdChunk, TextChunk
@@ -55,6 +58,17 @@ class VllmIdReader:
                 tuple(sorted(tokens, key=lambda token: -token[1])[:count]) for tokens in candidates
             ]
         return chunk
+
+
+def read_embedding(response: Response) -> TextChunk:
+    """Read the only response to an embedding request, whose text is a JSON list of numbers."""
+    try:
+        vector = np.array(orjson.loads(response.text("text_output") or b""), np.float32)
+    except (ValueError, TypeError) as error:
+        raise MalformedResponse("text_output is not an embedding") from error
+    if vector.ndim != 1 or not np.isfinite(vector).all():
+        raise MalformedResponse("text_output is not an embedding")
+    return TextChunk(b"", final=True, tokens=0, embedding=vector)
 
 
 def _candidates(response: Response) -> list[TopLogprobs]:

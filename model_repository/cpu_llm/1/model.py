@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb
 from gateway.cpu.engine import Engine
 from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
-from gateway.cpu.request import EngineConfig
+from gateway.cpu.request import ARRAYS, EngineConfig
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -22,9 +22,13 @@ class ResponseSender:
         self._sender = request.get_response_sender()
         self._wanted = set(request.requested_output_names())
         self._tokens_per_block, self._reused_blocks = tokens_per_block, 0
+        self._logits: dict[str, list[Any]] = {}
 
     def note_reuse(self, tokens: int) -> None:
         self._reused_blocks = tokens // self._tokens_per_block
+
+    def add_logits(self, output: str, rows: Any) -> None:
+        self._logits.setdefault(output, []).append(rows.numpy().copy())
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None:
         outputs: dict[str, Any] = {
@@ -36,6 +40,10 @@ class ResponseSender:
         if log_probs is not None:
             outputs["output_log_probs"] = np.array([[log_probs]], np.float32)
             outputs["cum_log_probs"] = np.array([[sum(log_probs)]], np.float32)
+        while self._logits:
+            name, rows = self._logits.popitem()
+            batch_and_beam = (None, None) if name == "generation_logits" else (None,)
+            outputs[name] = np.concatenate(rows)[batch_and_beam]
         tensors = [pb.Tensor(name, a) for name, a in outputs.items() if name in self._wanted]
         self._sender.send(pb.InferenceResponse(tensors), flags=FINAL if final else 0)
 
@@ -69,13 +77,14 @@ class TritonPythonModel:
             fast_forward=given["fast_forward"] == "true",
             prefix_cache_bytes=int(given["prefix_cache_mb"]) * 10**6,
             tokens_per_block=int(given["tokens_per_block"]),
+            cached_adapters=int(given["cached_adapters"]),
         )
         self._tokens_per_block = config.tokens_per_block
         self._engine = Engine(runner, GuideCompiler(given["hf_model"]), config, pb.Logger.log_info)
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            inputs = {t.name(): t.as_numpy().ravel().tolist() for t in request.inputs()}
+            inputs = {t.name(): _values(t) for t in request.inputs()}
             reports_reuse = inputs.get("return_perf_metrics") == [True]
             sender = ResponseSender(request, self._tokens_per_block, reports_reuse=reports_reuse)
             if inputs.get("stop") != [True]:
@@ -88,3 +97,8 @@ class TritonPythonModel:
 
     def finalize(self) -> None:
         self._engine.close()
+
+
+def _values(tensor: Any) -> Any:
+    array = tensor.as_numpy()
+    return array[0] if tensor.name() in ARRAYS else array.ravel().tolist()

@@ -5,7 +5,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from gateway.api.params.conversation import NOT_TEXT
+from gateway.chat.images import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, WEATHER
 from tests.support.agents import (
     ASK,
@@ -245,7 +245,10 @@ def assistant(*blocks):
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0]"),
         ({"messages": [{"role": "assistant", "content": ""}]}, "messages has no content"),
         ({"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
-        (user({"type": "image", "source": {}}), "messages[0].content[0] has the type 'image'"),
+        (
+            user({"type": "image", "source": {}}),
+            "messages[0].content[0] must be an image whose source",
+        ),
         (user({"type": "tool_result", "content": "a"}), "content[0].tool_use_id"),
         (assistant({"type": "tool_use", "id": "a", "name": "f", "input": "{}"}), "messages[1]"),
         ({"system": [{"type": "text"}]}, "system[0]"),

@@ -173,7 +173,7 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
     ("extra", "cause"),
     [
         ({"logit_bias": {"5": 10}}, "logit_bias"),
-        ({"echo": True, "logprobs": 0}, "echo cannot be combined with logprobs"),
+        ({"echo": True, "logprobs": 0}, "echo with logprobs) is not supported"),
         ({"logprobs": 5}, "logprobs above 1 is not supported"),
         ({"best_of": 3}, "best_of"),
         ({"suffix": "}"}, "suffix"),

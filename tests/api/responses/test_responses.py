@@ -6,7 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from openresponses_types.types import ResponseResource
 from pydantic import TypeAdapter
 
-from gateway.api.params.conversation import NOT_TEXT
+from gateway.chat.images import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, WEATHER, written
 from tests.support.agents import ASK, RESPONSES_TOOLS, THINKS_AND_CALLS, agent_gateway, typed_events
 from tests.support.triton import eventually

@@ -1,0 +1,98 @@
+"""The request body and the reply of `/v1/embeddings`."""
+
+import base64
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from gateway.api.http.encoding import json_list
+from gateway.api.http.responder import Responder, Result
+from gateway.api.openai import shapes
+from gateway.api.params import fields
+from gateway.api.params.normalize import Normalizer
+from gateway.api.params.params import Params
+from gateway.api.params.v1 import OTHER_LORA_FIELDS
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
+from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+from gateway.request import Pooling, Request, Rules
+from gateway.stream import Token
+
+MAX_INPUTS = 2048  # The limit of OpenAI's API.
+
+
+class EmbeddingParams(Params):
+    """One or more inputs to embed."""
+
+    input: Annotated[fields.Prompts, Field(max_length=MAX_INPUTS)] = Field(
+        description="Text, a list of token ids, or a list of several such inputs."
+    )
+    encoding_format: Literal["float", "base64"] = Field(
+        "float", description="A list of numbers, or little-endian 32-bit floats in base64."
+    )
+    dimensions: fields.Positive | None = Field(
+        None, description="Shorten each embedding to this size, if the model was trained for that."
+    )
+    add_special_tokens: bool = Field(
+        True, description="Add the tokenizer's own tokens, such as [CLS] and [SEP], around text."
+    )
+
+    def request_for(self, model: Model, prompt: str | list[int]) -> Request:
+        ids, _ = model.encode_prompt(
+            prompt, add_special_tokens=self.add_special_tokens, add_eos=True, truncate=None
+        )
+        return Request(
+            prompt_ids=ids,
+            prompt_text=None,
+            rules=Rules(max_new_tokens=1),
+            pooling=Pooling(self.dimensions),
+            adapter=model.adapter,
+            field_names={"embeddings": "/v1/embeddings"},
+        )
+
+
+NORMALIZER = Normalizer(
+    params_type=EmbeddingParams,
+    aliases={"adapter_id": "lora_name"},
+    unsupported=OTHER_LORA_FIELDS
+    | {
+        "embed_dtype": ["float32"],
+        "endianness": ["native", "little"],
+        "messages": [],
+        "normalize": [],
+        "truncate_prompt_tokens": [],
+        "use_activation": [],
+    },
+    ignores_unknown=True,
+)
+
+
+class EmbeddingResponder(Responder):
+    """Answers `/v1/embeddings`. Each input runs as a generation that has no tokens."""
+
+    stream = False
+
+    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
+        self._params = params = NORMALIZER.validate(NORMALIZER.normalize(body.items()))
+        self._model = model = models.named(params.model, params.lora_name)
+        self.generations = [Generation(model, params.request_for(model, p)) for p in params.input]
+
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+        raise NotImplementedError("Embeddings are not streamed.")
+
+    def body(self, results: list[Result]) -> shapes.Embeddings:
+        tokens = sum(len(generation.request.prompt_ids) for generation in self.generations)
+        return {
+            "object": "list",
+            "data": json_list(map(self._embedding, range(len(results)))),
+            "model": self._params.reply_name(self._model),
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+    def _embedding(self, index: int) -> shapes.Embedding:
+        vector = np.asarray(self.generations[index].embedding, "<f4")
+        is_base64 = self._params.encoding_format == "base64"
+        embedding = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": embedding}

@@ -1,0 +1,46 @@
+"""TensorRT-LLM's ids for the linear layers that an adapter can change."""
+
+import re
+from enum import IntEnum
+
+
+class Module(IntEnum):
+    """Named as `trtllm-build --lora_target_modules` names them."""
+
+    attn_qkv = 0
+    attn_q = 1
+    attn_k = 2
+    attn_v = 3
+    attn_dense = 4
+    # NVIDIA's converter makes 5 the gate projection and 7 the up one. Its comments say the reverse.
+    mlp_h_to_4h = 5
+    mlp_4h_to_h = 6
+    mlp_gate = 7
+
+
+FUSED_GATE_AND_UP = "mlp.gate_up_proj"
+# By the names that transformers' models give them.
+MODULES = {
+    "self_attn.qkv_proj": Module.attn_qkv,
+    "self_attn.query_key_value": Module.attn_qkv,
+    "self_attn.q_proj": Module.attn_q,
+    "self_attn.k_proj": Module.attn_k,
+    "self_attn.v_proj": Module.attn_v,
+    "self_attn.o_proj": Module.attn_dense,
+    "self_attn.dense": Module.attn_dense,
+    "mlp.gate_proj": Module.mlp_h_to_4h,
+    "mlp.c_fc": Module.mlp_h_to_4h,
+    FUSED_GATE_AND_UP: Module.mlp_h_to_4h,
+    "mlp.down_proj": Module.mlp_4h_to_h,
+    "mlp.c_proj": Module.mlp_4h_to_h,
+    "mlp.up_proj": Module.mlp_gate,
+}
+# The modules that write to the residual stream. The others read from it.
+WRITES_HIDDEN_STATE = {Module.attn_dense, Module.mlp_4h_to_h}
+PATH = re.compile(rf"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\.({'|'.join(map(re.escape, MODULES))})")
+
+
+def locate(path: str) -> tuple[int, str] | None:
+    """The layer and the `MODULES` name of a path such as `model.layers.3.mlp.up_proj`, if any."""
+    found = PATH.fullmatch(path)
+    return (int(found[1]), found[2]) if found else None

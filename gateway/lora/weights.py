@@ -1,0 +1,128 @@
+"""An adapter's weights, from a PEFT folder or from the files of NVIDIA's converter."""
+
+import hashlib
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401 (It gives numpy the type bfloat16, in which adapters are often saved.)
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from gateway.errors import SetupError, first_line
+from gateway.lora import modules
+from gateway.tokenizer.files import read_json
+
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+NVIDIA_CONFIG, NVIDIA_WEIGHTS = "model.lora_config.npy", "model.lora_weights.npy"
+FILES = (PEFT_CONFIG, PEFT_WEIGHTS, NVIDIA_CONFIG, NVIDIA_WEIGHTS)
+# PEFT's options that change what an adapter computes, in a way that the engine cannot follow.
+UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "layer_replication",
+    "modules_to_save",
+    "use_dora",
+    "use_qalora",
+)
+CHANGES_BASE_MODEL = ("corda", "loftq", "olora", "pissa")  # Values of init_lora_weights.
+
+
+class Row(NamedTuple):
+    """One layer's one module. `values` is the matrix A and then the scaled B, each flattened."""
+
+    module: int
+    layer: int
+    rank: int
+    values: NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Weights:
+    """An adapter's rows, and the hidden sizes that their shapes imply, if the files show those."""
+
+    rows: list[Row]
+    hidden_sizes: set[int] = field(default_factory=set)
+
+    def task_id(self) -> int:
+        """A hash, so that all workers agree on an id, and changed weights get a new one."""
+        digest = hashlib.sha256(self.config_tensor().tobytes())
+        for row in self.rows:
+            digest.update(row.values.tobytes())
+        return int.from_bytes(digest.digest()[:8]) >> 1
+
+    def config_tensor(self) -> NDArray[np.int32]:
+        return np.array([row[:3] for row in self.rows], np.int32)
+
+    def weights_tensor(self, dtype: DTypeLike) -> NDArray[Any]:
+        tensor = np.zeros((len(self.rows), max(row.values.size for row in self.rows)), dtype)
+        for padded, row in zip(tensor, self.rows, strict=True):
+            padded[: row.values.size] = row.values
+        return tensor
+
+
+def read_weights(folder: Path) -> Weights:
+    """Raises `SetupError` for an adapter that the engine could not apply exactly."""
+    try:
+        if (folder / NVIDIA_WEIGHTS).exists():
+            weights = _read_converted(folder)
+        elif (folder / PEFT_WEIGHTS).exists():
+            weights = _read_peft(folder)
+        else:
+            raise SetupError(f"it has neither {PEFT_WEIGHTS} nor {NVIDIA_WEIGHTS}")
+    except (OSError, ValueError, EOFError, SafetensorError) as error:
+        raise SetupError(f"its files cannot be read ({first_line(error)})") from error
+    if not weights.rows:
+        raise SetupError("it has no weights")
+    if not all(np.abs(row.values).max() <= np.finfo(np.float16).max for row in weights.rows):
+        raise SetupError("it has a weight that is not a number, or is too large for 16 bits")
+    return weights
+
+
+def _read_converted(folder: Path) -> Weights:
+    config, values = (np.load(folder / name) for name in (NVIDIA_CONFIG, NVIDIA_WEIGHTS))
+    if values.dtype.kind in "Vui" and values.itemsize == 2:  # .npy has no name for bfloat16.
+        values = values.view("bfloat16")
+    if config.ndim != 3 or values.ndim != 3 or config.shape != (1, values.shape[1], 3):
+        raise SetupError(f"{NVIDIA_CONFIG} must be [1, rows, 3], and the weights [1, rows, width]")
+    rows = zip(config[0].astype(int).tolist(), values[0], strict=True)
+    return Weights([Row(module, layer, rank, row) for (module, layer, rank), row in rows])
+
+
+def _read_peft(folder: Path) -> Weights:
+    config, tensors = read_json(folder / PEFT_CONFIG), load_file(folder / PEFT_WEIGHTS)
+    _check_peft_config(config)
+    weights = Weights([])
+    for path in sorted({name.rpartition(".lora_")[0] or name for name in tensors}):
+        a, b = (tensors.pop(f"{path}.lora_{matrix}.weight", None) for matrix in "AB")
+        if a is None or b is None or not (place := modules.locate(path)):
+            raise SetupError(f"the engine cannot adapt {path}")
+        if a.ndim != 2 or b.shape[1:] != a.shape[:1]:
+            raise SetupError(f"the matrices A and B of {path} do not fit together")
+        (layer, name), rank = place, len(a)
+        scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        b = b.astype(np.float32) * np.float32(scale)  # The engine is given no scale.
+        if name == modules.FUSED_GATE_AND_UP:  # The engine has the two halves the other way round.
+            b = np.roll(b, len(b) // 2, axis=0)
+        module = modules.MODULES[name]
+        values = np.concatenate([a.astype(np.float32).ravel(), b.ravel()])
+        weights.rows.append(Row(module, layer, rank, values))
+        weights.hidden_sizes.add(len(b) if module in modules.WRITES_HIDDEN_STATE else a.shape[1])
+    if tensors:
+        raise SetupError(f"the engine cannot apply {min(tensors)}")
+    return weights
+
+
+def _check_peft_config(config: dict[str, Any]) -> None:
+    if config.get("peft_type", "LORA") != "LORA" or type(config.get("lora_alpha")) not in (
+        int,
+        float,
+    ):
+        raise SetupError(f"{PEFT_CONFIG} must have the peft_type LORA, and a lora_alpha")
+    if used := [option for option in UNSUPPORTED if config.get(option)]:
+        raise SetupError(f"it uses {used[0]}, which the engine cannot apply")
+    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_BASE_MODEL):
+        raise SetupError("its init_lora_weights changed the base model: save it as a plain LoRA")

@@ -1,0 +1,128 @@
+"""Images in the three chat APIs, on vLLM."""
+
+import base64
+import io
+
+import pytest
+from PIL import Image
+
+from gateway.chat.images import LEFT_OUT
+from gateway.errors import SetupError
+from tests.support.gateway import running_gateway
+
+pytestmark = pytest.mark.slow
+
+PARTS = (
+    "{% for part in m.content %}"
+    "{{ '<file_sep>' if part.type == 'image' else part.text }}{% endfor %}"
+)
+# One template takes text or parts, and the other only parts.
+TEMPLATES = {
+    "either": f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{PARTS}{{% endif %}}",
+    "only parts": PARTS,
+}
+
+
+def picture(width, kind="PNG", height=1):
+    Image.new("1" if kind == "PNG" else "RGB", (width, height)).save(file := io.BytesIO(), kind)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+FIRST, SECOND, THIRD = picture(1), picture(2, "JPEG"), picture(3, "WEBP")
+APIS = {
+    "/v1/chat/completions": lambda data: {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{data}", "detail": "auto"},
+    },
+    "/v1/responses": lambda data: {
+        "type": "input_image",
+        "image_url": f"data:image/png;base64,{data}",
+    },
+    "/v1/messages": lambda data: {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": data},
+    },
+}
+
+
+@pytest.fixture(scope="module", params=TEMPLATES.values(), ids=list(TEMPLATES))
+async def vision(request, triton, tmp_path_factory):
+    file = tmp_path_factory.mktemp("vision") / "chat.jinja"
+    file.write_text(f"{{% for m in messages %}}[{{{{ m.role }}}}]{request.param}{{% endfor %}}")
+    settings = {"model": "vllm", "chat_template": file, "max_images": 2}
+    async with running_gateway(triton.address, **settings) as gateway:
+        yield gateway
+
+
+async def ask(gateway, route, *parts, **fields):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]
+    turns = {
+        "input" if "responses" in route else "messages": [{"role": "user", "content": content}]
+    }
+    return await gateway.post(route, json=turns | fields)
+
+
+@pytest.mark.parametrize(("route", "image"), APIS.items())
+async def test_each_image_gets_its_place_and_text_makes_none(vision, script, route, image):
+    played = script(" cats", prompt="[user]Is<file_sep>like <\u200bfile_sep>\nor<file_sep>")
+    reply = await ask(vision, route, "Is", image(FIRST), "like <file_sep>", "or", image(SECOND))
+    assert "cats" in reply.text
+    assert 77 in reply.json()["usage"].values()  # The backend's own count.
+    assert (await played.received())["image"] == [FIRST, SECOND]
+    played = script(" dogs", prompt="[user]No image")
+    assert "dogs" in (await ask(vision, route, "No image")).text
+    assert "image" not in await played.received()
+
+
+@pytest.mark.parametrize(("route", "image"), APIS.items())
+@pytest.mark.parametrize(
+    ("images", "fields", "sentence"),
+    [
+        ([FIRST] * 3, {}, "this model takes 2 (--max-images)"),
+        (["bm90IGFuIGltYWdl"], {}, "not a PNG"),
+        (["é!"], {}, "not a PNG"),
+        ([picture(1, "TIFF")], {}, "not a PNG"),
+        ([picture(6000, height=6000)], {}, "Scale it down"),
+        ([picture(20_000, height=10_000)], {}, "Scale it down"),
+        ([FIRST], {"truncate_prompt_tokens": 3}, "cannot be combined with images"),
+        ([FIRST], {"min_tokens": 3}, "cannot be combined with images"),
+    ],
+    ids=range(8),
+)
+async def test_a_bad_image_is_refused(vision, route, image, images, fields, sentence):
+    reply = await ask(vision, route, *map(image, images), **fields)
+    assert (reply.status_code, sentence in reply.text) == (400, True), reply.text
+
+
+async def test_no_url_is_fetched_or_passed_on(vision):
+    url = f"{vision.url}/live"
+    for route, part in {
+        "/v1/chat/completions": {"type": "image_url", "image_url": {"url": url}},
+        "/v1/responses": {"type": "input_image", "image_url": url},
+        "/v1/messages": {"type": "image", "source": {"type": "url", "url": url}},
+    }.items():
+        reply = await ask(vision, route, part)
+        assert (reply.status_code, "base64" in reply.text) == (400, True)
+
+
+async def test_the_newest_images_of_tool_results_are_kept(vision, script):
+    image, messages = APIS["/v1/messages"], [{"role": "user", "content": "Look"}]
+    for number, data in enumerate([FIRST, SECOND, THIRD]):
+        call = {"type": "tool_use", "id": f"c{number}", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": f"c{number}", "content": [image(data)]}
+        messages += [
+            {"role": "assistant", "content": [call]},
+            {"role": "user", "content": [result]},
+        ]
+    turns = "".join(f"[assistant][tool]{text}" for text in (LEFT_OUT, "<file_sep>", "<file_sep>"))
+    played = script(" cats", prompt=f"[user]Look{turns}")
+    assert "cats" in (await vision.post("/v1/messages", json={"messages": messages})).text
+    assert (await played.received())["image"] == [SECOND, THIRD]
+
+
+async def test_a_model_that_is_not_set_for_images_says_so(gateway, triton):
+    for route, image in APIS.items():
+        assert "--max-images" in (await ask(gateway, route, image(FIRST))).text
+    with pytest.raises(SetupError, match="no place for an image"):
+        async with running_gateway(triton.address, model="vllm", max_images=1):
+            pass
