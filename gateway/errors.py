@@ -105,6 +105,10 @@ class AdapterNotCached(BackendUnavailable):
     """The engine was sent a LoRA adapter's id, and does not have its weights."""
 
 
+class AdapterRefused(BackendUnavailable):
+    """A replica cannot use a LoRA adapter. Another may."""
+
+
 class BackendTimeout(GatewayError):
     """Triton sent nothing for `--token-timeout` seconds."""
 

@@ -10,6 +10,7 @@ import io
 import re
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -51,22 +52,25 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
             if limit
             else "This model takes only text. For images, it needs vLLM and --max-images."
         )
-    surplus = sum(message.content.count(END) for message in messages) - limit
+    room = limit - required
 
-    def checked(found: re.Match[str]) -> str:
-        nonlocal surplus
-        kind, url = found[1][0], found[1][1:]
-        if kind == REQUIRED:
-            return mark(_base64_of(url))
-        surplus -= 1
-        if surplus >= 0:
-            return LEFT_OUT if limit else NOT_TEXT
-        try:
-            return mark(_base64_of(url))
-        except InvalidRequest:
-            return LEFT_OUT
+    def checked(marked: str) -> str:
+        nonlocal room
+        if marked[0] == REQUIRED:
+            return mark(_base64_of(marked[1:]))
+        if room > 0:
+            with suppress(InvalidRequest):
+                usable = mark(_base64_of(marked[1:]))
+                room -= 1
+                return usable
+        return LEFT_OUT if limit else NOT_TEXT
 
-    return [replace(message, content=MARK.sub(checked, message.content)) for message in messages]
+    def with_checked_images(message: Message) -> Message:
+        pieces = MARK.split(message.content)  # Every second piece is a mark's content.
+        pieces[-2::-2] = map(checked, pieces[-2::-2])
+        return replace(message, content="".join(pieces))
+
+    return [with_checked_images(message) for message in reversed(messages)][::-1]
 
 
 def found_in(text: str) -> list[str]:
@@ -89,7 +93,7 @@ def as_parts(text: str) -> list[dict[str, Any]]:
 
 
 def _base64_of(url: str) -> str:
-    """Check an inline image by its header alone, and return it as the backend takes it."""
+    """Check an inline image without decoding it, and return it as the backend takes it."""
     header, _, payload = url.partition(",")
     if not (header[:5].lower() == "data:" and header.endswith(";base64")):
         raise InvalidRequest(
@@ -98,11 +102,15 @@ def _base64_of(url: str) -> str:
         )
     try:
         data = base64.b64decode("".join(payload.split()) + "==")
-        width, height = Image.open(io.BytesIO(data), formats=FORMATS).size
+        image = Image.open(io.BytesIO(data), formats=FORMATS)
+        width, height = image.size
+        image.verify()
     except Image.DecompressionBombError:
         width = height = MAX_PIXELS
-    except (binascii.Error, OSError, ValueError) as error:
-        raise InvalidRequest("An image is not a PNG, JPEG, WebP or GIF file in base64.") from error
+    except (binascii.Error, OSError, SyntaxError, ValueError) as error:
+        raise InvalidRequest(
+            "An image is not a whole PNG, JPEG, WebP or GIF file in base64."
+        ) from error
     if width * height > MAX_PIXELS:
         raise InvalidRequest(f"An image has over {MAX_PIXELS:,} pixels. Scale it down.")
     return base64.b64encode(data).decode()

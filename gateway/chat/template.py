@@ -52,7 +52,7 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             self.error = f"The chat template has an error on line {error.lineno}: {error.message}"
         # Some vision models' templates take every message's content as a list of parts.
-        self._needs_parts: set[str] = set()
+        self._needs_parts: set[str] = set()  # The probes that fill it render with it empty.
         self._needs_parts = {name for name in self._templates if self._shows_only_parts(name)}
         self._history_formats = {
             name: HistoryFormat.detect(sources[name], partial(self._render_probe, name))

@@ -35,8 +35,6 @@ MODULES = {
     "mlp.c_proj": Module.mlp_4h_to_h,
     "mlp.up_proj": Module.mlp_gate,
 }
-# The modules that write to the residual stream. The others read from it.
-WRITES_HIDDEN_STATE = {Module.attn_dense, Module.mlp_4h_to_h}
 PATH = re.compile(rf"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\.({'|'.join(map(re.escape, MODULES))})")
 
 

@@ -42,10 +42,10 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """An adapter's rows, and the hidden sizes that their shapes imply, if the files show those."""
+    """An adapter's rows. `shapes` has each module's input and output size, if the files show it."""
 
     rows: list[Row]
-    hidden_sizes: set[int] = field(default_factory=set)
+    shapes: set[tuple[int, int, int]] = field(default_factory=set)
 
     def task_id(self) -> int:
         """A hash, so that all workers agree on an id, and changed weights get a new one."""
@@ -72,11 +72,19 @@ def read_weights(folder: Path) -> Weights:
         elif (folder / PEFT_WEIGHTS).exists():
             weights = _read_peft(folder)
         else:
-            raise SetupError(f"it has neither {PEFT_WEIGHTS} nor {NVIDIA_WEIGHTS}")
+            raise SetupError(
+                f"it has neither {PEFT_WEIGHTS} nor {NVIDIA_WEIGHTS}; .bin is not read"
+            )
     except (OSError, ValueError, EOFError, SafetensorError) as error:
         raise SetupError(f"its files cannot be read ({first_line(error)})") from error
     if not weights.rows:
         raise SetupError("it has no weights")
+    places = {(row.module, row.layer) for row in weights.rows}
+    if len(places) < len(weights.rows) or not all(
+        row.module in list(modules.Module) and row.layer >= 0 and row.rank >= 1
+        for row in weights.rows
+    ):
+        raise SetupError("it has a row twice, or one with an unknown module, layer or rank")
     if not all(np.abs(row.values).max() <= np.finfo(np.float16).max for row in weights.rows):
         raise SetupError("it has a weight that is not a number, or is too large for 16 bits")
     return weights
@@ -110,7 +118,8 @@ def _read_peft(folder: Path) -> Weights:
         module = modules.MODULES[name]
         values = np.concatenate([a.astype(np.float32).ravel(), b.ravel()])
         weights.rows.append(Row(module, layer, rank, values))
-        weights.hidden_sizes.add(len(b) if module in modules.WRITES_HIDDEN_STATE else a.shape[1])
+        halves = 2 if name == modules.FUSED_GATE_AND_UP else 1
+        weights.shapes.add((module, a.shape[1], len(b) // halves))
     if tensors:
         raise SetupError(f"the engine cannot apply {min(tensors)}")
     return weights

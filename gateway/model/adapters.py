@@ -9,7 +9,7 @@ from gateway.lora.modules import Module
 from gateway.lora.weights import Weights, read_weights
 from gateway.request import Adapter
 from gateway.settings import Lora
-from gateway.tokenizer.files import read_json_if_present, section
+from gateway.tokenizer.files import count, read_json_if_present, section
 from gateway.triton.engine_build import EngineBuild
 
 
@@ -25,19 +25,37 @@ def load_adapter(lora: Lora, model_folder: Path, build: EngineBuild) -> Adapter:
         _check_fits_model(weights, config | section(config, "text_config"))
         _check_fits_engine(weights, build)
     except SetupError as error:
+        problem = str(error).rstrip(".")
         raise SetupError(
-            f"The adapter {lora.name} in {folder} cannot be used: {str(error).rstrip('.')}. "
-            "(For vLLM, which loads adapters itself, give --lora the name alone.)"
+            f"The adapter {lora.name} in {folder} cannot be used: {problem}."
         ) from error
     return Adapter(lora.name, str(folder.absolute()), weights.task_id(), is_local=True)
 
 
 def _check_fits_model(weights: Weights, config: dict[str, Any]) -> None:
-    hidden_size, layers = config.get("hidden_size"), config.get("num_hidden_layers")
-    if hidden_size and (others := weights.hidden_sizes - {hidden_size}):
-        raise SetupError(
-            f"it is for a hidden size of {min(others)}, and the model's is {hidden_size}"
-        )
+    hidden, inner, heads, layers = (
+        count(config, name)
+        for name in ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
+    )
+    head_size = count(config, "head_dim") or (hidden and heads and hidden // heads)
+    kv_heads = count(config, "num_key_value_heads")
+    kv = head_size and kv_heads and head_size * kv_heads
+    # Each module's input and output size, where the config settles it.
+    expected: dict[int, tuple[int | None, int | None]] = {
+        Module.attn_k: (hidden, kv),
+        Module.attn_v: (hidden, kv),
+        Module.attn_dense: (None, hidden),
+        Module.mlp_h_to_4h: (hidden, inner),
+        Module.mlp_gate: (hidden, inner),
+        Module.mlp_4h_to_h: (inner, hidden),
+    }
+    for module, *sizes in sorted(weights.shapes):
+        for size, wanted in zip(sizes, expected.get(module, (hidden, None)), strict=True):
+            if wanted and size != wanted:
+                raise SetupError(
+                    f"it is for another model: its {Module(module).name} has a size of {size}, and "
+                    f"this model's has {wanted}"
+                )
     if layers and (last := max(row.layer for row in weights.rows)) >= layers:
         raise SetupError(f"it adapts layer {last}, and the model has only {layers} layers")
 

@@ -22,7 +22,7 @@ def of_text(text: str) -> bytes:
 
 
 def with_adapter(key: bytes | None, adapter: Adapter | None) -> bytes | None:
-    """A KV cache serves only its own adapter. A short prompt goes where the weights are."""
+    """Add the adapter to a key, because KV cache blocks are not shared between adapters."""
     return of_text(adapter.name) + (key or b"") if adapter else key
 
 

@@ -7,7 +7,13 @@ from collections.abc import Callable
 from contextvars import Context
 from time import monotonic
 
-from gateway.errors import AdapterNotCached, GatewayError, InternalError
+from gateway.errors import (
+    AdapterNotCached,
+    AdapterRefused,
+    BackendTimeout,
+    GatewayError,
+    InternalError,
+)
 from gateway.request import Adapter
 from gateway.triton.dialects.base import Chunk, Dialect, EncodedRequest
 from gateway.triton.own_requests import error_from_prompt
@@ -19,6 +25,7 @@ Start = Callable[[EncodedRequest, Listener, Metadata], Rpc]
 # An adapter can be evicted again before a request gets to use it. After this many misses, the
 # request carries the weights itself.
 MAX_MISSES = 3
+REMEMBER_REFUSAL_S = 10  # Or each request would send weights that the engine refuses again.
 
 
 class AdapterUploads:
@@ -28,12 +35,16 @@ class AdapterUploads:
         self.start, self._timeout_s = start, timeout_s
         self._running: dict[int, asyncio.Task[GatewayError | None]] = {}
         self._succeeded_at: dict[int, float] = {}
+        self._refusals: dict[int, tuple[float, str]] = {}  # When, and with what message.
 
     async def after_miss(self, dialect: Dialect, adapter: Adapter, sent_at: float) -> None:
         """Wait for an upload that ends after `sent_at`, and raise its error if it has one."""
         task_id = adapter.task_id
         if self._succeeded_at.get(task_id, -math.inf) > sent_at:
             return
+        refused_at, message = self._refusals.get(task_id, (-math.inf, ""))
+        if monotonic() - refused_at < REMEMBER_REFUSAL_S:
+            raise AdapterRefused(message)
         if task_id not in self._running:
             upload = self._upload(dialect, adapter)
             self._running[task_id] = asyncio.create_task(upload, context=Context())
@@ -48,6 +59,10 @@ class AdapterUploads:
             del self._running[adapter.task_id]
         if error is None:
             self._succeeded_at[adapter.task_id] = monotonic()
+        elif isinstance(error, AdapterRefused):
+            self._refusals[adapter.task_id] = monotonic(), str(error)
+        elif isinstance(error, BackendTimeout):
+            return BackendTimeout(f"Triton did not load the adapter {adapter.name} in time.")
         return error
 
 

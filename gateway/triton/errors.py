@@ -8,6 +8,7 @@ import re
 
 from gateway.errors import (
     AdapterNotCached,
+    AdapterRefused,
     BackendError,
     BackendUnavailable,
     EngineDead,
@@ -91,8 +92,8 @@ def reported(message: str) -> GatewayError:
         return InvalidRequest(refusal)
     if "no done tasks to evict" in message:
         return Overloaded("The engine's cache is full of adapters in use. Try again shortly.")
-    if ADAPTER_REFUSED.search(message):  # Another replica may have it.
-        return BackendUnavailable(
+    if ADAPTER_REFUSED.search(message):
+        return AdapterRefused(
             "The backend cannot use this adapter. The gateway's log has the backend's reason."
         )
     if NOT_SERVING.search(message):

@@ -79,9 +79,9 @@ async def test_each_image_gets_its_place_and_text_makes_none(vision, script, rou
     ("images", "fields", "sentence"),
     [
         ([FIRST] * 3, {}, "this model takes 2 (--max-images)"),
-        (["bm90IGFuIGltYWdl"], {}, "not a PNG"),
-        (["é!"], {}, "not a PNG"),
-        ([picture(1, "TIFF")], {}, "not a PNG"),
+        (["bm90IGFuIGltYWdl"], {}, "not a whole PNG"),
+        ([FIRST[:-30]], {}, "not a whole PNG"),
+        ([picture(1, "TIFF")], {}, "not a whole PNG"),
         ([picture(6000, height=6000)], {}, "Scale it down"),
         ([picture(20_000, height=10_000)], {}, "Scale it down"),
         ([FIRST], {"truncate_prompt_tokens": 3}, "cannot be combined with images"),
@@ -107,14 +107,16 @@ async def test_no_url_is_fetched_or_passed_on(vision):
 
 async def test_the_newest_images_of_tool_results_are_kept(vision, script):
     image, messages = APIS["/v1/messages"], [{"role": "user", "content": "Look"}]
-    for number, data in enumerate([FIRST, SECOND, THIRD]):
+    for number, data in enumerate([FIRST, SECOND, THIRD, "é!"]):
         call = {"type": "tool_use", "id": f"c{number}", "name": "look", "input": {}}
         result = {"type": "tool_result", "tool_use_id": f"c{number}", "content": [image(data)]}
         messages += [
             {"role": "assistant", "content": [call]},
             {"role": "user", "content": [result]},
         ]
-    turns = "".join(f"[assistant][tool]{text}" for text in (LEFT_OUT, "<file_sep>", "<file_sep>"))
+    turns = "".join(
+        f"[assistant][tool]{text}" for text in (LEFT_OUT, "<file_sep>", "<file_sep>", LEFT_OUT)
+    )
     played = script(" cats", prompt=f"[user]Look{turns}")
     assert "cats" in (await vision.post("/v1/messages", json={"messages": messages})).text
     assert (await played.received())["image"] == [SECOND, THIRD]

@@ -76,10 +76,16 @@ BUILD = {"max_seq_len": 9, "lora_config": {"max_lora_rank": 4, "lora_target_modu
         (matrices("mlp.experts.1.up_proj"), {}, "experts"),
         ({name: values * np.nan for name, values in matrices().items()}, {}, "not a number"),
         ({}, {}, "no weights"),
-        (matrices(sizes=(64, 64)), {}, "hidden size of 64, and the model's is 576"),
+        (matrices(sizes=(64, 64)), {}, "attn_q has a size of 64, and this model's has 576"),
+        (matrices("self_attn.v_proj"), {}, "attn_v has a size of 576, and this model's has 192"),
+        (matrices("mlp.gate_proj") | matrices("mlp.c_fc"), {}, "a row twice"),
         (matrices(layer=30), {}, "only 30 layers"),
         (matrices(rank=8), {}, "--max_lora_rank 4"),
-        (matrices("mlp.up_proj"), {}, "without mlp_gate in --lora_target_modules"),
+        (
+            matrices("mlp.up_proj", sizes=(576, 1536)),
+            {},
+            "without mlp_gate in --lora_target_modules",
+        ),
     ],
 )
 def test_what_the_engine_could_not_apply_exactly_is_refused(tmp_path, tensors, config, sentence):

@@ -34,6 +34,7 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
             good | {"echo": True, "logprobs": 0},
         ],
         "/v1/chat/completions": [chat, chat | streamed],
+        "/v1/embeddings": [{"input": ["a"]}],
         "/v1/responses": [asking, asking | streamed, {"input": []}],
         "/v1/responses/input_tokens": [asking],
         "/v1/messages": [messages, messages | streamed, messages | {"model": "b"}],

@@ -49,11 +49,18 @@ class Script:
         self.file.with_suffix(".gate").unlink(missing_ok=True)
 
     async def received(self):
-        return (await eventually(self.journal))[-1]["inputs"]
+        begun = await eventually(lambda: [e for e in self.journal() if "ended" not in e])
+        return begun[-1]["inputs"]
 
     async def ended(self):
         """How its generation ended: finished, failed, stopped (by request) or cancelled (RPC)."""
-        [*_, last] = await eventually(lambda: [e["ended"] for e in self.journal() if "ended" in e])
+
+        def endings():
+            # An earlier test's generation of the same prompt may end after this script was filed.
+            begun = {entry["id"] for entry in self.journal() if "ended" not in entry}
+            return [e["ended"] for e in self.journal() if "ended" in e and e["id"] in begun]
+
+        [*_, last] = await eventually(endings)
         return last
 
 

@@ -1,7 +1,7 @@
 """The request body and the reply of `/v1/embeddings`."""
 
 import base64
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import Field
@@ -13,6 +13,7 @@ from gateway.api.params import fields
 from gateway.api.params.normalize import Normalizer
 from gateway.api.params.params import Params
 from gateway.api.params.v1 import OTHER_LORA_FIELDS
+from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
 from gateway.model.model import Model
@@ -26,7 +27,7 @@ MAX_INPUTS = 2048  # The limit of OpenAI's API.
 class EmbeddingParams(Params):
     """One or more inputs to embed."""
 
-    input: Annotated[fields.Prompts, Field(max_length=MAX_INPUTS)] = Field(
+    input: fields.Prompts = Field(
         description="Text, a list of token ids, or a list of several such inputs."
     )
     encoding_format: Literal["float", "base64"] = Field(
@@ -66,6 +67,7 @@ NORMALIZER = Normalizer(
         "use_activation": [],
     },
     ignores_unknown=True,
+    refuses_conflicts=True,
 )
 
 
@@ -76,6 +78,8 @@ class EmbeddingResponder(Responder):
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         self._params = params = NORMALIZER.validate(NORMALIZER.normalize(body.items()))
+        if len(params.input) > MAX_INPUTS:
+            raise InvalidRequest(f"input may list at most {MAX_INPUTS} texts.")
         self._model = model = models.named(params.model, params.lora_name)
         self.generations = [Generation(model, params.request_for(model, p)) for p in params.input]
 
