@@ -1,4 +1,9 @@
-// Text from the model or the server is only ever put into text nodes, so it cannot become HTML.
+// The form: turning it into a request, running that, and showing the result.
+
+import { Conversation, Turn } from "./conversation.js";
+import { $, element } from "./dom.js";
+import { Drawing } from "./drawing.js";
+import { call, events, Failure } from "./gateway.js";
 
 const PERSON = {
   type: "object",
@@ -6,161 +11,161 @@ const PERSON = {
   required: ["name", "age", "is_engineer"],
   additionalProperties: false,
 };
+const WEATHER = {
+  type: "function",
+  function: {
+    name: "weather",
+    description: "The weather in a city now.",
+    parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
+  },
+};
+const pretty = (value) => JSON.stringify(value, null, 1);
 const EXAMPLES = {
   "A stop": { prompt: "1, 2, 3, 4,", stops: " 8", max_tokens: 40 },
   "False alarms": { prompt: "Monday, Tuesday,", stops: " Thursday night\n Saturday, Sun", max_tokens: 40 },
   "Split characters": { prompt: "🦜 🦔 🦜 🦔 🦜 🦔", max_tokens: 18 },
   Chat: { prompt: "Why is the sea salty? Answer in one sentence.", chat: true, max_tokens: 80, temperature: 0.3 },
-  JSON: { prompt: "Put this in JSON: Ada is an engineer, aged 36.", chat: true, kind: "json_schema", grammar: JSON.stringify(PERSON, null, 1), max_tokens: 80 },
+  JSON: { prompt: "Put this in JSON: Ada is an engineer, aged 36.", chat: true, kind: "json_schema", grammar: pretty(PERSON), max_tokens: 80 },
+  "A tool": { prompt: "What is the weather in Paris?", chat: true, tools: pretty([WEATHER]) },
 };
+const CHAT_GRAMMARS = { json_schema: "json", regex: "regex", choice: "choice", ebnf: "grammar" };
 
-const $ = (id) => document.getElementById(id);
 const fields = $("form").elements;
-const encoder = new TextEncoder();
-let running = null;
-
-function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
-}
-
-async function call(path, body, signal) {
-  const headers = { "content-type": "application/json" };
-  if (fields.key.value) headers.authorization = `Bearer ${fields.key.value.trim()}`;
-  const reply = await fetch(path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
-  if (reply.ok) return reply;
-  throw failure(await reply.json().catch(() => ({ error: `HTTP ${reply.status}` })));
-}
-
-const failure = ({ error, code }) => Object.assign(new Error(error), { reason: code });
+const key = () => fields.key.value.trim();
 const lines = (text) => text.split("\n").filter(Boolean);
 const unescaped = (text) => text.replace(/\\([nrt\\])/g, (_, c) => ({ n: "\n", r: "\r", t: "\t" })[c] ?? c);
+let conversation = new Conversation();
+let running = null;
 
-async function requestBody(signal) {
-  const body = { prompt: fields.prompt.value, model: $("model-field").hidden ? undefined : fields.model.value };
-  if (fields.chat.checked) {
-    const messages = [{ role: "user", content: body.prompt }];
-    body.prompt = (await (await call("tokenize", { messages, model: body.model }, signal)).json()).prompt;
-  }
-  if (fields.stops.value) body.stop = lines(fields.stops.value).map(unescaped);
-  for (const name of ["max_tokens", "temperature", "top_p", "seed"]) {
+// The body for /generate or, given messages, for /v1/chat/completions.
+function requestBody(messages) {
+  const body = messages ? { messages } : { prompt: fields.prompt.value };
+  if (!$("model-field").hidden) body.model = fields.model.value;
+  const stops = fields.stops.value;
+  if (stops) body.stop = lines(stops).length ? lines(stops).map(unescaped) : [stops];
+  for (const name of ["max_tokens", "temperature", "top_p"]) {
     if (fields[name].value) body[name] = Number(fields[name].value);
   }
   const [type, text] = [fields.kind.value, fields.grammar.value];
-  if (type) body.grammar = { type, value: type === "choice" ? lines(text) : text };
-  return { ...body, stream: true };
-}
-
-async function* events(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let pending = "", read; !(read = await reader.read()).done; ) {
-    const whole = (pending + read.value).split("\n");
-    pending = whole.pop();
-    for (const line of whole) if (line.startsWith("data:")) yield JSON.parse(line.slice(5));
+  const value = type === "choice" ? lines(text) : text;
+  if (messages) {
+    body.temperature ??= body.top_p ? 1 : 0; // As the field shows, and as /generate would.
+    if (type) body.structured_outputs = { [CHAT_GRAMMARS[type]]: value };
+    if (fields.tools.value.trim()) body.tools = parsedTools();
+  } else if (type) {
+    body.grammar = { type, value };
   }
+  // The seed is written as typed, because a JavaScript number would round one above 2^53.
+  const seed = fields.seed.value.trim();
+  if (!/^\d*$/.test(seed)) throw new Failure("The seed must be a whole number.");
+  return `${JSON.stringify(body).slice(0, -1)}${seed ? `,"seed":${BigInt(seed)}` : ""},"stream":true}`;
 }
 
-function visible(bytes) {
+function parsedTools() {
   try {
-    const text = new TextDecoder("utf-8", { fatal: true }).decode(Uint8Array.from(bytes));
-    return text.replace(/[ \n\t]/g, (c) => ({ " ": "␣", "\n": "↵", "\t": "⇥" })[c]);
-  } catch {
-    return `‹${bytes.map((byte) => byte.toString(16).toUpperCase()).join(" ")}›`;
+    return [JSON.parse(fields.tools.value)].flat();
+  } catch (error) {
+    throw new Failure(`Tools is not valid JSON: ${error.message}`);
   }
 }
 
-// A token counts as held back until the text received so far covers its last byte.
-class Drawing {
-  held = [];
-  generated = 0;
-  sent = 0;
-
-  add({ index, token, piece, details }) {
-    const bytes = token.id < 0 ? [...encoder.encode(token.text)] : piece;
-    const isEnd = details?.finish_reason === "eos_token";
-    const chip = element("li", element("code", visible(bytes) || "∅"), element("small", index));
-    chip.title = `Token ${index}, id ${token.id}`;
-    chip.className = "silent";
-    $("tokens").append(chip);
-    $("tokens").scrollTop = $("tokens").scrollHeight;
-    $("text").append(token.text);
-    if (!token.special && !isEnd) {
-      chip.className = "held";
-      this.held.push({ chip, index, bytes, end: (this.generated += bytes.length) });
-    }
-    this.sent += encoder.encode(token.text).length;
-    while (this.held[0]?.end <= this.sent) this.release(this.held.shift(), index);
-    if (details?.finish_reason === "stop_sequence") this.held.splice(0).forEach((held) => this.cut(held));
-  }
-
-  release({ chip, index }, now) {
-    chip.className = index === now ? "sent" : "released";
-    if (index === now) return;
-    chip.lastChild.append(`→${now}`);
-    chip.title += `, held until token ${now}`;
-  }
-
-  cut({ chip, bytes, end }) {
-    const kept = Math.max(this.sent - (end - bytes.length), 0);
-    chip.className = "cut";
-    chip.firstChild.replaceChildren(visible(bytes.slice(0, kept)), element("s", visible(bytes.slice(kept))));
-    chip.title += ", in the stop";
-  }
+function inWords({ finish_reason, matched_stop }, { tool_calls }) {
+  if (finish_reason === "length") return "Reached the token limit";
+  if (finish_reason === "stop_sequence") return `Stopped at ${JSON.stringify(matched_stop)}`;
+  return tool_calls?.length ? "Called a tool" : "The model finished";
 }
 
-async function stream(signal) {
-  const body = await requestBody(signal);
-  const [drawing, start] = [new Drawing(), performance.now()];
+// Runs one generation, and returns its message.
+async function stream(messages, signal) {
+  const [drawing, turn, start] = [new Drawing(), new Turn(), performance.now()];
+  conversation.show(messages ?? []);
+  $("text").append(turn.element);
+  const path = messages ? "playground/chat" : "playground/stream";
   let first;
-  for await (const event of events(await call("playground/stream", body, signal))) {
-    if (event.error) throw failure(event);
+  for await (const { token, parts, details } of events(await call(path, { key: key(), body: requestBody(messages), signal }))) {
+    if (details) {
+      drawing.end(details.finish_reason === "stop_sequence");
+      // A chat's tokens come without the one that ended it.
+      if (messages && details.finish_reason === "eos_token") $("tokens").append(element("li", "silent", element("code", "", "EOS")));
+      $("ending").textContent = inWords(details, turn.message);
+      $("count").textContent = details.generated_tokens;
+      $("seed").textContent = details.seed ?? "none: greedy";
+      return turn.message;
+    }
     const now = performance.now();
     first ??= now;
-    drawing.add(event);
+    drawing.add(token);
+    for (const part of parts) turn.add(part);
     $("first").textContent = `${Math.round(first - start)} ms`;
-    $("count").textContent = event.details?.generated_tokens ?? event.index;
-    if (now - first > 50) $("rate").textContent = (((event.index - 1) * 1000) / (now - first)).toFixed(1);
-    if (event.details) return event.details;
+    $("count").textContent = drawing.count;
+    if (now - first > 50) $("rate").textContent = (((drawing.count - 1) * 1000) / (now - first)).toFixed(1);
   }
-  throw new Error("The connection closed before the stream ended.");
+  throw new Failure("The connection closed before the stream ended.");
 }
 
 function showError(error) {
   $("error").hidden = !error;
   $("error").textContent = error?.message ?? "";
+  if (error) $("error").scrollIntoView({ block: "nearest" });
+}
+
+function showConversation(messages) {
+  conversation.messages = messages;
+  const tool = conversation.openCall?.function.name;
+  $("prompt-name").textContent = tool ? `The result of ${tool}` : messages.length ? "Your next message" : "Prompt";
+  $("new-chat").hidden = !messages.length;
+}
+
+function clearResult() {
+  $("tokens").replaceChildren();
+  for (const id of ["ending", "first", "rate", "count", "seed"]) $(id).textContent = "–";
 }
 
 async function generate() {
   running?.abort();
+  const messages = fields.chat.checked ? conversation.with(fields.prompt.value) : null;
+  if (messages && new Conversation(messages).openCall) {
+    // The model made several calls, and gets all their results together.
+    showConversation(messages);
+    conversation.show();
+    fields.prompt.value = "";
+    return;
+  }
   const run = (running = new AbortController());
   $("cancel").disabled = false;
-  for (const id of ["text", "tokens"]) $(id).replaceChildren();
-  for (const id of ["first", "rate", "count"]) $(id).textContent = "–";
-  $("ending").textContent = "running…";
+  clearResult();
+  $("ending").textContent = "Running…";
   showError(null);
-  $("ending").scrollIntoView({ block: "nearest" });
+  // On a narrow screen the result is below the form.
+  if ($("result").offsetTop > $("form").offsetTop) $("result").scrollIntoView();
   try {
-    const { finish_reason, matched_stop, seed } = await stream(run.signal);
-    $("ending").textContent = finish_reason + (matched_stop === null ? "" : `\n${JSON.stringify(matched_stop)}`);
-    fields.seed.placeholder = seed ?? "drawn";
+    const reply = await stream(messages, run.signal);
+    if (messages) {
+      showConversation([...messages, reply]);
+      if (fields.prompt.value === messages.at(-1).content) fields.prompt.value = "";
+    }
   } catch (error) {
     if (run !== running) return;
-    $("ending").textContent = run.signal.aborted ? "cancelled" : (error.reason ?? "error");
+    $("ending").textContent = run.signal.aborted ? "You cancelled it" : "It failed";
     if (!run.signal.aborted) showError(error);
   }
   running = null;
-  if (document.activeElement === $("cancel")) $("run").focus();
+  if (document.activeElement === $("cancel")) $("run").focus({ preventScroll: true });
   $("cancel").disabled = true;
 }
 
 async function copyAsCurl() {
   const quoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
-  // The copied command names a variable, so that the API key never reaches the clipboard.
-  const key = fields.key.value ? ' -H "Authorization: Bearer $API_KEY"' : "";
-  const url = new URL("generate", location.href).href;
-  $("curl").textContent = `curl -N ${quoted(url)}${key} -d ${quoted(JSON.stringify(await requestBody()))}`;
+  // Just after a reply, the command repeats the turn that gave it.
+  const isAfterReply = conversation.messages.length && !fields.prompt.value;
+  const turns = isAfterReply ? conversation.messages.slice(0, -1) : conversation.with(fields.prompt.value);
+  const messages = fields.chat.checked ? turns : null;
+  // The command names a variable, so that the API key never reaches the clipboard.
+  const header = key() ? ' -H "Authorization: Bearer $API_KEY"' : "";
+  const url = new URL(messages ? "v1/chat/completions" : "generate", location.href).href;
+  $("curl").textContent = `curl -N ${quoted(url)}${header} -d ${quoted(requestBody(messages))}`;
   $("curl").hidden = false;
+  showError(null);
   // Browsers offer no clipboard API over plain HTTP, so the command is also left selected.
   getSelection().selectAllChildren($("curl"));
   await navigator.clipboard?.writeText($("curl").textContent).then(() => ($("copy").textContent = "Copied"), () => {});
@@ -169,32 +174,42 @@ async function copyAsCurl() {
 function formChanged() {
   $("curl").hidden = true;
   $("copy").textContent = "Copy as curl";
-  fields.grammar.hidden = !fields.kind.value;
   fields.temperature.placeholder = fields.top_p.value ? "1" : "greedy";
+  const stops = fields.stops.value;
+  $("blank-stop").hidden = !(lines(stops).length && /^\n|\n\n/.test(stops));
+}
+
+function startOver() {
+  running?.abort();
+  conversation = new Conversation();
+  showConversation([]);
+  conversation.show();
+  clearResult();
 }
 
 function fill(example) {
-  for (const name of ["prompt", "stops", "max_tokens", "temperature", "top_p", "seed", "kind", "grammar"]) {
+  for (const name of ["prompt", "stops", "max_tokens", "temperature", "top_p", "seed", "kind", "grammar", "tools"]) {
     fields[name].value = example[name] ?? "";
   }
   fields.chat.checked = Boolean(example.chat);
+  startOver();
   formChanged();
 }
 
 async function describe() {
   try {
-    const { version, models } = await (await call("info")).json();
-    fields.model.replaceChildren(...models.map(({ name }) => element("option", name)));
-    $("model-field").hidden = models.length === 1;
-    $("about").textContent = `${version} · ${models.map(({ name }) => name).join(" · ")}`;
+    const { version, models } = await (await call("info", { key: key() })).json();
+    fields.model.replaceChildren(...models.map(({ name }) => element("option", "", name)));
+    $("model-field").hidden = models.length < 2;
+    $("about").textContent = [version, ...models.map(({ name }) => name)].join(" · ");
+    $("examples").lastChild.hidden = !models.some(({ tool_parser }) => tool_parser);
   } catch (error) {
     $("about").textContent = error.message;
   }
 }
 
 for (const [name, example] of Object.entries(EXAMPLES)) {
-  const button = element("button", name);
-  button.type = "button";
+  const button = Object.assign(element("button", "", name), { type: "button", hidden: Boolean(example.tools) });
   button.onclick = () => {
     fill(example);
     $("form").requestSubmit();
@@ -207,7 +222,8 @@ $("form").onsubmit = (event) => {
 };
 $("cancel").onclick = () => running?.abort();
 $("copy").onclick = () => copyAsCurl().catch(showError);
-$("form").oninput = formChanged;
+$("new-chat").onclick = fields.chat.onchange = startOver;
+$("form").oninput = window.onpageshow = formChanged;
 fields.key.onchange = describe;
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();

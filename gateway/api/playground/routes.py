@@ -1,39 +1,21 @@
-"""The playground's static files, and the streaming route that its page calls."""
+"""The playground's static files, and the streaming routes that its page calls."""
 
 from pathlib import Path
-from typing import Any
 
 from fastapi import Request, Response
 from fastapi.responses import FileResponse
 
 from gateway.api.http.context import AppContext
-from gateway.api.http.encoding import event
 from gateway.api.http.router import Router
-from gateway.api.tgi.responder import GenerateResponder
-from gateway.generation.leg import Ending
-from gateway.model.registry import ModelRegistry
-from gateway.stream import Token
+from gateway.api.playground.responders import ChatResponder, PromptResponder
 
-FILES = {"/": "index.html", "/playground/style.css": "style.css", "/playground/app.js": "app.js"}
+ASSETS = ("style.css", "app.js", "conversation.js", "dom.js", "drawing.js", "gateway.js")
+FILES = {"/": "index.html"} | {f"/playground/{name}": name for name in ASSETS}
 HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
     "cache-control": "no-cache",
 }
-
-
-class PlaygroundResponder(GenerateResponder):
-    """`/generate_stream` with each token's own bytes added, so the page can show hold-back."""
-
-    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        super().__init__(models, body, always_stream=True)
-
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        item = self.items[position]
-        contents: list[Any] = item.events(tokens, ending)
-        for content, token in zip(contents, tokens, strict=True):
-            content["piece"] = list(item.model.tokenizer.piece(token.id))
-        return b"".join(map(event, contents))
 
 
 def routers(context: AppContext) -> list[Router]:
@@ -58,6 +40,10 @@ def _stream_router(context: AppContext) -> Router:
 
     @router.post("/playground/stream")
     async def stream(request: Request) -> Response:
-        return await context.reply(request, PlaygroundResponder)
+        return await context.reply(request, PromptResponder)
+
+    @router.post("/playground/chat")
+    async def chat(request: Request) -> Response:
+        return await context.reply(request, ChatResponder)
 
     return router

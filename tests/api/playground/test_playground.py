@@ -1,9 +1,11 @@
 import asyncio
+import json
 import shutil
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
+from tests.chat.families import BOTH, TOOLS, agent_folder
 from tests.support.gateway import running_gateway
 
 
@@ -42,7 +44,7 @@ async def chips(page):
 async def test_it_shows_what_was_held_released_and_cut(page, script):
     script(" one two three\nUser: four", prompt="Draw")
     await run(page, "Draw", " two four\n\\nUser:")
-    await expect(page.get_by_role("status")).to_have_text('stop_sequence "\\nUser:"')
+    await expect(page.get_by_role("status")).to_have_text('Stopped at "\\nUser:"')
     assert await chips(page) == [
         ["sent", "␣one1"],
         ["released", "␣two2→3"],
@@ -60,7 +62,7 @@ async def test_escape_cancels_the_generation(page, script):
     await run(page, "Hang", " two four")
     await expect(page.locator("#tokens .held")).to_contain_text("␣two")
     await page.keyboard.press("Escape")
-    await expect(page.get_by_role("status")).to_have_text("cancelled")
+    await expect(page.get_by_role("status")).to_have_text("You cancelled it")
     assert await played.ended() == "stopped"
 
 
@@ -68,7 +70,7 @@ async def test_text_is_never_html_in_the_output_or_in_an_error(page, script):
     markup = "<img src=x onerror=alert(1)><b>bold</b>"
     script(f"{markup}\n<i> more", prompt="Markup", honours_stops=False)
     await run(page, "Markup", "\\n<i>")
-    await expect(page.get_by_role("status")).to_have_text("stop_overrun")
+    await expect(page.get_by_role("status")).to_have_text("It failed")
     await expect(page.get_by_role("alert")).to_contain_text("<i>")
     assert await page.text_content("#text") == markup
     assert await page.locator("main img, main b, #error i").count() == 0
@@ -96,6 +98,131 @@ async def test_it_fits_a_narrow_screen_and_follows_the_colour_scheme(page):
     assert len(colours) == 2
 
 
+async def ended(page, words):
+    await expect(page.get_by_role("status")).to_have_text(words)
+
+
+async def test_a_chat_shows_thinking_and_calls_and_goes_on_with_their_results(
+    browser, triton, script
+):
+    settings = {"tokenizer": agent_folder(), "tool_parser": "hermes", "reasoning_parser": "think"}
+    async with running_gateway(triton.address, **settings) as gateway:
+        page, sent = await browser.new_page(), []
+        page.on("request", lambda request: sent.append(request.post_data_json))
+        await page.goto(gateway.url)
+        await page.get_by_label("Chat, with").check()
+        await page.get_by_label("Limit").fill("")
+        await page.get_by_label("Tools").fill(json.dumps(TOOLS))
+        prompt = await gateway.chat_ids([{"role": "user", "content": "Go"}], tools=TOOLS)
+        script(f"<think>I <b>need</b> tools.</think>{BOTH['hermes']}", prompt=prompt)
+        await run(page, "Go")
+        await ended(page, "Called a tool")
+        await expect(page.locator(".thinking")).to_have_text("I <b>need</b> tools.")
+        await expect(page.locator(".call")).to_have_count(2)
+        assert not {"held", "cut"} & {kind for kind, _ in await chips(page)}
+        for tool, result in zip(TOOLS, ["Sunny", "Done"], strict=False):
+            await page.get_by_label(f"The result of {tool['function']['name']}").fill(result)
+            await page.keyboard.press("Control+Enter")
+        await ended(page, "The model finished")
+        _, reply, *results = sent[-1]["messages"]
+        assert reply["reasoning_content"] == "I <b>need</b> tools."
+        answered = [(result["tool_call_id"], result["content"]) for result in results]
+        assert answered == [
+            (c["id"], t) for c, t in zip(reply["tool_calls"], ["Sunny", "Done"], strict=True)
+        ]
+        await page.get_by_label("Your next message").fill("Thanks")
+        await page.keyboard.press("Control+Enter")
+        await expect(page.locator(".turn")).to_have_count(7)
+        await page.get_by_role("button", name="New chat").click()
+        await expect(page.locator(".turn")).to_have_count(0)
+        await page.close()
+
+
+async def test_a_seed_keeps_every_digit_and_can_be_copied(page, script):
+    await page.get_by_label("Temperature").fill("1")
+    for typed in "", str(2**64 - 1):
+        played = script(" one", prompt="Seeded")
+        await page.get_by_label("Seed").fill(typed)
+        await run(page, "Seeded")
+        [seed] = (await played.received())["seed"]
+        await expect(page.locator("#seed")).to_have_text(typed or str(seed))
+        await page.locator("#seed").click()
+        assert await page.evaluate("getSelection().toString().trim()") == str(seed)
+
+
+async def test_on_a_phone_the_result_and_errors_come_into_view_and_follow(page, script):
+    await page.set_viewport_size({"width": 390, "height": 700})
+    script(" word" * 400 + " last", prompt="Long")
+    await page.get_by_label("Limit").fill("500")
+    await run(page, "Long")
+    await ended(page, "The model finished")
+    await expect(page.locator("#text")).to_be_in_viewport(ratio=0.9)
+    for box in "#text", "#tokens":
+        below = "e => e.scrollHeight - e.scrollTop - e.clientHeight"
+        assert await page.eval_on_selector(box, below) < 2
+    await page.get_by_label("Seed").fill("x")
+    await page.get_by_role("button", name="Copy as curl").click()
+    await expect(page.get_by_role("alert")).to_be_in_viewport()
+    await page.get_by_label("Seed").fill("")
+    await page.get_by_role("button", name="Copy as curl").click()
+    await expect(page.get_by_role("alert")).to_be_hidden()
+
+
+async def test_the_part_of_a_token_before_a_stop_is_drawn_as_sent(page, script):
+    script(" Thursday", prompt="Day")
+    await run(page, "Day", "urs")
+    await ended(page, 'Stopped at "urs"')
+    await expect(page.locator("#tokens .cut .sent")).to_have_text("␣Th")
+    await expect(page.locator("#tokens .cut s")).to_have_text("ursday")
+    colour = "e => getComputedStyle(e).color"
+    colours = {await page.eval_on_selector(f"#tokens {part}", colour) for part in (".sent", "s")}
+    assert len(colours) == 2
+
+
+async def test_the_legend_has_every_kind_of_chip_and_a_limit_is_said_in_words(page, script):
+    script("🦜 one two", prompt="Kinds")
+    await run(page, "Kinds")
+    await ended(page, "The model finished")
+    (_, first), *_, (last, _) = await chips(page)
+    await expect(page.locator(f".legend .{last}")).to_be_visible()
+    await expect(page.locator(".legend code")).to_contain_text(first[0])
+    await page.get_by_label("Limit").fill("4")
+    await run(page, "Kinds")
+    await ended(page, "Reached the token limit")
+
+
+async def test_a_grammar_is_shown_whenever_it_applies_even_after_back(page):
+    await page.get_by_role("combobox", name="Grammar").select_option("regex")
+    await page.get_by_label("The grammar's text").fill("a+")
+    await page.get_by_role("link", name="API docs").click()
+    await page.go_back()
+    await expect(page.get_by_role("combobox", name="Grammar")).to_have_value("regex")
+    await expect(page.get_by_label("The grammar's text")).to_be_visible()
+
+
+async def test_a_bare_line_break_is_a_stop_and_a_blank_line_is_explained(page, script):
+    script(" one\n two", prompt="Lines")
+    await run(page, "Lines", "\n")
+    await ended(page, 'Stopped at "\\n"')
+    await page.get_by_label("Stops").fill("a\n\nb")
+    await expect(page.get_by_text("A blank line is no stop")).to_be_visible()
+
+
+async def test_a_missing_key_and_a_gateway_that_is_down_are_said_in_the_pages_terms(
+    browser, triton
+):
+    page = await browser.new_page()
+    async with running_gateway(triton.address, api_key="right") as gateway:
+        await page.goto(gateway.url)
+        for typed, words in ("", "Enter it under API key"), ("wrong", "does not know that API key"):
+            await page.get_by_label("API key").fill(typed)
+            await run(page, "Hi")
+            await expect(page.get_by_role("alert")).to_contain_text(words)
+    await run(page, "Hi")
+    await expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+    await page.close()
+
+
 async def test_each_example_runs_on_the_real_model(browser, demo):
     page = await browser.new_page()
     await page.goto(demo.url)
@@ -103,7 +230,7 @@ async def test_each_example_runs_on_the_real_model(browser, demo):
     assert len(examples) == 5
     for example in examples:
         await example.click()
-        await expect(page.get_by_role("status")).not_to_have_text("running…", timeout=120_000)
+        await expect(page.get_by_role("status")).not_to_have_text("Running…", timeout=120_000)
         await expect(page.get_by_role("alert")).to_be_hidden()
         assert await page.text_content("#text")
     await page.close()
