@@ -83,10 +83,7 @@ def _parser() -> argparse.ArgumentParser:
         for field_name, field in _flag_fields(settings_type).items():
             kind = get_origin(field.annotation) or field.annotation
             default = "".join(field.default) if kind is list else field.default
-            if field.is_required():
-                note = " (required)"
-            else:
-                note = f" (default: {default})" if default else ""
+            note = f" (default: {default})" if default else ""
             subparser.add_argument(
                 config_loader.flag(field_name),
                 dest=field_name,

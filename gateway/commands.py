@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import shlex
 import signal
 import sys
 
@@ -45,10 +44,10 @@ def cpu_triton(settings: CpuTritonSettings) -> None:
     from gateway.cpu.launch import MODEL, running_cpu_triton
 
     with running_cpu_triton(settings.hf_model, settings.host, settings.port) as triton:
-        flags = ["--triton", triton.address, "--model", MODEL, "--tokenizer", settings.hf_model]
         print(
             f"Triton serves {settings.hf_model} as {MODEL} at {triton.address} (gRPC). "
-            f"To put a gateway in front of it:\n\n  triton-gateway serve {shlex.join(flags)}\n",
+            f"To put a gateway in front of it:\n\n  "
+            f"triton-gateway serve --triton {triton.address}\n",
             flush=True,
         )
         triton.wait()

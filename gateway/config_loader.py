@@ -152,11 +152,6 @@ def _validated(settings_type: type[S], given: Given) -> S:
     except ValidationError as errors:
         error = errors.errors()[0]
         name = str(error["loc"][0])
-        if error["type"] == "missing":
-            about = settings_type.model_fields[name].description
-            raise SetupError(
-                f"Give {flag(name)} or {variable(settings_type, name)}: {about}."
-            ) from None
         raise SetupError(f"{given[name][0]}: {_problem(error)}.") from None
 
 

@@ -15,6 +15,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
 
 DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TRITON_MODEL = "tensorrt_llm"
 # These have no flag and no variable. A [[models]] table spells the second `max_streams`.
 ONLY_IN_FILE = {"keys", "max_model_streams"}
 ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?/?")
@@ -106,7 +107,9 @@ def _loras(value: Any) -> Any:
     if not all(isinstance(item, str) for item in items):
         return items
     pairs = [[side.strip() for side in item.partition("=")] for item in items]
-    if not all(name and (folder or not equals) for name, equals, folder in pairs):
+    if not all(
+        name and (folder if equals else name[0] not in "./~") for name, equals, folder in pairs
+    ):
         raise ValueError("give NAME=FOLDER, or for vLLM the NAME alone")
     return [(name, folder or None) for name, _, folder in pairs]
 
@@ -187,13 +190,22 @@ class CommandSettings(BaseSettings):
 class BackendSettings(CommandSettings):
     """Where one model's tokenizer and Triton servers are."""
 
-    tokenizer: HfModel
+    tokenizer: str = Field(
+        "",
+        description="the model's name on Hugging Face, or its local folder (default: the one that "
+        "Triton's config names)",
+    )
     triton: Addresses = Field(
         ["localhost:8001"],
         min_length=1,
         description="HOST:PORT of Triton's gRPC endpoint; repeat the flag for several replicas",
     )
-    model: str = Field("tensorrt_llm", min_length=1, description="the model's name in Triton")
+    model: str = Field(
+        DEFAULT_TRITON_MODEL,
+        min_length=1,
+        description="the model's name in Triton; if left out and Triton has no tensorrt_llm, its "
+        "only language model",
+    )
     triton_tls: bool = Field(
         False, description="connect to Triton over TLS, trusting the default CA certificates"
     )

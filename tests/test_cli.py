@@ -24,7 +24,7 @@ async def test_serve_says_one_line_and_flags_beat_variables(triton, script, work
         async with Client(url := await gateway.url()) as client:
             reply = await client.generate(script(" hi"), model="winner")
         assert reply.json()["generated_text"] == " hi"
-    line, _ = gateway.output().splitlines()
+    line, _ = gateway.messages()
     assert line.endswith(
         f"Serving winner at {url}, from model 'tensorrt_llm' on Triton at {triton.address}."
     )
@@ -45,7 +45,7 @@ async def test_a_stream_that_is_open_at_shutdown_gets_its_ending(triton, script,
                 await gateway.says("for 1 open streams")
             assert "shutting down" in events_of(await calling)[-1]["error"]
         assert await gateway.status() == 0
-        assert len(gateway.output().splitlines()) == 3
+        assert len(gateway.messages()) == 3
     assert await played.ended() == "stopped"
 
 
@@ -53,14 +53,14 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
     with serve("--triton", triton.address) as gateway:
         async with Client(await gateway.url()) as client:
             reply = await client.generate(script([], then="fail"))
-    _, line, _ = gateway.output().splitlines()
+    _, line, _ = gateway.messages()
     assert f"[{reply.headers['x-request-id']}] Triton reported an error" in line
 
 
 @pytest.mark.parametrize(
     ("flags", "variables", "sentence"),
     [
-        ([], {"GATEWAY_TOKENIZER": ""}, "Give --tokenizer or GATEWAY_TOKENIZER"),
+        (["--chat-template", os.devnull], {}, "is empty"),
         (["--tokenizer", "./no/such"], {}, "There is no folder './no/such'"),
         (["--tokenizer", "no/such"], {"HF_HUB_OFFLINE": "1"}, "set HF_TOKEN if the model is gated"),
         (["--tritn", "a:1"], {}, "the nearest is --triton"),
@@ -77,7 +77,7 @@ async def test_a_log_line_has_its_requests_id_and_stays_one_line(triton, script)
 async def test_a_mistake_gets_one_sentence(flags, variables, sentence):
     with serve(*flags, **variables) as gateway:
         assert await gateway.status() == 1
-        [line] = gateway.output().splitlines()
+        [line] = gateway.messages()
     assert sentence in line
 
 

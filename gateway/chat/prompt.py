@@ -32,6 +32,8 @@ class ChatFormat:
     template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_images: int = 0
+    tool_parser: str | None = None  # The names of the two parsers, for the operator.
+    reasoning_parser: str | None = None
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
         """Everything needed to generate a reply. Raises if this model cannot serve the request."""

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import AsyncIterator
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 from gateway.check.client import ReplicaClient
 from gateway.check.findings import CHECKS, Outcome
 from gateway.errors import GatewayError
+from gateway.model.discovery import completed
 from gateway.settings import CheckSettings
 from gateway.tokenizer import Tokenizer
+from gateway.triton.catalog import Undecided
 from gateway.triton.fleet import Fleet
 from gateway.triton.replica import Replica
 
@@ -23,6 +26,8 @@ class Finding(NamedTuple):
 
 async def report(settings: CheckSettings) -> bool:
     """Run the checks and print their findings. Returns whether none failed."""
+    with suppress(Undecided) if settings.tokenizer else nullcontext():  # The findings then say why.
+        settings = completed(settings)
     fleet, findings = Fleet(settings, Tokenizer.load(settings.tokenizer)), []
     async with fleet.connected():
         several = len(fleet.replicas) + len(fleet.unresolved) > 1

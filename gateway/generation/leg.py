@@ -26,6 +26,7 @@ from gateway.request import Grammar, GrammarEngine, Request, TokenScore
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
 from gateway.triton.dialects.base import Chunk, IdChunk
 from gateway.triton.replica import Replica
+from gateway.triton.tokenizer_check import wrong_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -122,6 +123,9 @@ class Leg:
         if isinstance(chunk, IdChunk):
             if chunk.cached_tokens is not None and not self._has_started:
                 self._telemetry.on_cached_tokens(chunk.cached_tokens)
+            if chunk.ids and max(chunk.ids) >= self._model.tokenizer.vocab_size:
+                sign = f"the model generated the id {max(chunk.ids)}, which it lacks"
+                self._model.warn("unknown id", wrong_tokenizer(sign))
             self.prompt_scores = chunk.prompt_scores
             step = stream.feed(
                 chunk.ids,

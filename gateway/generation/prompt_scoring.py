@@ -15,7 +15,7 @@ from gateway.stream import Token
 
 
 class PromptScoring:
-    """The constructor may refuse the request, and does no I/O."""
+    """Gets a prompt's log probabilities from a one-token request. The constructor may refuse it."""
 
     def __init__(self, model: Model, request: Request) -> None:
         scoring = Request(
@@ -26,7 +26,7 @@ class PromptScoring:
             adapter=request.adapter,
             field_names=request.field_names,
         )
-        self._places, self._leg = model.scoring_places, Leg(model, scoring)
+        self._model, self._leg = model, Leg(model, scoring)
 
     async def run(self, telemetry: RequestTelemetry) -> Sequence[TokenScore]:
         """The score of each token but the first, which nothing predicts."""
@@ -36,7 +36,8 @@ class PromptScoring:
             if ending is not None and not ended.done():
                 ended.set_result(ending)
 
-        async with self._places:
+        model, tokens = self._model, len(self._leg.request.prompt_ids)
+        async with model.logits_budget.holding(tokens, model.max_scored_tokens or tokens):
             self._leg.start(telemetry, deliver)
             try:
                 ending = await ended

@@ -17,7 +17,8 @@ class Key:
         self.settings, self.name = settings, settings.name
         names = [name for model in served for name in model.names]
         allowed = set(settings.models or names)
-        if unknown := allowed.difference(names):
+        # There are no names to check against until Triton has named the model.
+        if names and (unknown := allowed.difference(names)):
             raise SetupError(
                 f"The key {self.name!r} lists the model {min(unknown)!r}, but the served names "
                 f"are {', '.join(map(repr, names))}."

@@ -1,4 +1,4 @@
-"""Loading a model's chat conventions, and telling the operator what was found."""
+"""Loading a model's chat conventions, and warning of settings that do not fit them."""
 
 import logging
 
@@ -26,15 +26,17 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
             "tokenizer of a vision model, or its --chat-template."
         )
     found = detection.fitting_reasoning_parser(template)
+    tool_parser = _tool_parser(settings.tool_parser, template)
+    reasoning_parser = _reasoning_parser(settings.reasoning_parser, found)
     is_allowed = settings.allow_special_tokens_in_messages
     return ChatFormat(
         template=template,
         special_tokens=tokenizer.special_by_piece,
         protected_tokens=[] if is_allowed else _protected_tokens(template, tokenizer),
-        tool_format=TOOL_PARSERS.get(_tool_parser(settings.tool_parser, template) or ""),
-        reasoning_tags=REASONING_PARSERS.get(
-            _reasoning_parser(settings.reasoning_parser, found) or ""
-        ),
+        tool_parser=tool_parser,
+        reasoning_parser=reasoning_parser,
+        tool_format=TOOL_PARSERS.get(tool_parser or ""),
+        reasoning_tags=REASONING_PARSERS.get(reasoning_parser or ""),
         template_tags=REASONING_PARSERS.get(found or ""),
         default_template_kwargs=settings.chat_template_kwargs,
         max_images=settings.max_images,
@@ -75,9 +77,7 @@ def _tool_parser(named: str, template: ChatTemplate) -> str | None:
                 f", and {fitting[0]} can: leave the flag out" if fitting else "",
             )
         return named
-    if fitting:
-        log.info("The chat template writes tool calls for --tool-parser %s.", fitting[0])
-    elif detection.lists_tools(template):
+    if not fitting and detection.lists_tools(template):
         log.warning(
             "The chat template lists tools, but %s, so tool_choice must force a call: if the model "
             "writes one of the formats in --help, name it with --tool-parser.",
@@ -95,14 +95,12 @@ def _reasoning_parser(named: str | None, found: str | None) -> str | None:
             "get it as reasoning_content, and to let the model reason before structured output.",
             REASONING_PARSERS[found].open.strip(),
         )
-    elif named == "auto" and found:
-        log.info("The chat template writes reasoning for --reasoning-parser %s.", found)
-    elif named == "auto":
+    elif named == "auto" and not found:
         log.warning(
             "The chat template has no known reasoning tags, so --reasoning-parser auto does "
             "nothing: if the model reasons, name its parser."
         )
-    elif found and named != found:
+    elif found and named not in (found, "auto"):
         log.warning(
             "--reasoning-parser %s does not fit the chat template, and %s does: set it to auto.",
             named,

@@ -1,6 +1,5 @@
 """A served model: its names, tokenizer, chat format, token limits and Triton replicas."""
 
-import asyncio
 import logging
 from array import array
 from collections.abc import AsyncIterator, Sequence
@@ -17,6 +16,7 @@ from gateway.lora import weights
 from gateway.model.adapters import load_adapter
 from gateway.model.chat_format import load_chat_format
 from gateway.model.limits import Limits
+from gateway.model.logits_budget import LogitsBudget
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Adapter, Request
 from gateway.settings import ONLY_IN_FILE, ServerSettings, Settings
@@ -33,7 +33,6 @@ LARGE_CONTEXT = 2**17  # The size to probe a backend with, if the model's files 
 # Tokenizing takes time and memory, so a prompt is counted only up to this many tokens, or twice
 # the model's limit if that is more.
 MAX_TOKENS_COUNTED = 200_000
-PROMPTS_SCORED_AT_ONCE = 2  # Each takes a few times --max-logits-mib of memory.
 
 
 class Model:
@@ -50,19 +49,18 @@ class Model:
         config = read_json_if_present(self.tokenizer.folder / "generation_config.json")
         self._sampling_defaults = {k: config[k] for k in SAMPLING_KEYS if config.get(k) is not None}
         self.fleet = Fleet(settings, self.tokenizer, build)
-        self.scoring_places = asyncio.Semaphore(PROMPTS_SCORED_AT_ONCE)
+        self.logits_budget = LogitsBudget()
         self.grammar_checker = GrammarChecker()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
         self.metrics = ModelMetrics(self.names[0])
+        self.warnings: dict[str, str] = {}  # By kind.
         self.base_name = self.names[0]
         self.adapter: Adapter | None = None
         # Each adapter is served as a model of its own, which shares everything else with this one.
-        self.adapted: list[Model] = []
-        self.adapted = [
-            self._with(load_adapter(lora, self.tokenizer.folder, build)) for lora in settings.lora
-        ]
+        adapters = [load_adapter(lora, self.tokenizer.folder, build) for lora in settings.lora]
+        self.adapted: list[Model] = list(map(self._with, adapters))
         self._warn_of_missing_end_ids()
 
     @asynccontextmanager
@@ -82,6 +80,12 @@ class Model:
         """The longest output that can have top log probabilities, if --max-logits-mib limits it."""
         limits = (dialect.max_scored_tokens("generation_logits") for dialect in self.fleet.dialects)
         return min(filter(None, limits), default=None)
+
+    def warn(self, kind: str, warning: str) -> None:
+        """Log the first warning of each kind, and keep it for `/info`."""
+        if kind not in self.warnings:
+            self.warnings[kind] = warning
+            log.warning("%s", warning)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Sampling defaults from generation_config.json, without those the backend would refuse."""
@@ -160,7 +164,7 @@ class Model:
 
     def _with(self, adapter: Adapter) -> Self:
         adapted = copy(self)
-        adapted.adapter, adapted.names = adapter, [adapter.name]
+        adapted.adapter, adapted.names, adapted.adapted = adapter, [adapter.name], []
         adapted.metrics = ModelMetrics(adapter.name)
         return adapted
 

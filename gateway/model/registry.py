@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Self
 
-from gateway.errors import SetupError, UnknownModel
+from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, UnknownModel
 from gateway.model.model import Model, sources
 from gateway.observability import request_record
 from gateway.settings import Settings
@@ -16,6 +16,8 @@ class ModelRegistry:
     def __init__(self, models: Sequence[Model]) -> None:
         self._models = models
         names = Counter(name for model in models for name in set(model.names))
+        # Triton's name selects the base model, so an adapter may not take it.
+        names.update(m.settings.model for m in models if m.adapter and m.settings.model in m.names)
         if shared := [name for name, count in names.items() if count > 1]:
             raise SetupError(
                 f"Two models are named {shared[0]!r}: give each its own served_name or lora name."
@@ -66,6 +68,10 @@ class ModelRegistry:
         on_triton = (model for model in self.base_models if name == model.settings.model)
         if model := next(served, None) or next(on_triton, None):
             return model
+        if not self._models:
+            raise BackendUnavailable(
+                "The gateway is waiting for Triton to say what to serve. Its own log says why."
+            )
         known = ", ".join(repr(name) for model in self for name in model.names)
         raise _unknown("model", name, f"This gateway serves {known}.")
 
@@ -74,7 +80,9 @@ class ModelRegistry:
         if name is not None:
             named = self._find(name)
             of_named = [model for model in adapters if model.base_name == named.base_name]
-            adapters = [named] if named.adapter else of_named
+            if named.adapter and adapter_name not in named.names:
+                raise InvalidRequest("model and lora_name (or adapter_id) name different adapters.")
+            adapters = of_named
         for model in adapters:
             if adapter_name in model.names:
                 return model

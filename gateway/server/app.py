@@ -21,15 +21,15 @@ from gateway.api.http.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.observability.telemetry import record_refusal
+from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile
 from gateway.server.docs_page import add_docs_page
 from gateway.server.lifespan import lifespan
-from gateway.server.reload import Config
 
 
 def create_app(config: Config, file: ConfigFile | None = None) -> FastAPI:
     """The app. If `file` is given, it follows that config file's changes."""
-    context, settings = AppContext(*config), config.settings
+    context, settings = AppContext(config.settings, config.models, config.keyring), config.settings
     app = FastAPI(
         title="triton-gateway",
         version=__version__,
@@ -40,7 +40,7 @@ def create_app(config: Config, file: ConfigFile | None = None) -> FastAPI:
         servers=[{"url": "."}],
         # Naming the Generate tag here makes /docs show its routes first.
         openapi_tags=[{"name": "Generate"}],
-        lifespan=lambda _: lifespan(context, file),
+        lifespan=lambda _: lifespan(context, config, file),
         exception_handlers={GatewayError: _on_refusal, HTTPException: _on_unknown_route},
         telemetry={
             "operation_spans": False,

@@ -11,31 +11,39 @@ from gateway.api.http.context import AppContext
 from gateway.model.running import RunningModels
 from gateway.observability import tracing
 from gateway.server import log_queue, open_files
+from gateway.server.announcement import announce, announce_when_ready
+from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile
-from gateway.server.reload import Config, keep_fixed_settings, reloading
+from gateway.server.reload import keep_fixed_settings, reloading
 from gateway.server.shutdown import drain_on_signal
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def lifespan(context: AppContext, file: ConfigFile | None) -> AsyncIterator[dict[str, Any]]:
+async def lifespan(
+    context: AppContext, config: Config, file: ConfigFile | None
+) -> AsyncIterator[dict[str, Any]]:
     """Keep the models connected, and apply each reload. Yields the state that connections share."""
     loop, running = asyncio.get_running_loop(), RunningModels()
     connections = Connections(open_files.allow_connections(context.settings))
 
-    async def apply(new: Config) -> None:
+    async def apply(new: Config, is_reload: bool) -> None:
         settings = keep_fixed_settings(context.settings, new.settings)
         await running.start(new.models.base_models)
         replaced = set(context.all_models.base_models) - set(new.models)
+        added = [model for model in new.models.base_models if model not in set(context.all_models)]
         context.configure(settings, new.models, new.keyring)
         running.retire(replaced, after=set(context.open_requests))
         connections.limit = open_files.allow_connections(settings)
-        served = {"models": [m.names[0] for m in new.models], "keys": new.keyring.names}
-        log.info("Reloaded the config.", extra={"fields": served})
+        for model in added:
+            announce(model, next(iter(model.fleet.dialects), None))
+        if is_reload:
+            served = {"models": [m.names[0] for m in new.models], "keys": new.keyring.names}
+            log.info("Reloaded the config.", extra={"fields": served})
 
-    def apply_from_thread(new: Config) -> None:
-        asyncio.run_coroutine_threadsafe(apply(new), loop).result()
+    def apply_from_thread(new: Config, is_reload: bool) -> None:
+        asyncio.run_coroutine_threadsafe(apply(new, is_reload), loop).result()
 
     drain_on_signal(context.admission, context.settings.shutdown_grace)
     async with AsyncExitStack() as stack:
@@ -44,7 +52,8 @@ async def lifespan(context: AppContext, file: ConfigFile | None) -> AsyncIterato
         await stack.enter_async_context(aclosing(running))
         await stack.enter_async_context(context.quotas.running())
         await running.start(context.all_models.base_models)
-        if file:
-            config = Config(context.settings, context.all_models, context.keyring)
-            stack.enter_context(reloading(file, config, apply_from_thread))
+        for model in context.all_models.base_models:
+            if not model.fleet.dialects:
+                stack.callback(asyncio.create_task(announce_when_ready(model)).cancel)
+        stack.enter_context(reloading(file, config, apply_from_thread))
         yield {CONNECTIONS: connections}

@@ -1,40 +1,26 @@
-"""Reloading the config file. It is loaded on a thread, and takes effect whole or not at all."""
+"""Loading the config again: when its file changes, and while Triton has yet to name the model.
+
+It is loaded on a thread, and takes effect whole or not at all.
+"""
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from time import monotonic
 
 from gateway.errors import SetupError
-from gateway.keys.keyring import Keyring
-from gateway.model.registry import ModelRegistry
+from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile
 from gateway.settings import ServerSettings, Settings
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
+RETRY_AFTER_ERROR_S = 30  # Each try may download a tokenizer, or load one.
 # The settings for the whole gateway that a reload applies. The others need a restart.
 RELOADABLE = {"api_key", "keys", "max_streams", "max_queue", "queue_timeout"}
 NOT_RELOADED = "The config was not reloaded, and nothing has changed."
-
-
-class Config(NamedTuple):
-    """What a gateway serves, and to whom."""
-
-    settings: Settings
-    models: ModelRegistry
-    keyring: Keyring
-
-    @classmethod
-    def load(cls, all_settings: Sequence[Settings], before: Self | None = None) -> Self:
-        """Load each model that `before` does not already have, and check the keys against them."""
-        models = ModelRegistry.load(all_settings, list(before.models) if before else [])
-        keyring = Keyring(all_settings[0], models)
-        if before and before.keyring and not keyring:
-            raise SetupError("It has no keys, which would let anyone in. Restart to allow that.")
-        return cls(all_settings[0], models, keyring)
 
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
@@ -49,17 +35,38 @@ def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
 
 
 @contextmanager
-def reloading(file: ConfigFile, config: Config, apply: Callable[[Config], None]) -> Iterator[None]:
-    """Watch the file for the duration, and call `apply` on a thread with each config that loads."""
-    stopped = threading.Event()
+def reloading(
+    file: ConfigFile | None, config: Config, apply: Callable[[Config, bool], None]
+) -> Iterator[None]:
+    """Call `apply` on a thread with each new config, and with whether the file was reloaded."""
+    stopped, last_problem = threading.Event(), str(config.undecided)
+    next_try_at = 0.0
+
+    def reload() -> None:
+        nonlocal config
+        if file and file.poll():
+            apply(new := Config.load(file.settings(), config), True)
+            config = new
+
+    def ask_triton_again() -> None:
+        nonlocal config, last_problem, next_try_at
+        problem: SetupError | None
+        try:
+            problem = (new := Config.load(config.given, config)).undecided
+        except SetupError as error:
+            problem, next_try_at = error, monotonic() + RETRY_AFTER_ERROR_S
+        if problem is None:
+            apply(new, False)
+            config = new
+        elif str(problem) != last_problem:
+            log.warning("%s", last_problem := str(problem))
 
     def watch() -> None:
-        nonlocal config
-        while not stopped.wait(POLL_S):
+        while (file or config.undecided) and not stopped.wait(POLL_S):
             try:
-                if file.poll():
-                    apply(new := Config.load(file.settings(), config))
-                    config = new
+                reload()
+                if config.undecided and monotonic() > next_try_at:
+                    ask_triton_again()
             except SetupError as error:
                 log.error("%s %s", NOT_RELOADED, error)
             except Exception:

@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -20,14 +21,18 @@ from fastapi import FastAPI
 from gateway import logs
 from gateway.api.http.protocol import HttpProtocol
 from gateway.call_batcher import CallBatcher
+from gateway.model import discovery
 from gateway.observability.metrics import SHARED_FOLDER
 from gateway.server import log_queue
+from gateway.server.announcement import announce, dialect_at_start
 from gateway.server.app import create_app
+from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile, WorkersCopy
-from gateway.server.reload import Config, keep_fixed_settings, reloading
+from gateway.server.reload import keep_fixed_settings, reloading
 from gateway.server.sockets import address_of
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
 from gateway.settings import Settings
+from gateway.triton.catalog import TritonDown
 
 log = logging.getLogger(__name__)
 
@@ -60,10 +65,12 @@ def serve(
         open_copy = None
         if file:
             copy = WorkersCopy(file, Path(folder))
-            stack.enter_context(reloading(file, config, lambda _: copy.update()))
+            stack.enter_context(
+                reloading(file, config, lambda _, is_reload: copy.update() if is_reload else None)
+            )
             open_copy = partial(ConfigFile, copy.path, file.parse)
         del config  # The parent needs the models only to check a reload.
-        make_app = partial(_worker_app, all_settings, open_copy)
+        make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy)
         Workers(server_config(settings, make_app), [listener]).run()
 
 
@@ -86,13 +93,16 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
 
 
 def _worker_app(
-    all_settings: Sequence[Settings], open_config: Callable[[], ConfigFile] | None
+    all_settings: Sequence[Settings],
+    found: dict[Any, Any],
+    open_config: Callable[[], ConfigFile] | None,
 ) -> FastAPI:
     started = all_settings[0]
     logs.configure(started.log_format)
     log_queue.log_in_background()
     shut_down_with_parent()
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent handles it.
+    discovery.FOUND.update(found)
     file = open_config() if open_config else None
     config = Config.load(file.settings() if file else all_settings)
     return _app(config._replace(settings=keep_fixed_settings(started, config.settings)), file)
@@ -109,14 +119,15 @@ def _app(config: Config, file: ConfigFile | None) -> FastAPI:
 
 
 def _announce(config: Config, listener: socket.socket) -> None:
-    for model in config.models:
-        log.info(
-            "Serving %s at http://%s, from model %r on Triton at %s.",
-            model.names[0],
-            address_of(listener),
-            model.settings.model,
-            ", ".join(model.settings.triton),
-        )
+    url, models = f"http://{address_of(listener)}", config.models.base_models
+    dialects = list(map(dialect_at_start, models))
+    for model, dialect in zip(models, dialects, strict=True):
+        announce(model, dialect, url)
+    if not models:
+        log.info("Listening at %s, and answering 503 until Triton says what to serve.", url)
+    # A model's own connection says so if Triton is down.
+    if config.undecided and not (models and isinstance(config.undecided, TritonDown)):
+        log.warning("%s", config.undecided)
     if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):
         log.warning(
             "Anyone who can reach %s can use the gateway: set --api-key.", address_of(listener)

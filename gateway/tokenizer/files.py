@@ -98,14 +98,19 @@ def chat_templates(folder: Path, override: Path | None) -> dict[str, str]:
     source = config.get("chat_template")
     if isinstance(source, list):
         return {variant["name"]: variant["template"] for variant in source} | variants
-    return ({"default": source} if source else {}) | variants
+    return ({"default": source} if source and str(source).strip() else {}) | variants
 
 
 def _read_template(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        source = file.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read the chat template {file}: {first_line(error)}.") from error
+    if not source.strip():
+        raise SetupError(
+            f"The chat template {file} is empty: delete it, or give another with --chat-template."
+        )
+    return source
 
 
 def section(config: dict[str, Any], key: str) -> dict[str, Any]:

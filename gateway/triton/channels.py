@@ -16,6 +16,8 @@ OPTIONS = [
     # Reconnect quickly. gRPC's default back-off grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # A new channel connects at once, and does not wait out the back-off of another to that address.
+    ("grpc.use_local_subchannel_pool", 1),
     # channelz statistics cost CPU on every token. gRPC's retries stay on, because they hide a
     # proxy's recycling of a connection.
     ("grpc.enable_channelz", 0),
@@ -47,6 +49,10 @@ def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -
     return grpc.aio.secure_channel(
         address, tls, [*options, ("grpc.ssl_target_name_override", host)]
     )
+
+
+def open_blocking_channel(name: str, tls: grpc.ChannelCredentials | None) -> grpc.Channel:
+    return grpc.secure_channel(name, tls, OPTIONS) if tls else grpc.insecure_channel(name, OPTIONS)
 
 
 def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import lru_cache
+from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
@@ -47,7 +48,11 @@ class Fleet:
             signature = Signature(parse(config), engine, build)
             return dialect_for(signature, tokenizer, settings)
 
-        self._dialect_for = shared_dialect
+        self._shared_dialect = shared_dialect
+
+    def dialect_for(self, config: Any, engine_config: Any) -> Dialect:
+        """The dialect for a model's Triton config, and that of the engine behind it if any."""
+        return self._shared_dialect(_serialized(config), _serialized(engine_config))
 
     @property
     def dialects(self) -> list[Dialect]:
@@ -117,7 +122,7 @@ class Fleet:
         for address in sorted(wanted.keys() - {replica.address for replica in kept}):
             channel = channels.open_channel(wanted[address], address, self._tls)
             kept.append(
-                Replica(address, channel, self._model, self._dialect_for, self._token_timeout)
+                Replica(address, channel, self._model, self.dialect_for, self._token_timeout)
             )
         self.replicas = kept
 
@@ -130,3 +135,8 @@ class Fleet:
             if name not in self.unresolved:
                 log.warning("Waiting for Triton at %s: that host name has no address.", name)
             self.unresolved.add(name)
+
+
+def _serialized(config: Any) -> bytes:
+    data: bytes = config.SerializeToString(deterministic=True) if config else b""
+    return data

@@ -42,7 +42,7 @@ class Replica:
         address: str,
         channel: grpc.aio.Channel,
         model: str,
-        dialect_for: Callable[[bytes, bytes], Dialect],
+        dialect_for: Callable[[Any, Any], Dialect],
         token_timeout: float,
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
@@ -123,7 +123,7 @@ class Replica:
             config = await self._ready_config(self._model) or await self._raise_not_ready()
             engine = await self._engine_among(wrapped_models(config))
             self.config = config
-            await self._mark_ready(self._dialect_for(_serialized(config), _serialized(engine)))
+            await self._mark_ready(self._dialect_for(config, engine))
         except SetupError as error:
             self._mark_unready(str(error), str(error))
         except grpc.aio.AioRpcError as error:
@@ -171,10 +171,8 @@ class Replica:
         self.dialect, self.public_error, self.operator_hint = dialect, "", ""
         self._context_probe = None
         self.breaker.reset()
-        if dialect.streaming_problem:
-            log.warning("%s", dialect.streaming_problem)
-        for problem in dialect.adapter_problems.values():
-            log.warning("%s", problem)
+        for warning in (*dialect.warnings, *dialect.adapter_problems.values()):
+            log.warning("%s", warning)
         if dialect.decodes_each_token_alone and (engine := await self._engine_model()):
             log.warning(
                 "Triton's model %r decodes each streamed token alone, which can lose spaces and "
@@ -222,8 +220,3 @@ class Replica:
         if public_error != self.public_error:
             log.warning("%s", operator_hint)
         self.dialect, self.public_error, self.operator_hint = None, public_error, operator_hint
-
-
-def _serialized(config: Any) -> bytes:
-    data: bytes = config.SerializeToString(deterministic=True) if config else b""
-    return data

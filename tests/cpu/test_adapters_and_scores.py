@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from gateway.cpu.server import running_triton
 from gateway.lora.weights import read_weights
 from tests.support.gateway import events_of, running_gateway
 from tests.support.tokenizers import ids
+from tests.support.triton import eventually
 
 pytestmark = pytest.mark.slow
 
@@ -169,8 +171,8 @@ async def test_tgi_gets_its_prefill_and_top_tokens_before_the_temperature(gatewa
 
 async def test_logits_over_the_limit_are_refused_before_they_are_made(gateway):
     for fields, sentence in [
-        ({"prompt": TEXT * 2, "echo": True, "logprobs": 0}, "a prompt of at most 340 tokens"),
-        ({"logprobs": 2, "max_tokens": 341}, "a limit of at most 340 tokens"),
+        ({"prompt": TEXT * 2, "echo": True, "logprobs": 0}, "length to be at most 340"),
+        ({"logprobs": 2, "max_tokens": 341}, "max_tokens to be at most 340"),
         ({"prompt_logprobs": 20, "n": 256}, "Send fewer prompts"),
     ]:
         reply = await gateway.post("/v1/completions", json={"prompt": TEXT} | fields)
@@ -179,3 +181,16 @@ async def test_logits_over_the_limit_are_refused_before_they_are_made(gateway):
     chat = {"messages": [{"role": "user", "content": "Hi"}], "logprobs": True, "top_logprobs": 1}
     reply = await gateway.post("/v1/chat/completions", json=chat | {"ignore_eos": True})
     assert reply.json()["usage"]["completion_tokens"] == 340
+
+
+async def test_requests_for_logits_take_turns_and_one_that_leaves_frees_its_share(gateway):
+    body = {"prompt": "Hi", "logprobs": 2, "max_tokens": 340, "ignore_eos": True, "stream": True}
+    async with gateway.stream("POST", "/v1/completions", json=body | {"n": 9}) as reply:
+        running = set()
+        async for line in reply.aiter_lines():
+            running |= set(re.findall(r'"index":(\d+)', line))
+            if len(running) == 4:
+                break
+        assert gateway.model.logits_budget._held_tokens == 4 * 340
+    assert (await completion(gateway, logprobs=2, max_tokens=2))["finish_reason"] == "length"
+    await eventually(lambda: gateway.model.logits_budget._held_tokens == 0)

@@ -11,6 +11,7 @@ import pytest
 
 from gateway.cpu import launch
 from gateway.errors import SetupError
+from gateway.settings import DEFAULT_HF_MODEL
 from tests.support.gateway import Client, command, events_of, texts
 from tests.support.triton import eventually
 
@@ -65,7 +66,7 @@ async def test_however_the_demo_ends_nothing_is_left(victim, signum, status, las
         assert any(region.exists() for region in regions)
         next((p for p in family if p.name().startswith(victim)), parent).send_signal(signum)
         assert await demo.status() == status
-        assert last_words in demo.output().splitlines()[-1]
+        assert last_words in demo.messages()[-1]
         assert "Traceback" not in demo.output()
     assert await eventually(lambda: all(map(is_gone, family)))
     assert not any(region.exists() for region in regions)
@@ -76,7 +77,8 @@ async def test_cpu_triton_prints_a_serve_line_that_works():
         line = await triton.says(r"triton-gateway (serve .*)\n", 600)
         with command(*shlex.split(line[1]), "--port", 0) as gateway:
             async with Client(await gateway.url()) as client:
-                reply = await client.post("/generate", json={"inputs": "1, 2,", "max_tokens": 2})
+                body = {"inputs": "1, 2,", "max_tokens": 2, "model": DEFAULT_HF_MODEL}
+                reply = await client.post("/generate", json=body)
     assert reply.json()["generated_text"] == " 3"
 
 

@@ -18,7 +18,7 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.server.app import create_app
-from gateway.server.reload import Config
+from gateway.server.config import Config
 from gateway.server.serving import server_config
 from gateway.server.sockets import address_of, listen
 from gateway.settings import Settings
@@ -107,7 +107,10 @@ def shared_tokenizer(name, eos_token_ids):
 
 @asynccontextmanager
 async def running_gateway(triton, **settings):
-    settings = Settings(**{"triton": triton, "tokenizer": str(folder("smollm2"))} | settings)
+    settings = Settings(
+        **{"triton": triton, "tokenizer": str(folder("smollm2")), "model": "tensorrt_llm"}
+        | settings
+    )
     with patch.object(Tokenizer, "load", shared_tokenizer):
         config = Config.load([settings])
     app = partial(create_app, config)
@@ -133,6 +136,10 @@ class Command:
         """What it has logged so far. A line can take a moment to come, until it has ended."""
         return self.whole_output or self._output.read_text()
 
+    def messages(self):
+        """The log's messages, without the indented lines that continue one."""
+        return [line for line in self.output().splitlines() if not line.startswith("  ")]
+
     async def says(self, pattern, seconds=60):
         def found():
             ended = self.process.poll() is not None
@@ -143,7 +150,7 @@ class Command:
         return await eventually(found, seconds)
 
     async def url(self):
-        return (await self.says(r"Serving .* at (http://[\d.:]+)", 600))[1]
+        return (await self.says(r"(?:Serving .*|Listening) at (http://[\d.:]+)", 600))[1]
 
     async def status(self):
         return await asyncio.to_thread(self.process.wait, 60)

@@ -7,6 +7,7 @@ from itertools import count
 import pytest
 
 from gateway.cpu.server import running_triton
+from gateway.errors import SetupError
 from tests.support.adapters import matrices, write_adapter
 from tests.support.gateway import running_gateway
 from tests.support.teams import key, teams_of
@@ -69,6 +70,17 @@ async def test_a_key_reaches_only_the_adapters_that_it_lists(triton, script):
         assert ['"sql"' in p for [p] in sent(played, "sampling_parameters")] == [True]
 
 
+async def test_two_names_for_different_things_are_refused(triton):
+    async with running_gateway(triton.address, model="vllm", lora="a,b") as gateway:
+        reply = await gateway.post(
+            "/generate", json={"inputs": "Go", "model": "a", "lora_name": "b"}
+        )
+    assert (reply.status_code, "different adapters" in reply.text) == (422, True)
+    with pytest.raises(SetupError, match="Two models are named 'vllm'"):
+        async with running_gateway(triton.address, model="vllm", lora="vllm"):
+            pass
+
+
 async def test_the_llm_api_gets_the_folder_of_the_settings(triton, script):
     played = script(COUNT, prompt="Go")
     async with running_gateway(triton.address, model="llmapi", lora="a=/on/triton,b") as gateway:
@@ -129,9 +141,13 @@ async def test_refused_or_changed_weights_are_an_error_and_never_the_base_model(
     triton, script, lora, tmp_path
 ):
     error = "Expected lora weights to be the same data type as base model"
-    script([], prompt="Hi", then="fail", error=error, forgets_adapter=True)
+    upload = script([], prompt="Hi", then="fail", error=error, forgets_adapter=True)
     async with running_gateway(triton.address, lora=lora) as gateway:
-        assert "cannot use this adapter" in (await gateway.generate(script("a"), model="sql")).text
+        for _ in range(3):
+            reply = await gateway.generate(script("a"), model="sql")
+            assert "cannot use this adapter" in reply.text
+        assert len(sent(upload, "lora_config")) == 1
+    async with running_gateway(triton.address, lora=lora) as gateway:
         write_adapter(tmp_path / "sql", matrices(rank=1))
         assert "have changed" in (await gateway.generate(script("a"), model="sql")).text
         assert (await gateway.generate(script("a"))).is_success

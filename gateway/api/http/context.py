@@ -95,5 +95,5 @@ def _note_model(request: Request, models: ModelRegistry, body: dict[str, Any] | 
     """Look up a refused request's model, so that its log line has it. `body` is None if unread."""
     name = request.path_params.get("name") or (body or {}).get("model")
     if not request_record.current().model and (name or body is not None or len(models) == 1):
-        with suppress(UnknownModel):
+        with suppress(GatewayError):
             models.named(name)

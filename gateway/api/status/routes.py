@@ -36,11 +36,15 @@ class ModelInfo(TypedDict):
     served_names: list[str]
     adapter_of: str | None
     triton_model: str
+    tokenizer: str
     dialect: str | None
     release: str | None
     limits: Limits
     eos_token_ids: list[int]
+    tool_parser: str | None
+    reasoning_parser: str | None
     abilities: list[str]
+    missing_abilities: dict[str, str]
     warnings: list[str]
     replicas_ready: int
 
@@ -96,6 +100,7 @@ def _info_router(context: AppContext) -> Router:
     @router.get("/info")
     async def info() -> Info:
         """The gateway's version, and each model's backend, token limits and supported features."""
+        context.models.named(None)  # With no model yet, this raises the reason.
         return {"version": __version__, "models": list(map(_model_info, context.models))}
 
     return router
@@ -105,7 +110,8 @@ def _model_info(model: Model) -> ModelInfo:
     dialects = model.fleet.dialects
     dialect = dialects[0] if dialects else None
     replicas_ready = sum(replica.is_ready for replica in model.fleet.replicas)
-    warnings = [str(d.streaming_problem) for d in dialects if d.streaming_problem]
+    warnings = [*model.warnings.values(), *(warning for d in dialects for warning in d.warnings)]
+    missing = dialect.missing if dialect else {}
     if model.adapter:
         problems = (d.adapter_problems.get(model.adapter.name) for d in dialects)
         warnings += filter(None, problems)
@@ -116,6 +122,7 @@ def _model_info(model: Model) -> ModelInfo:
         "served_names": model.names,
         "adapter_of": model.base_name if model.adapter else None,
         "triton_model": model.settings.model,
+        "tokenizer": model.settings.tokenizer,
         "dialect": dialect.name if dialect else None,
         "release": dialect.release if dialect else None,
         "limits": {
@@ -123,7 +130,10 @@ def _model_info(model: Model) -> ModelInfo:
             "max_input_tokens": model.limits.max_input_tokens,
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
+        "tool_parser": model.chat.tool_parser,
+        "reasoning_parser": model.chat.reasoning_parser,
         "abilities": model.abilities,
+        "missing_abilities": {k: why for k, why in missing.items() if k not in model.abilities},
         "warnings": warnings,
         "replicas_ready": replicas_ready,
     }

@@ -22,6 +22,11 @@ def wrapped_models(config: Any) -> list[str]:
     return next(matching, Dialect).wrapped_models(config)
 
 
+def is_servable(config: Any) -> bool:
+    inputs = {tensor.name for tensor in config.input}
+    return any(dialect.identified_by <= inputs for dialect in DIALECTS)
+
+
 def is_engine(config: Any) -> bool:
     return Engine.identified_by <= {tensor.name for tensor in config.input}
 

@@ -24,6 +24,7 @@ from gateway.settings import BackendSettings, ModelSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.responses import Response
 from gateway.triton.tensors import NUMPY_TYPES, Signature
+from gateway.triton.tokenizer_check import disagreement
 
 
 class Ability(NamedTuple):
@@ -175,9 +176,13 @@ class Dialect(ABC):
         self.served = settings if isinstance(settings, ModelSettings) else ModelSettings()
         self.streaming_problem = self._why_no_streaming()
         self.streams = self.streaming_problem is None
-        self.abilities = [name for name in ABILITIES if not self._why_missing(name)]
+        # The abilities that this model lacks, each with the reason.
+        self.missing = {name: why for name in ABILITIES if (why := self._why_missing(name))}
+        self.abilities = [name for name in ABILITIES if name not in self.missing]
         if self.streams:
             self.abilities.insert(0, "streaming")
+        doubt = disagreement(tokenizer, signature.named_tokenizer, signature.vocab_size)
+        self.warnings = [str(problem) for problem in (self.streaming_problem, doubt) if problem]
 
     @classmethod
     def wrapped_models(cls, config: Any) -> list[str]:
@@ -225,8 +230,8 @@ class Dialect(ABC):
         """Build the gRPC messages for a request. Raises if it needs a feature the model lacks."""
         request = backend_request.request
         for name, ability in ABILITIES.items():
-            if ability.is_needed_by(request) and name not in self.abilities:
-                raise _unsupported(request.field_names.get(name, name), self._why_missing(name))
+            if ability.is_needed_by(request) and name in self.missing:
+                raise _unsupported(request.field_names.get(name, name), self.missing[name])
         if request.adapter and (reason := self._why_not(request.adapter)):
             raise _unsupported(f"The adapter {request.adapter.name}", reason)
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:

@@ -131,14 +131,14 @@ class Engine(Dialect):
         """The outputs of logits that a request needs. Raises if they would be too large."""
         needed = {}
         if request.top_logprobs:  # The engine sets memory aside for the whole limit.
-            needed["top_logprobs"] = request.rules.max_new_tokens, "a limit"
+            needed["top_logprobs"] = request.rules.max_new_tokens, "max_tokens"
         if request.prompt_logprobs is not None:
-            needed["prompt_logprobs"] = len(request.prompt_ids), "a prompt"
+            needed["prompt_logprobs"] = len(request.prompt_ids), "the prompt's length"
         for ability, (tokens, what) in needed.items():
             if (most := self.max_scored_tokens(LOGITS[ability])) and tokens > most:
                 raise InvalidRequest(
-                    f"{request.field_names.get(ability, ability)} takes {what} of at most {most} "
-                    f"tokens on this model (--max-logits-mib), and this one has {tokens}."
+                    f"{request.field_names.get(ability, ability)} needs {what} to be at most "
+                    f"{most} on this model (--max-logits-mib), and it is {tokens}."
                 )
         return [LOGITS[ability] for ability in needed]
 

@@ -1,0 +1,62 @@
+"""The message that says what the gateway chose for a model, and what is off and why."""
+
+import asyncio
+import logging
+from collections import defaultdict
+
+from gateway.errors import SetupError
+from gateway.model.model import Model
+from gateway.triton.catalog import catalog_of
+from gateway.triton.dialects import is_engine, wrapped_models
+from gateway.triton.dialects.base import Dialect
+from gateway.triton.replica import PROBE_EVERY_S
+from gateway.triton.tokenizer_check import disagreement, named_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> None:
+    settings, chat, context = model.settings, model.chat, model.limits.max_total_tokens
+    lines = [
+        f"Serving {model.names[0]}{f' at {url}' if url else ''}, from model {settings.model!r} on "
+        f"Triton at {', '.join(settings.triton)}.",
+        f"backend: {f'{dialect.name} ({dialect.release})' if dialect else 'not known yet'}",
+        f"tokenizer: {settings.tokenizer}",
+        f"context: {f'{context} tokens' if context else 'unknown; set --max-total-tokens'}",
+        f"parsers: tools {chat.tool_parser or 'none'}, reasoning {chat.reasoning_parser or 'none'}",
+    ]
+    if model.adapted:
+        lines.append(f"adapters: {', '.join(adapted.names[0] for adapted in model.adapted)}")
+    by_reason = defaultdict(list)
+    for ability, reason in dialect.missing.items() if dialect else ():
+        is_inherent = dialect and ability not in dialect.supports
+        by_reason["this backend cannot do that" if is_inherent else reason].append(ability)
+    lines += [f"off: {', '.join(abilities)}: {reason}" for reason, abilities in by_reason.items()]
+    log.info("%s", "\n  ".join(lines))
+
+
+def dialect_at_start(model: Model) -> Dialect | None:
+    """The model's dialect, if Triton is up. Raises if that cannot serve one of the adapters."""
+    try:
+        with catalog_of(model.settings) as catalog:
+            if (config := catalog.config(model.settings.model)) is None:
+                return None
+            _, *related = catalog.with_related(config)
+        wrapped = (each for each in related if each.name in wrapped_models(config))
+        dialect = model.fleet.dialect_for(config, next(filter(is_engine, wrapped), None))
+    except SetupError:  # The worker logs why, and waits.
+        return None
+    if problems := list(dialect.adapter_problems.values()):
+        raise SetupError(problems[0])
+    # A dialect compares the tokenizer only with its own model's config.
+    named = next(filter(None, map(named_tokenizer, related)), None)
+    if not named_tokenizer(config) and (warning := disagreement(model.tokenizer, named, None)):
+        model.warn("config", warning)
+    return dialect
+
+
+async def announce_when_ready(model: Model) -> None:
+    """Complete the message of a model whose Triton was not ready at first."""
+    while not model.fleet.dialects:  # noqa: ASYNC110
+        await asyncio.sleep(PROBE_EVERY_S)
+    announce(model, model.fleet.dialects[0])

@@ -1,0 +1,80 @@
+"""Asking Triton about its models with blocking calls, as the gateway must before it serves any."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from gateway.errors import SetupError
+from gateway.settings import BackendSettings
+from gateway.triton import channels
+from gateway.triton.dialects import is_engine, wrapped_models
+
+TIMEOUT_S = 2.0
+
+
+class Undecided(SetupError):
+    """Triton cannot say yet what to serve, and may later."""
+
+
+class TritonDown(Undecided):
+    """No replica answers."""
+
+
+class Catalog:
+    """The models of one Triton server."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+    def is_live(self) -> bool:
+        try:
+            self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=TIMEOUT_S)
+        except grpc.RpcError:
+            return False
+        return True
+
+    def names(self) -> list[str]:
+        """Every model in any state. Empty if Triton restricts its index."""
+        try:
+            index = self._stub.RepositoryIndex(
+                service_pb2.RepositoryIndexRequest(), timeout=TIMEOUT_S
+            )
+        except grpc.RpcError:
+            return []
+        return sorted({model.name for model in index.models})
+
+    def with_related(self, config: Any) -> list[Any]:
+        """A model's config, and those of the models that it works with."""
+        related = wrapped_models(config)
+        # The engine model seldom names a tokenizer, but NVIDIA's preprocessing model does.
+        if related or is_engine(config):
+            related = [*related, "preprocessing"]
+        return [config, *filter(None, map(self.config, related))]
+
+    def config(self, name: str) -> Any:
+        """A model's config, or None unless it is loaded."""
+        try:
+            request = service_pb2.ModelConfigRequest(name=name)
+            return self._stub.ModelConfig(request, timeout=TIMEOUT_S).config
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TritonDown("Triton has stopped answering.") from error
+            return None
+
+
+@contextmanager
+def catalog_of(settings: BackendSettings) -> Iterator[Catalog]:
+    """The catalog of the first replica that answers."""
+    tls = channels.credentials(settings)
+    for name in settings.triton:
+        with channels.open_blocking_channel(name, tls) as channel:
+            if (catalog := Catalog(channel)).is_live():
+                yield catalog
+                return
+    raise TritonDown(
+        f"Triton at {', '.join(settings.triton)} does not answer: check that it is running, and "
+        "that this is its gRPC port, usually 8001."
+    )
