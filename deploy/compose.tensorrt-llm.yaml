@@ -8,6 +8,7 @@ services:
       GATEWAY_MODEL: tensorrt_llm
       GATEWAY_TOKENIZER: ${HF_MODEL:?set it to the hub name of the model that the engine was built from}
       GATEWAY_ENGINE_CONFIG: /engine/config.json
+      GATEWAY_MAX_LOGITS_MIB: 0
     volumes:
       - &engine
         type: bind
