@@ -11,6 +11,9 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 
 def configure(log_format: str = "text") -> None:
+    # No format shows a record's source line, thread or process, so do not look them up.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
@@ -23,7 +26,7 @@ class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         tag = f"[{_request_id(record)}] " if _request_id(record) else ""
         # Values are written as JSON, so that none can break the line or imitate another field.
-        fields = "".join(f" {name}={json.dumps(value)}" for name, value in _fields(record).items())
+        fields = "".join(f" {name}={_as_json(value)}" for name, value in _fields(record).items())
         return f"{self.formatTime(record)} {record.levelname} {tag}{record.message}{fields}"
 
 
@@ -41,6 +44,13 @@ class _Json(logging.Formatter):
         if record.exc_info:
             line["traceback"] = self.formatException(record.exc_info)
         return json.dumps(line)
+
+
+def _as_json(value: object) -> str:
+    """Most fields are numbers or null, for which `json.dumps` would cost several times as much."""
+    if value is None:
+        return "null"
+    return repr(value) if type(value) in (int, float) else json.dumps(value)
 
 
 def _request_id(record: logging.LogRecord) -> str:

@@ -36,6 +36,9 @@ class FairQueue:
     def __len__(self) -> int:
         return self._waiting_by_key.total()
 
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
     def __iter__(self) -> Iterator[Waiter]:
         return chain.from_iterable(self._lines.values())
 

@@ -8,6 +8,7 @@ from time import monotonic
 
 # In the order in which a request goes through them. Reading includes tokenizing.
 PHASES = ("read", "grammar", "queue", "first_token", "generation")
+FIELD_OF = {phase: f"{phase}_s" for phase in PHASES}
 # Receives a model's name, and input and output tokens that were used.
 Charge = Callable[[str, int, int], None]
 
@@ -30,12 +31,11 @@ class RequestRecord:
     def times(self, **more_starts: float) -> dict[str, float | None]:
         """The seconds spent in each phase and in all, until now. None for a phase not reached."""
         starts, now = {"read": self.first_byte_at} | self._starts | more_starts, monotonic()
-        spans = dict(zip(starts, pairwise([*starts.values(), now]), strict=True))
-        spans["total"] = self.first_byte_at, now
-        return {
-            f"{phase}_s": round(spans[phase][1] - spans[phase][0], 3) if phase in spans else None
-            for phase in (*PHASES, "total")
-        }
+        times: dict[str, float | None] = dict.fromkeys(FIELD_OF.values())
+        for phase, (start, end) in zip(starts, pairwise([*starts.values(), now]), strict=True):
+            times[FIELD_OF[phase]] = round(end - start, 3)
+        times["total_s"] = round(now - self.first_byte_at, 3)
+        return times
 
 
 _current: ContextVar[RequestRecord] = ContextVar("request_record")

@@ -5,7 +5,6 @@ import os
 import queue
 import threading
 import time
-from logging.handlers import QueueHandler
 
 from gateway.observability import metrics
 
@@ -28,19 +27,22 @@ def flush() -> None:
         handler.flush()
 
 
-class _LogQueue(QueueHandler):
+class _LogQueue(logging.Handler):
     """Queues lines for standard error. Those that do not fit are dropped, and counted."""
 
     def __init__(self, formatter: logging.Formatter | None) -> None:
         # Unlike Queue, this may be used from a signal handler. An Event in it is set when reached.
         self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
-        super().__init__(self._lines)
+        super().__init__()
         self.setFormatter(formatter)
         threading.Thread(target=self._write_lines, daemon=True).start()
 
-    def enqueue(self, record: logging.LogRecord) -> None:
+    def emit(self, record: logging.LogRecord) -> None:
         if self._lines.qsize() < MAX_LINES:
-            self._lines.put(f"{record.message}\n".encode(errors="backslashreplace"))
+            try:
+                self._lines.put(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            except Exception:  # As in any handler, a bad record must not fail its caller.
+                self.handleError(record)
         else:
             metrics.DROPPED_LOG_LINES.inc()
 
