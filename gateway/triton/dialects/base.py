@@ -229,9 +229,9 @@ class Dialect(ABC):
     def encode(self, backend_request: BackendRequest) -> EncodedRequest:
         """Build the gRPC messages for a request. Raises if it needs a feature the model lacks."""
         request = backend_request.request
-        for name, reason in self.missing.items():
+        for name, why in self.missing.items():
             if ABILITIES[name].is_needed_by(request):
-                raise _unsupported(request.field_names.get(name, name), reason)
+                raise _unsupported(request.field_names.get(name, name), why)
         if request.adapter and (reason := self._why_not(request.adapter)):
             raise _unsupported(f"The adapter {request.adapter.name}", reason)
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
