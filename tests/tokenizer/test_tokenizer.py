@@ -56,7 +56,7 @@ def test_t5_is_accepted():
 
 
 def test_a_tokenizer_whose_text_is_not_its_bytes_joined_has_a_fault():
-    assert "cannot be streamed" in Tokenizer.load("google-bert/bert-base-uncased").fault
+    assert "cannot be streamed" in Tokenizer.load("distilbert/distilbert-base-uncased").fault
     assert [tokenizer(name).fault for name in NAMES] == [None] * 3
 
 

@@ -227,7 +227,7 @@ async def test_a_text_backend_adds_the_only_bos_and_needs_no_provable_tokenizer(
         assert "add_special_tokens" in reply.json()["error"]
     for model, status in ("vllm", 200), ("tensorrt_llm", 503):
         async with running_gateway(
-            triton.address, model=model, tokenizer="google-bert/bert-base-uncased"
+            triton.address, model=model, tokenizer="distilbert/distilbert-base-uncased"
         ) as gateway:
             assert (
                 await gateway.post("/generate", json={"inputs": "Go", "max_tokens": 5})
