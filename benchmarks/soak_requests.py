@@ -13,9 +13,8 @@ from tests.support.triton import Repository
 
 TEXT = " the end is 🦜 not the end."
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
-# How each API names the errors with which a replica's fault may end a request.
+# The errors with which a replica's fault may end a request, on any API.
 FAULT_CODES = {"backend_unavailable", "backend_timeout", "backend_error"}
-FAULT_CODES_OF_OTHER_APIS = {"api_error", "overloaded_error", "timeout_error", "server_error"}
 
 
 class Kind(NamedTuple):
@@ -102,26 +101,24 @@ def judge(kind: Kind, reply: bytes) -> str:
         return kind.name
     # An error releases what was held back: half a character, or an unfinished call as text.
     held = text.removeprefix(commonprefix([text, kind.text])).rstrip("\ufffd")  # noqa: RUF071
-    if len(endings) == 1 and held in kind.raw and kind.name != "bad":
-        if endings[0] in FAULT_CODES:
-            return endings[0]
-        if endings[0] in FAULT_CODES_OF_OTHER_APIS:
-            return f"backend_fault, as {endings[0]}"
+    # Responses ends a failure with two events: `error`, and then `response.failed`.
+    closing = ["response.failed"] if kind.route == RESPONSES else []
+    for code in FAULT_CODES:
+        if endings == [code, *closing] and held in kind.raw and kind.name != "bad":
+            return code
     return f"WRONG: {kind.name} gave {endings} and {text!r}"
 
 
 def ending_of(event: dict) -> str | None:
     match event:
-        case {"type": "response.completed"}:
+        case {"type": "response.completed" | "response.failed"}:
             return event["type"]
         case (
             {"details": {"finish_reason": ending}}
             | {"choices": [{"finish_reason": ending}]}
             | {"delta": {"stop_reason": ending}}
-            | {"response": {"error": {"code": ending}}}
             | {"error": str(), "code": ending}
             | {"error": {"code": ending}}
-            | {"error": {"type": ending}}
         ):
             return ending
     return None
