@@ -101,8 +101,8 @@ def judge(kind: Kind, reply: bytes) -> str:
         return kind.name
     # An error releases what was held back: half a character, or an unfinished call as text.
     held = text.removeprefix(commonprefix([text, kind.text])).rstrip("\ufffd")  # noqa: RUF071
-    # Responses ends a failure with two events: `error`, and then `response.failed`.
-    closing = ["response.failed"] if kind.route == RESPONSES else []
+    # A Responses stream that has begun fails with two events: `error`, then `response.failed`.
+    closing = ["response.failed"] if kind.route == RESPONSES and b" 200 OK" in reply else []
     for code in FAULT_CODES:
         if endings == [code, *closing] and held in kind.raw and kind.name != "bad":
             return code
