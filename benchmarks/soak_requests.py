@@ -101,11 +101,12 @@ def judge(kind: Kind, reply: bytes) -> str:
         return kind.name
     # An error releases what was held back: half a character, or an unfinished call as text.
     held = text.removeprefix(commonprefix([text, kind.text])).rstrip("\ufffd")  # noqa: RUF071
+    has_begun = reply.startswith(b"HTTP/1.1 200")
     # A Responses stream that has begun fails with two events: `error`, then `response.failed`.
-    closing = ["response.failed"] if kind.route == RESPONSES and b" 200 OK" in reply else []
-    for code in FAULT_CODES:
-        if endings == [code, *closing] and held in kind.raw and kind.name != "bad":
-            return code
+    closing = ["response.failed"] if kind.route == RESPONSES and has_begun else []
+    is_fault = endings in ([code, *closing] for code in FAULT_CODES)
+    if is_fault and held in kind.raw and kind.name != "bad":
+        return endings[0]
     return f"WRONG: {kind.name} gave {endings} and {text!r}"
 
 
