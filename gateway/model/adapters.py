@@ -8,7 +8,7 @@ from gateway.errors import SetupError
 from gateway.lora.modules import Module
 from gateway.lora.weights import Weights, read_weights
 from gateway.request import Adapter
-from gateway.settings import Lora
+from gateway.setting_types import Lora
 from gateway.tokenizer.files import count, read_json_if_present, section
 from gateway.triton.engine_build import EngineBuild
 

@@ -9,7 +9,8 @@ from gateway.config_loader import load
 from gateway.errors import SetupError
 from gateway.lora.weights import read_weights
 from gateway.model.adapters import load_adapter
-from gateway.settings import Lora, Settings
+from gateway.setting_types import Lora
+from gateway.settings import Settings
 from gateway.triton.engine_build import EngineBuild
 from tests.support.adapters import matrices, write_adapter
 from tests.support.tokenizers import folder
