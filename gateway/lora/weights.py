@@ -19,20 +19,32 @@ from gateway.tokenizer.files import read_json
 PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NVIDIA_CONFIG, NVIDIA_WEIGHTS = "model.lora_config.npy", "model.lora_weights.npy"
 FILES = (PEFT_CONFIG, PEFT_WEIGHTS, NVIDIA_CONFIG, NVIDIA_WEIGHTS)
-# PEFT's options that change what an adapter computes, in a way that the engine cannot follow.
-UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "alpha_pattern",
-    "layer_replication",
-    "modules_to_save",
-    "use_dora",
-    "use_qalora",
-)
-CHANGES_BASE_MODEL = ("corda", "loftq", "olora", "pissa")  # Values of init_lora_weights.
+# The options of adapter_config.json that are known to leave an adapter a plain LoRA on an unchanged
+# base model. Any other option is refused if it is set, because PEFT keeps adding variants.
+PLAIN_OPTIONS = {
+    # They describe the adapter, or only its training.
+    *("auto_mapping", "base_model_name_or_path", "peft_type", "peft_version", "revision"),
+    *("inference_mode", "lora_dropout", "runtime_config", "task_type"),
+    # The saved tensors show their effect, and are checked themselves.
+    *("r", "rank_pattern", "bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("megatron_config", "megatron_core"),
+    # They are read here.
+    *("lora_alpha", "use_rslora", "init_lora_weights"),
+    # They act only through init_lora_weights or use_qalora.
+    *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
+    "qalora_group_size",
+}
+# The values of init_lora_weights that leave the base weights alone. Others, such as PiSSA, take
+# the adapter's first value out of those weights, so the adapter is wrong on the original ones.
+PLAIN_INITIALIZATIONS = {"true", "false", "gaussian", "eva", "mica", "nora", "orthogonal"}
 
 
 class Row(NamedTuple):
-    """One layer's one module. `values` is the matrix A and then the scaled B, each flattened."""
+    """The LoRA weights of one linear module in one layer.
+
+    `values` is the matrix A and then the scaled B, each flattened.
+    """
 
     module: int
     layer: int
@@ -94,9 +106,14 @@ def _read_converted(folder: Path) -> Weights:
     config, values = (np.load(folder / name) for name in (NVIDIA_CONFIG, NVIDIA_WEIGHTS))
     if values.dtype.kind in "Vui" and values.itemsize == 2:  # .npy has no name for bfloat16.
         values = values.view("bfloat16")
-    if config.ndim != 3 or values.ndim != 3 or config.shape != (1, values.shape[1], 3):
-        raise SetupError(f"{NVIDIA_CONFIG} must be [1, rows, 3], and the weights [1, rows, width]")
-    rows = zip(config[0].astype(int).tolist(), values[0], strict=True)
+    if values.ndim != 3 or config.shape not in [(1, values.shape[1], size) for size in (3, 4)]:
+        raise SetupError(
+            f"{NVIDIA_CONFIG} must be [1, rows, 3 or 4], and the weights [1, rows, width]"
+        )
+    # Newer converters add a fourth column, which marks DoRA. Triton's config still declares three.
+    if config[0, :, 3:].any():
+        raise SetupError("it uses DoRA, which the gateway cannot send")
+    rows = zip(config[0, :, :3].astype(int).tolist(), values[0], strict=True)
     return Weights([Row(module, layer, rank, row) for (module, layer, rank), row in rows])
 
 
@@ -131,7 +148,13 @@ def _check_peft_config(config: dict[str, Any]) -> None:
         float,
     ):
         raise SetupError(f"{PEFT_CONFIG} must have the peft_type LORA, and a lora_alpha")
-    if used := [option for option in UNSUPPORTED if config.get(option)]:
-        raise SetupError(f"it uses {used[0]}, which the engine cannot apply")
-    if str(config.get("init_lora_weights")).lower().startswith(CHANGES_BASE_MODEL):
-        raise SetupError("its init_lora_weights changed the base model: save it as a plain LoRA")
+    if used := [
+        option for option, value in config.items() if value and option not in PLAIN_OPTIONS
+    ]:
+        raise SetupError(f"{PEFT_CONFIG} sets {used[0]}, and the gateway serves only plain LoRA")
+    initialization = config.get("init_lora_weights") or False
+    if str(initialization).lower() not in PLAIN_INITIALIZATIONS:
+        raise SetupError(
+            f"its init_lora_weights, {initialization!r}, may have changed the base model: save it "
+            "as a plain LoRA, with PEFT's path_initial_model_for_weight_conversion"
+        )

@@ -7,7 +7,7 @@ import pytest
 
 from gateway.config_loader import load
 from gateway.errors import SetupError
-from gateway.lora.weights import read_weights
+from gateway.lora.weights import PLAIN_INITIALIZATIONS, read_weights
 from gateway.model.adapters import load_adapter
 from gateway.setting_types import Lora
 from gateway.settings import Settings
@@ -50,6 +50,34 @@ def test_any_float_type_is_read_from_peft_and_from_nvidias_files(tmp_path, dtype
     assert np.array_equal(converted.weights_tensor("f"), peft.weights_tensor("f"))
 
 
+def test_the_fourth_column_of_nvidias_config_is_left_out_unless_it_marks_dora(tmp_path):
+    np.save(tmp_path / "model.lora_weights.npy", np.ones((1, 2, 8), np.float16))
+    np.save(tmp_path / "model.lora_config.npy", np.array([[[1, 0, 2, 0], [2, 0, 2, 0]]]))
+    assert read_weights(tmp_path).config_tensor().tolist() == [[1, 0, 2], [2, 0, 2]]
+    np.save(tmp_path / "model.lora_config.npy", np.array([[[1, 0, 2, 0], [2, 0, 2, 1]]]))
+    with pytest.raises(SetupError, match="DoRA"):
+        read_weights(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("initialization", sorted(PLAIN_INITIALIZATIONS))
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_accepted_initialization_leaves_the_base_weights_alone_in_peft(tmp_path, initialization):
+    import peft
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 8}
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes))
+    layer = model.model.layers[0].self_attn.q_proj
+    before = layer.weight.clone()
+    value = {"true": True, "false": False}.get(initialization, initialization)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=value)
+    peft.get_peft_model(model, config).save_pretrained(tmp_path)
+    assert torch.equal(layer.weight, before)
+    assert read_weights(tmp_path).config_tensor().tolist() == [[1, 0, 2]]
+
+
 def test_the_id_depends_on_the_weights_and_their_scale_alone(tmp_path):
     def task_id(name, tensors, **config):
         return read_weights(write_adapter(tmp_path / name, tensors, **config)).task_id()
@@ -70,7 +98,12 @@ BUILD = {"max_seq_len": 9, "lora_config": {"max_lora_rank": 4, "lora_target_modu
         (matrices(), {"use_dora": True}, "use_dora"),
         (matrices(), {"modules_to_save": ["lm_head"]}, "modules_to_save"),
         (matrices(), {"alpha_pattern": {"q_proj": 1}}, "alpha_pattern"),
-        (matrices(), {"init_lora_weights": "pissa_niter_4"}, "changed the base model"),
+        (matrices(), {"kasa_config": {"beta": 1}}, "sets kasa_config"),
+        (matrices(), {"use_next_years_variant": True}, "sets use_next_years_variant"),
+        *(
+            (matrices(), {"init_lora_weights": name}, "changed the base model")
+            for name in ("pissa_niter_4", "OLoRA", "astra", "lora_ga", "next_years")
+        ),
         (matrices(), {"peft_type": "IA3"}, "peft_type LORA"),
         (matrices() | {"model.embed_tokens.lora_embedding_A": ONE}, {}, "embed_tokens"),
         (matrices() | {"model.layers.0.self_attn.q_proj.lora_B.bias": ONE}, {}, "cannot adapt"),
