@@ -4,18 +4,14 @@ An image travels inside its message's text, as a mark that holds its URL. It so 
 however messages are merged and reordered, and only the chat template has to know of it.
 """
 
-import base64
-import binascii
-import io
 import re
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from PIL import Image
-
+from gateway import caller
+from gateway.chat.image_files import ImageFile
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest
 
@@ -27,10 +23,6 @@ MARK = re.compile(f"([{REQUIRED}{OPTIONAL}][^{END}]*){END}")
 # would end an agent's conversation for good, since the result stays in its history.
 NOT_TEXT = "[Content that is not text was left out: this model reads only text.]"
 LEFT_OUT = "[An image was left out: this model takes no more images, or none of its kind.]"
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-MAX_PIXELS = 25_000_000  # A small file can hold a huge image, and the backend would decode it all.
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower.
 
 
 def mark(url: str, *, in_tool_result: bool = False) -> str:
@@ -56,13 +48,14 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
 
     def checked(marked: str) -> str:
         nonlocal room
+        caller.raise_if_left()
         if marked[0] == REQUIRED:
-            return mark(_base64_of(marked[1:]))
+            return mark(ImageFile(marked[1:]).for_backend())
         if room > 0:
             with suppress(InvalidRequest):
-                usable = mark(_base64_of(marked[1:]))
-                room -= 1
-                return usable
+                file = ImageFile(marked[1:])
+                room -= 1  # Even if decoding fails, so that the limit bounds that work too.
+                return mark(file.for_backend())
         return LEFT_OUT if limit else NOT_TEXT
 
     def with_checked_images(message: Message) -> Message:
@@ -90,27 +83,3 @@ def as_parts(text: str) -> list[dict[str, Any]]:
         if piece or len(pieces) == 1:
             parts.append({"type": "text", "text": piece})
     return parts
-
-
-def _base64_of(url: str) -> str:
-    """Check an inline image without decoding it, and return it as the backend takes it."""
-    header, _, payload = url.partition(",")
-    if not (header[:5].lower() == "data:" and header.endswith(";base64")):
-        raise InvalidRequest(
-            "The gateway fetches no URL. Send each image inline, as data:image/png;base64,… or "
-            "as a base64 source."
-        )
-    try:
-        data = base64.b64decode("".join(payload.split()) + "==")
-        image = Image.open(io.BytesIO(data), formats=FORMATS)
-        width, height = image.size
-        image.verify()
-    except Image.DecompressionBombError:
-        width = height = MAX_PIXELS
-    except (binascii.Error, OSError, SyntaxError, ValueError) as error:
-        raise InvalidRequest(
-            "An image is not a whole PNG, JPEG, WebP or GIF file in base64."
-        ) from error
-    if width * height > MAX_PIXELS:
-        raise InvalidRequest(f"An image has over {MAX_PIXELS:,} pixels. Scale it down.")
-    return base64.b64encode(data).decode()

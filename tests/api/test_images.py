@@ -4,7 +4,7 @@ import base64
 import io
 
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 from gateway.chat.images import LEFT_OUT
 from gateway.errors import SetupError
@@ -26,6 +26,27 @@ TEMPLATES = {
 def picture(width, kind="PNG", height=1):
     Image.new("1" if kind == "PNG" else "RGB", (width, height)).save(file := io.BytesIO(), kind)
     return base64.b64encode(file.getvalue()).decode()
+
+
+def without_pixels(png):
+    data = base64.b64decode(png)
+    return base64.b64encode(data[: data.index(b"IDAT") - 4] + data[-12:]).decode()
+
+
+def drawing(mode, left, right, kind="PNG", palette=None, **options):
+    """A file whose left and right halves each have one colour."""
+    image = Image.new(mode, (32, 16), right)
+    image.paste(Image.new(mode, (16, 16), left))
+    if palette:
+        image.putpalette(palette)
+    image.save(file := io.BytesIO(), kind, **options)
+    return base64.b64encode(file.getvalue()).decode()
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
 
 
 FIRST, SECOND, THIRD = picture(1), picture(2, "JPEG"), picture(3, "WEBP")
@@ -81,17 +102,57 @@ async def test_each_image_gets_its_place_and_text_makes_none(vision, script, rou
         ([FIRST] * 3, {}, "this model takes 2 (--max-images)"),
         (["bm90IGFuIGltYWdl"], {}, "not a whole PNG"),
         ([FIRST[:-30]], {}, "not a whole PNG"),
+        ([without_pixels(FIRST)], {}, "not a whole PNG"),
+        ([drawing("RGB", "red", "blue", "JPEG")[:-40]], {}, "not a whole PNG"),
         ([picture(1, "TIFF")], {}, "not a whole PNG"),
         ([picture(6000, height=6000)], {}, "Scale it down"),
         ([picture(20_000, height=10_000)], {}, "Scale it down"),
         ([FIRST], {"truncate_prompt_tokens": 3}, "cannot be combined with images"),
         ([FIRST], {"min_tokens": 3}, "cannot be combined with images"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 async def test_a_bad_image_is_refused(vision, route, image, images, fields, sentence):
     reply = await ask(vision, route, *map(image, images), **fields)
     assert (reply.status_code, sentence in reply.text) == (400, True), reply.text
+
+
+CLEAR, WIDE, TALL = (0, 0, 0, 0), (32, 16), (16, 32)
+
+
+@pytest.mark.parametrize(
+    ("data", "size", "corners"),
+    [
+        (drawing("RGBA", "black", CLEAR), WIDE, [0, 255]),
+        (drawing("RGBA", (0, 0, 0, 128), CLEAR), WIDE, [127, 255]),
+        (drawing("RGBA", "white", CLEAR), WIDE, [255, 0]),
+        (drawing("RGBA", CLEAR, CLEAR), WIDE, [255, 255]),
+        (drawing("LA", (0, 255), (0, 0)), WIDE, [0, 255]),
+        (drawing("RGBA", "black", CLEAR, "WEBP", lossless=True), WIDE, [0, 255]),
+        (drawing("P", 0, 1, "GIF", palette=[0, 0, 0, 1, 1, 1], transparency=1), WIDE, [0, 255]),
+        (drawing("RGB", "black", (1, 1, 1), transparency=(1, 1, 1)), WIDE, [0, 255]),
+        (drawing("I;16", 0x4000, 0xC000), WIDE, [64, 192]),
+        (drawing("RGB", "black", "white", "JPEG", exif=turned(6)), TALL, [0, 255]),
+        (drawing("RGB", "black", "white", "JPEG", exif=turned(8)), TALL, [255, 0]),
+        (drawing("RGB", "black", "white", "WEBP", exif=turned(2)), WIDE, [255, 0]),
+        (drawing("RGBA", "black", CLEAR, exif=turned(3)), WIDE, [255, 0]),
+    ],
+    ids=range(13),
+)
+async def test_the_model_sees_what_a_viewer_shows(vision, script, data, size, corners):
+    played = script(" cats", prompt="[user]<file_sep>")
+    await ask(vision, "/v1/messages", APIS["/v1/messages"](data))
+    [sent] = (await played.received())["image"]
+    seen = Image.open(io.BytesIO(base64.b64decode(sent))).convert("RGB")  # As the backend does.
+    assert (seen.size, seen.getexif().get(ExifTags.Base.Orientation)) == (size, None)
+    greys = [seen.convert("L").getpixel(corner) for corner in ((0, 0), (-1, -1))]
+    assert greys == pytest.approx(corners, abs=3)
+
+
+async def test_an_opaque_upright_image_is_sent_as_it_came(vision, script):
+    played, data = script(" cats", prompt="[user]<file_sep>"), drawing("RGBA", "red", "blue")
+    await ask(vision, "/v1/messages", APIS["/v1/messages"](data))
+    assert (await played.received())["image"] == [data]
 
 
 async def test_no_url_is_fetched_or_passed_on(vision):

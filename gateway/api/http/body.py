@@ -47,7 +47,7 @@ class BodyReader:
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
         """Receive the body, parse it as a JSON object, and return `translate` of that object."""
         body = await _receive(request)
-        if len(body) <= INLINE_BYTES and not _asks_for_many(content := _parse(body)):
+        if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, content := _parse(body)):
             return translate(content)
 
         def work() -> T:
@@ -67,10 +67,10 @@ class BodyReader:
             )
 
 
-def _asks_for_many(content: dict[str, Any]) -> bool:
-    """Whether a body asks for several generations, which is slow to set up even if it is short."""
+def _is_slow_to_translate(body: bytearray, content: dict[str, Any]) -> bool:
+    """Whether a short body is slow to set up: it asks for many generations, or has an image."""
     lists = any(isinstance(content.get(name), list) for name in ("requests", "prompt", "input"))
-    return lists or content.get("n") not in (None, 1)
+    return lists or content.get("n") not in (None, 1) or b"base64" in body
 
 
 async def _receive(request: Request) -> bytearray:
