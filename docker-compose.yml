@@ -16,6 +16,8 @@ services:
       - models:/home/gateway/.cache/huggingface
     depends_on:
       - triton
+    # Longer than --shutdown-grace. Compose would kill the open streams after 10 seconds.
+    stop_grace_period: 30s
     restart: unless-stopped
 
   triton:

@@ -5,6 +5,8 @@ from contextvars import ContextVar
 
 # Tells clients apart, by address and by key's name, so that they can take turns.
 identity: ContextVar[Hashable] = ContextVar("identity", default=None)
+# Whether the client may see how the gateway is set up: it has an --api-key, or no key is needed.
+is_operator: ContextVar[bool] = ContextVar("is_operator", default=False)
 has_left: ContextVar[Callable[[], bool]] = ContextVar("has_left", default=lambda: False)
 
 

@@ -12,6 +12,7 @@ GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
 # "open": the prompt ends inside the reasoning tags. "may_open": the model may open them itself.
 # "closed": the prompt ends with reasoning that an earlier request of this generation wrote.
 ThinkingMode = Literal["may_open", "open", "closed"]
+Side = Literal["left", "right"]
 # The most likely tokens at one position, as pairs of a token id and its log probability.
 TopLogprobs = tuple[tuple[int, float], ...]
 
@@ -32,6 +33,13 @@ class Adapter(NamedTuple):
     folder: str | None
     task_id: int
     is_local: bool
+
+
+class Truncation(NamedTuple):
+    """Shortens a prompt to this many tokens, by cutting the rest from one side."""
+
+    tokens: int
+    side: Side = "left"
 
 
 class Pooling(NamedTuple):
@@ -85,6 +93,9 @@ class Rules:
     reasoning_only: bool = False
     # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
+    # The separators that the gateway put into a text prompt, to be taken out of the output. Each
+    # comes after the character that it followed there.
+    separators: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
@@ -97,7 +108,7 @@ class Rules:
 class Sampling:
     """The parameters of random sampling. A greedy request has none."""
 
-    seed: int
+    seed: int | None = None  # None if neither the caller nor the reply needs a particular one.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -136,7 +147,7 @@ class Request:
     """Everything needed to run one generation. Each API translates its own body into these."""
 
     prompt_ids: Sequence[int]
-    # The prompt for a backend that tokenizes for itself. None if no text would give `prompt_ids`.
+    # The prompt as escaped text, for a backend that tokenizes for itself. None if it came as ids.
     prompt_text: str | None
     rules: Rules
     sampling: Sampling | None = None  # The sampling parameters, or None for greedy decoding.
@@ -145,6 +156,7 @@ class Request:
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] | None = None
+    returns_ids: bool = False  # Whether the reply lists the ids of the generated tokens.
     logprobs: bool = False
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
     prompt_logprobs: int | None = None  # The same for the prompt. None leaves the prompt unscored.

@@ -161,10 +161,10 @@ class ModelSettings(CommandSettings):
         description="stream a tool call's arguments as they are generated; a malformed call can "
         "then no longer be returned as text",
     )
-    reasoning_parser: ReasoningParser | None = Field(
-        None,
+    reasoning_parser: ReasoningParser = Field(
+        "auto",
         description="the tags in which the model writes its reasoning: auto for the chat "
-        f"template's own, or {', '.join(REASONING_PARSERS)}",
+        f"template's own, none to leave reasoning in the text, or {', '.join(REASONING_PARSERS)}",
     )
     lora: Loras = Field(
         [],
@@ -198,6 +198,9 @@ class ServerSettings(CommandSettings):
 
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8080, description="the port to listen on; 0 picks a free one")
+    metrics_port: Port | None = Field(
+        None, description="a second port, which serves only /metrics and needs no API key"
+    )
     workers: Count = Field(1, description="the number of worker processes")
     max_streams: Count = Field(
         1024, description="the maximum number of concurrent generations in each worker"

@@ -38,10 +38,18 @@ def repository(tmp_path_factory):
     repository = Repository(tmp_path_factory.mktemp("triton"))
     repository.add("tensorrt_llm")
     for release in ENGINE_RELEASES:
-        repository.add(release, release)
+        repository.add(release, release, normalize_log_probs="false")
+    repository.add("normalizing", normalize_log_probs="true")
+    repository.add("normalizing_by_default", "v0.19.0", normalize_log_probs="${normalize}")
     repository.add("burst", decoupled=False)
-    repository.add("burst_echoing", "v0.9.0", decoupled=False)
-    repository.add("burst_excluding", "v0.9.0", decoupled=False, exclude_input_in_output="true")
+    repository.add("burst_echoing", "v0.9.0", decoupled=False, normalize_log_probs="0")
+    repository.add(
+        "burst_excluding",
+        "v0.9.0",
+        decoupled=False,
+        exclude_input_in_output="true",
+        normalize_log_probs="0",
+    )
     repository.add("trimmed", without=("stop", "bad_words_list", "presence_penalty"))
     repository.add("unguided", guided_decoding_backend="${guided_decoding_backend}")
     repository.add("unknown", "vllm", without=("sampling_parameters",))
@@ -52,9 +60,14 @@ def repository(tmp_path_factory):
     repository.add("llmapi_burst", "llmapi", also=("lora_id",), decoupled=False)
     repository.add("bls", "bls")
     repository.add("bls_accumulating", "bls", accumulate_tokens="true")
+    for name, engine in ("bls_old", "v0.9.0"), ("bls_old_excluding", "burst_excluding"):
+        repository.add(
+            name, "bls", without=["exclude_input_in_output"], tensorrt_llm_model_name=engine
+        )
     repository.add("bls_unguided", "bls", tensorrt_llm_model_name="unguided")
     repository.add_ensemble("ensemble", step="bls")
     repository.add("vllm", "vllm")
+    repository.add("vllm_embedding", "vllm", only_embeds="true")
     reports = [
         f"return_{name}"
         for name in ("finish_reason", "num_input_tokens", "num_output_tokens", "logprobs")

@@ -17,6 +17,7 @@ from tests.support.gateway import running_gateway
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = [
     DOCS.parent / "README.md",
+    DOCS.parent / "CHANGELOG.md",
     DOCS.parent / "benchmarks/README.md",
     *sorted(DOCS.glob("*.md")),
 ]

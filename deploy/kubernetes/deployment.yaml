@@ -11,7 +11,7 @@ spec:
       labels: *labels
       annotations:
         prometheus.io/scrape: "true"
-        prometheus.io/port: "8080"
+        prometheus.io/port: "9090"
     spec:
       # Longer than the preStop pause plus GATEWAY_SHUTDOWN_GRACE.
       terminationGracePeriodSeconds: 120
@@ -31,6 +31,7 @@ spec:
             - secretRef: { name: triton-gateway, optional: true }
           ports:
             - { name: http, containerPort: 8080 }
+            - { name: metrics, containerPort: 9090 }
           startupProbe:
             httpGet: { path: /live, port: http }
             periodSeconds: 2

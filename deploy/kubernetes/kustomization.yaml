@@ -14,4 +14,5 @@ configMapGenerator:
       - GATEWAY_TRITON=triton-replicas:8001
       - GATEWAY_TOKENIZER=HuggingFaceTB/SmolLM2-135M-Instruct
       - GATEWAY_SHUTDOWN_GRACE=100
+      - GATEWAY_METRICS_PORT=9090
       - GATEWAY_LOG_FORMAT=json

@@ -12,7 +12,7 @@ from gateway.chat.parts import ToolCall
 from gateway.request import ReasoningTags, Request, ThinkingMode
 from gateway.stream.events import NO_ID
 from gateway.tokenizer import Tokenizer
-from gateway.tokenizer.escaping import Spellings, for_text_backend
+from gateway.tokenizer.escaping import Spellings
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Continuation:
         return replace(
             self,
             ids=(*self.ids, *(ids or self.tokenizer.encode(text))),
-            text=None if self.text is None else self.text + for_text_backend(text),
+            text=None if self.text is None else self.text + text,
             thinking=thinking,
         )
 

@@ -59,6 +59,12 @@ def plain_chat(template: ChatTemplate) -> str:
     return _render(template, chat) + _render(template, [Message(role="system", content="A"), *chat])
 
 
+def after_reply(template: ChatTemplate) -> str:
+    """What the template writes after the text of a reply that ends the conversation."""
+    chat = [QUESTION, Message(role="assistant", content=ANSWER.content)]
+    return _render(template, chat, add_generation_prompt=False).partition(ANSWER.content)[2].strip()
+
+
 def _reads_back(parser_name: str, reply: str) -> bool:
     parser = ToolCallParser(ToolUse(TOOL_PARSERS[parser_name], {CALL.name: {}}))
     calls = [p for p in parser.feed(reply) + parser.flush("complete") if isinstance(p, ToolCall)]

@@ -8,6 +8,7 @@ import base64
 import io
 import threading
 import warnings
+from contextlib import closing
 
 from PIL import ExifTags, Image, ImageOps
 
@@ -48,10 +49,10 @@ class ImageFile:
     def for_backend(self) -> str:
         """The image in base64: its own file, or a redrawn one if the backend would misread that."""
         try:
-            with DECODING:
-                self._image.load()
-                data = _redrawn(self._image) or self._data
-                self._image.close()
+            self._image.verify()  # This tests the checksums, after which it must be opened again.
+            with DECODING, closing(Image.open(io.BytesIO(self._data), formats=FORMATS)) as image:
+                image.load()
+                data = _redrawn(image) or self._data
         except Exception as error:
             raise InvalidRequest(DAMAGED) from error
         return base64.b64encode(data).decode()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 from gateway.chat.request import Message
 from gateway.chat.tool_use import ToolUse
@@ -46,9 +45,6 @@ class PreparedChat:
         """Whether the reply may take more than one request to the backend."""
         has_strict_tools = bool(self.tool_use and self.tool_use.strict)
         return self.thinks_first or self.may_call_instead or has_strict_tools
-
-    def without_strict_tools(self) -> Self:
-        return replace(self, tool_use=self.tool_use and replace(self.tool_use, strict=frozenset()))
 
     def extend_rules(self, rules: Rules) -> Rules:
         """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""

@@ -32,6 +32,7 @@ class ChatFormat:
     template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_images: int = 0
+    shows_special_tokens: bool = True  # Whether the backend's output can have special tokens.
     tool_parser: str | None = None  # The names of the two parsers, for the operator.
     reasoning_parser: str | None = None
 
@@ -54,6 +55,8 @@ class ChatFormat:
             thinking = _thinking_within(request.messages[-1].content, tags)
         elif is_guided_at_once and thinking == "may_open" and not self._may_reason(request):
             thinking = None
+        if thinking == "may_open" and self.is_reasoning_invisible:
+            thinking = None if self._is_reasoning_off(request, prompt) else thinking
         return PreparedChat(
             prompt=prompt,
             messages=request.messages,
@@ -72,13 +75,16 @@ class ChatFormat:
         """The text that the model is given for a request, escaped for `Tokenizer`."""
         return self._checked_prompt(self._with_usable_images(request))
 
+    def has_images(self, request: ChatRequest) -> bool:
+        return bool(self.max_images) and any(images.END in m.content for m in request.messages)
+
     def _with_usable_images(self, request: ChatRequest) -> ChatRequest:
         usable = images.keep_usable(request.messages, self.max_images)
         return request if usable is request.messages else replace(request, messages=usable)
 
     def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
         """The request's images, in the prompt's order. The backend needs a place for each."""
-        if not (self.max_images and any(images.END in m.content for m in request.messages)):
+        if not self.has_images(request):
             return ()
         found = self.template.images_in(request.messages, self._variables(request))
         if (places := prompt.count(self.template.image_placeholder)) != len(found):
@@ -104,9 +110,26 @@ class ChatFormat:
             raise InvalidRequest(
                 "This model's chat template ignores documents. Put their text in a message."
             )
-        if self._variables(request).get("enable_thinking") is False:
-            return prompt + self._empty_reasoning(request, prompt)
+        if not self._is_reasoning_off(request, prompt):
+            return prompt
+        prompt += self._empty_reasoning(request, prompt)
+        if self.reasoning_tags and self.is_reasoning_invisible and request.add_generation_prompt:
+            prompt += self.reasoning_tags.answer_header  # Or its words would start the answer.
         return prompt
+
+    def _is_reasoning_off(self, request: ChatRequest, prompt: str) -> bool:
+        """Whether the request turns reasoning off, or leaves it optional where it is invisible."""
+        switch, tags = self._variables(request).get("enable_thinking"), self.reasoning_tags
+        if switch is not None or not (tags and self.is_reasoning_invisible):
+            return switch is False
+        is_optional = not tags.has_channels and _thinking_after(prompt, tags) != "open"
+        return is_optional and tags == self.template_tags and request.thinking_budget is None
+
+    @cached_property
+    def is_reasoning_invisible(self) -> bool:
+        """Whether the backend drops the reasoning tags, and so joins reasoning to the answer."""
+        tags = self.reasoning_tags
+        return bool(tags and not self.shows_special_tokens and self._has_special_tokens(tags))
 
     @cached_property
     def turn_order(self) -> TurnOrder:
@@ -132,8 +155,8 @@ class ChatFormat:
         has_budget = request.thinking_budget is not None
         if has_budget and not tags and _thinking_after(prompt, self.template_tags):
             raise InvalidRequest(
-                "A thinking budget (thinking_token_budget, or thinking.budget_tokens) needs the "
-                "gateway to be started with --reasoning-parser auto."
+                "A thinking budget (thinking_token_budget, or thinking.budget_tokens) cannot be "
+                "kept, because the gateway was started with --reasoning-parser none."
             )
 
     def _has_special_tokens(self, tags: ReasoningTags) -> bool:
@@ -148,6 +171,8 @@ class ChatFormat:
         }
         if request.documents:
             variables["documents"] = request.documents
+        if request.verbosity:
+            variables["verbosity"] = request.verbosity
         if effort := request.reasoning_effort:
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         return {**self.default_template_kwargs, **variables, **request.template_kwargs}

@@ -1,7 +1,7 @@
 """A chat request in no particular wire format. Each chat API translates its body into this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from gateway.chat.parts import ToolCall
@@ -48,6 +48,7 @@ class ChatRequest:
     response_format: Grammar | None = None
     documents: Sequence[Mapping[str, Any]] = ()  # Sources for a template that lists them.
     reasoning_effort: str | None = None  # "none" turns reasoning off.
+    verbosity: str | None = None  # How long the answer should be, for a template that says so.
     thinking_budget: int | None = None  # The most tokens that the reasoning may take.
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Whether the reply goes on with the last message's text.
@@ -64,3 +65,9 @@ def function_tool(name: str, description: str | None, schema: Any, *, strict: bo
     given = {"name": name, "description": description, "parameters": schema, "strict": strict}
     function = {key: value for key, value in given.items() if value not in (None, False)}
     return {"type": "function", "function": function}
+
+
+def without_earlier_reasoning(messages: Sequence[Message]) -> list[Message]:
+    """The messages, with reasoning kept only in the turn that follows the user's last message."""
+    last = max((n for n, message in enumerate(messages) if message.role == "user"), default=0)
+    return [*(replace(message, reasoning=None) for message in messages[:last]), *messages[last:]]

@@ -23,9 +23,9 @@ from gateway.chat import images
 from gateway.chat.history import Conversation, HistoryFormat
 from gateway.chat.lost_messages import render_without_loss
 from gateway.chat.request import Message, Tool
-from gateway.chat.user_text import UserText
+from gateway.chat.user_text import BREAK_IN_TEMPLATE, UserText
 from gateway.errors import InvalidRequest, first_line
-from gateway.tokenizer.escaping import unescaped
+from gateway.tokenizer.escaping import BREAK
 
 PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
 PROBE_TOOL = {
@@ -76,7 +76,8 @@ class ChatTemplate:
         if tools := variables.get("tools"):
             variables = {**variables, "tools": history.tools(tools)}
         conversation = list(map(user_text.escape_message, history.conversation(messages)))
-        return render_without_loss(conversation, partial(self._render, name, variables=variables))
+        prompt = render_without_loss(conversation, partial(self._render, name, variables=variables))
+        return prompt.replace(BREAK_IN_TEMPLATE, BREAK)
 
     def images_in(
         self, messages: Sequence[Message], variables: Mapping[str, Any]
@@ -127,9 +128,8 @@ class ChatTemplate:
                 {**defaults, **self._special_tokens, **variables, "messages": conversation}
             )
         except Exception as error:  # A template is a program, and can raise any exception.
-            raise InvalidRequest(
-                f"The chat template refused these messages: {unescaped(first_line(error))[:300]}."
-            ) from error
+            reason = first_line(error).replace(BREAK_IN_TEMPLATE, "")[:300]
+            raise InvalidRequest(f"The chat template refused these messages: {reason}.") from error
 
     def _render_probe(self, name: str, conversation: Conversation, tool: Tool = PROBE_TOOL) -> str:
         try:

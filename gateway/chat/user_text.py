@@ -1,10 +1,15 @@
 """Keeping a request's text from becoming special tokens, which only the template may write."""
 
+import secrets
 from collections.abc import Collection
 from typing import Any
 
 from gateway.request import ReasoningTags
 from gateway.tokenizer.escaping import Spellings
+
+# Stands for `BREAK` while a template renders. A template that prints a list, or writes JSON in
+# ASCII, would spell out `BREAK` itself as an escape, which the model would read and copy.
+BREAK_IN_TEMPLATE = str(secrets.randbits(128))
 
 
 class UserText:
@@ -19,7 +24,7 @@ class UserText:
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, with every string and key escaped."""
         if isinstance(value, str):
-            return self.protected.escape(value)
+            return self.protected.escape(value, BREAK_IN_TEMPLATE)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
@@ -29,4 +34,4 @@ class UserText:
     def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
         spellings = self._in_replies if message["role"] == "assistant" else self.protected
         escaped: dict[str, Any] = self.escape(message | {"content": ""})
-        return escaped | {"content": spellings.escape(message["content"])}
+        return escaped | {"content": spellings.escape(message["content"], BREAK_IN_TEMPLATE)}

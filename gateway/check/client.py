@@ -78,8 +78,8 @@ class ReplicaClient:
         return output, self.replica.start(encoded, output)
 
     async def run(self, prompt: str, rules: Rules, **fields: Any) -> Output:
-        """A whole generation. It is unstreamed by default, as an ensemble's text is then exact."""
-        output, rpc = self.start(prompt, rules, **{"streamed": False} | fields)
+        """A whole generation."""
+        output, rpc = self.start(prompt, rules, **fields)
         await self.wait(output, output.over, rpc)
         return output
 

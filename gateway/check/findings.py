@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from gateway.check.client import ReplicaClient
 from gateway.request import Grammar, Rules, Sampling
+from gateway.triton.tokenizer_check import vocabulary_sizes
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
 STORY = "Here is a strange story. Once"
@@ -26,8 +27,8 @@ class Outcome(NamedTuple):
 
 async def streaming(client: ReplicaClient) -> Outcome:
     if problem := client.dialect.streaming_problem:
-        return Outcome("fail", problem.cause, problem.fix)
-    if (await client.run(COUNTING, Rules(max_new_tokens=16), streamed=True)).responses < 2:
+        return Outcome("warn" if problem.is_by_design else "fail", problem.cause, problem.fix)
+    if (await client.run(COUNTING, Rules(max_new_tokens=16))).responses < 2:
         return Outcome(
             "fail", "the whole output came in one response", "Use in-flight batching, not V1."
         )
@@ -37,11 +38,11 @@ async def streaming(client: ReplicaClient) -> Outcome:
 async def tokenizer(client: ReplicaClient) -> Outcome:
     output = await client.run(COUNTING, Rules(max_new_tokens=16))
     fix = "Give --tokenizer the model that the engine was built from."
-    size = client.dialect.tokenizer.vocab_size
-    if max(output.ids, default=0) >= size:
+    size, highest = client.dialect.tokenizer.vocab_size, max(output.ids, default=0)
+    if highest >= size:
         return Outcome(
-            "warn",
-            f"the model generated id {max(output.ids)}, but the tokenizer has only {size}",
+            "fail" if highest >= vocabulary_sizes(client.dialect.tokenizer).stop else "warn",
+            f"the model generated id {highest}, but the tokenizer has only {size}",
             fix,
         )
     if not re.match(r"\s*7,\s*8", output.text):

@@ -31,12 +31,7 @@ class Admission:
 
     def configure(self, settings: ServerSettings, models: ModelRegistry) -> None:
         """Set the limits. If they are lower than before, what is running goes on."""
-        self._settings = settings
-        self._model_limits = {
-            model.names[0]: limit
-            for model in models.base_models
-            if (limit := model.settings.max_model_streams) is not None
-        }
+        self._settings, self._model_limits = settings, models.max_streams
         for waiter in list(self._queue):
             try:
                 self._check_fits_limits(waiter.streams)
@@ -78,9 +73,11 @@ class Admission:
         elif self._settings.max_queue:
             await self._wait(Waiter(key, batch, streams))
         elif full_models:
-            raise Overloaded(
-                f"The model {min(full_models)} is at its max_streams. Try again shortly."
+            # By the name that the caller used, since its key may not see an adapter's base model.
+            name = min(
+                g.model.names[0] for g in batch.generations if g.model.base_name in full_models
             )
+            raise Overloaded(f"The model {name} is at its max_streams. Try again shortly.")
         else:
             raise Overloaded(GATEWAY_FULL)
 
@@ -136,7 +133,7 @@ class Admission:
         )
         for model in streams.keys() & self._model_limits.keys():
             limit = self._model_limits[model]
-            _check_can_ever_fit(streams[model], limit, f"the model {model}", "max_streams")
+            _check_can_ever_fit(streams[model], limit, "its model", "max_streams")
 
     def _refuse(self, waiter: Waiter, error: GatewayError) -> None:
         self._queue.remove(waiter)

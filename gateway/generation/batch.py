@@ -3,12 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from gateway.errors import GatewayError
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
-from gateway.stream import Token
+from gateway.stream import Finish, Token
 
 # Receives a generation's position and its new tokens. Its last tokens come with its ending.
 OnUpdate = Callable[[int, list[Token], Ending | None], None]
@@ -20,7 +21,8 @@ STARTED_AT_ONCE = 16
 class Batch:
     """Starts a request's generations, and keeps track of which have ended, and how."""
 
-    def __init__(self, generations: Sequence[Generation]) -> None:
+    def __init__(self, generations: Sequence[Generation], *, shows_cache_hits: bool = True) -> None:
+        self._shows_cache_hits = shows_cache_hits
         self._unfinished = dict(enumerate(generations))
         self._unstarted = deque(self._unfinished)
         self._endings: dict[int, Ending] = {}
@@ -74,6 +76,8 @@ class Batch:
 
     def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
         if ending is not None:
+            if isinstance(ending, Finish) and not self._shows_cache_hits:
+                ending = replace(ending, cached_tokens=None)
             self.on_release(self._unfinished.pop(position))
             self._endings[position] = ending
         self._on_update(position, tokens, ending)

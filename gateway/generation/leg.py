@@ -10,6 +10,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from gateway.errors import (
+    BackendError,
     BackendTimeout,
     BackendUnavailable,
     GatewayError,
@@ -24,6 +25,7 @@ from gateway.model.model import Model
 from gateway.observability.telemetry import RequestTelemetry
 from gateway.request import Grammar, GrammarEngine, Request, TokenScore
 from gateway.stream import Finish, Next, StopOverrun, Stream, Token
+from gateway.tokenizer.escaping import separators_in
 from gateway.triton.dialects.base import Chunk, IdChunk
 from gateway.triton.replica import Replica
 from gateway.triton.tokenizer_check import wrong_tokenizer
@@ -32,6 +34,8 @@ log = logging.getLogger(__name__)
 
 # After a stop word, how long the backend has to show whether it ended or kept generating.
 WAIT_FOR_END_S = 2.0
+# No vocabulary is this large. Such an id is the engine's fault, and says nothing of the tokenizer.
+IMPOSSIBLE_ID = 2**20
 
 Ending = Finish | GatewayError
 Deliver = Callable[[list[Token], Ending | None], None]
@@ -54,7 +58,10 @@ class Leg:
     ) -> None:
         """`replica` ran the generation's earlier legs, and they generated `tokens_before`."""
         self.request, self._model, self._tokens_before = request, model, tokens_before
-        self._stream = Stream(model.tokenizer, request.prompt_ids, request.rules)
+        rules = request.rules
+        if (separators := separators_in(request.prompt_text or "")) and model.text_backend:
+            rules = replace(rules, separators=separators)
+        self._stream = Stream(model.tokenizer, request.prompt_ids, rules)
         self._failover = Failover(model, request, self._stream, replica)
         self._is_running = False
         self._has_started = self._is_waiting_for_end = False
@@ -70,7 +77,6 @@ class Leg:
 
     async def prepare(self) -> None:
         """Refuse a request that could harm the backend. This must be called before `start`."""
-        await self._model.check_minimum_fits(self.request)
         if grammar := self.request.grammar:
             dialects = [d for d in self._model.fleet.dialects if "grammar" in d.abilities]
             engine = max((d.grammar_engine for d in dialects), default=max(GrammarEngine))
@@ -123,9 +129,9 @@ class Leg:
         if isinstance(chunk, IdChunk):
             if chunk.cached_tokens is not None and not self._has_started:
                 self._telemetry.on_cached_tokens(chunk.cached_tokens)
-            if chunk.ids and max(chunk.ids) >= self._model.tokenizer.vocab_size:
-                sign = f"the model generated the id {max(chunk.ids)}, which it lacks"
-                self._model.warn("unknown id", wrong_tokenizer(sign))
+            if chunk.ids and max(chunk.ids) >= self._model.largest_vocabulary:
+                self._fail_on_unknown_id(max(chunk.ids))
+                return
             self.prompt_scores = chunk.prompt_scores
             step = stream.feed(
                 chunk.ids,
@@ -177,6 +183,15 @@ class Leg:
     def on_replica_frozen(self) -> None:
         with self._ending_on_exception():
             self._leave_frozen_replica()
+
+    def _fail_on_unknown_id(self, token_id: int) -> None:
+        if token_id >= IMPOSSIBLE_ID:
+            self.fail(BackendError(f"Triton generated the id {token_id}, which no model has."))
+            return
+        reason = wrong_tokenizer(f"the model generated the id {token_id}, which it lacks")
+        if self.replica:
+            self.replica.refuse_model(reason)
+        self.fail(BackendUnavailable(reason))
 
     def _leave_frozen_replica(self) -> bool:
         if self._has_started or not self._failover.leave_frozen_replica(self, self._telemetry):

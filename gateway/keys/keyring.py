@@ -13,8 +13,13 @@ UNNAMED = "api-key"  # The name that all the values of --api-key share.
 class Key:
     """A named key, with the models that it sees."""
 
-    def __init__(self, settings: KeySettings, served: ModelRegistry) -> None:
+    def __init__(
+        self, settings: KeySettings, served: ModelRegistry, *, is_operator: bool, is_alone: bool
+    ) -> None:
         self.settings, self.name = settings, settings.name
+        self.is_operator = is_operator  # Whether it is --api-key, which may see the whole gateway.
+        # No backend keeps keys' caches apart, so a cache hit would tell of another key's prompt.
+        self.sees_cache_hits = is_alone
         names = [name for model in served for name in model.names]
         allowed = set(settings.models or names)
         # There are no names to check against until Triton has named the model.
@@ -37,10 +42,11 @@ class Keyring:
         self.names = [table.name for table in tables]
         # Secrets are looked up by digest, so that timing reveals neither a secret nor its length.
         self._by_digest: dict[str, Key] = {}
-        for table in tables:
+        for position, table in enumerate(tables):
             if self.names.count(table.name) > 1:
                 raise SetupError(f"Two keys are named {table.name!r}: give each its own name.")
-            key = Key(table, served)
+            is_operator = position == len(settings.keys)
+            key = Key(table, served, is_operator=is_operator, is_alone=len(tables) == 1)
             plain = (_digest(secret.get_secret_value().encode()) for secret in table.key)
             for digest in (*plain, *table.key_sha256):
                 if (other := self._by_digest.setdefault(digest, key)) is not key:

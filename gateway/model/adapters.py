@@ -9,7 +9,8 @@ from gateway.lora.modules import Module
 from gateway.lora.weights import Weights, read_weights
 from gateway.request import Adapter
 from gateway.setting_types import Lora
-from gateway.tokenizer.files import count, read_json_if_present, section
+from gateway.tokenizer.files import count
+from gateway.tokenizer.model_config import model_config
 from gateway.triton.engine_build import EngineBuild
 
 
@@ -21,8 +22,7 @@ def load_adapter(lora: Lora, model_folder: Path, build: EngineBuild) -> Adapter:
         return Adapter(lora.name, lora.folder, int.from_bytes(digest[:8]) >> 1, is_local=False)
     try:
         weights = read_weights(folder)
-        config = read_json_if_present(model_folder / "config.json")
-        _check_fits_model(weights, config | section(config, "text_config"))
+        _check_fits_model(weights, model_config(model_folder))
         _check_fits_engine(weights, build)
     except SetupError as error:
         problem = str(error).rstrip(".")

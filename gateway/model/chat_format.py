@@ -88,21 +88,12 @@ def _tool_parser(named: str, template: ChatTemplate) -> str | None:
     return fitting[0] if fitting else None
 
 
-def _reasoning_parser(named: str | None, found: str | None) -> str | None:
-    if named is None and found:
+def _reasoning_parser(named: str, found: str | None) -> str | None:
+    if named == "none":
+        return None
+    if found and named not in (found, "auto"):
         log.warning(
-            "This model reasons in %s, which stays in the content: set --reasoning-parser auto to "
-            "get it as reasoning_content, and to let the model reason before structured output.",
-            REASONING_PARSERS[found].open.strip(),
-        )
-    elif named == "auto" and not found:
-        log.warning(
-            "The chat template has no known reasoning tags, so --reasoning-parser auto does "
-            "nothing: if the model reasons, name its parser."
-        )
-    elif found and named not in (found, "auto"):
-        log.warning(
-            "--reasoning-parser %s does not fit the chat template, and %s does: set it to auto.",
+            "--reasoning-parser %s does not fit the chat template, and %s does: leave it out.",
             named,
             found,
         )

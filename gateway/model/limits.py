@@ -5,12 +5,13 @@ and refuse such a request itself.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.settings import Settings
-from gateway.tokenizer.files import count, read_json_if_present, section
+from gateway.tokenizer.model_config import context_size
 from gateway.triton.engine_build import EngineBuild
 
 INT32_MAX = 2**31 - 1
@@ -21,14 +22,20 @@ class Limits:
     """The context size and the longest prompt, in tokens. None means that no limit is known."""
 
     max_total_tokens: int | None
-    max_input_tokens: int | None
+    input_limit: int | None  # A limit on the prompt alone, whatever room the context has.
+    is_generating: bool = True  # If so, the context must keep room for one token of output.
 
     @classmethod
     def load(cls, settings: Settings, model_folder: Path, build: EngineBuild) -> Self:
         """Take each limit from its flag, else the engine's config, else the model's own files."""
-        total = settings.max_total_tokens or build.max_total_tokens or _context_size(model_folder)
-        inputs = [settings.max_input_tokens or build.max_input_tokens, total and total - 1]
-        return cls(total, min((limit for limit in inputs if limit is not None), default=None))
+        total = settings.max_total_tokens or build.max_total_tokens or context_size(model_folder)
+        return cls(total, settings.max_input_tokens or build.max_input_tokens)
+
+    @cached_property
+    def max_input_tokens(self) -> int | None:
+        total = self.max_total_tokens
+        limits = [self.input_limit, total and total - self.is_generating]
+        return min((limit for limit in limits if limit is not None), default=None)
 
     def prompt_too_long(self, tokens: int | None = None) -> PromptTooLong:
         # LiteLLM and LangChain recognise a full context by the words "prompt is too long".
@@ -75,28 +82,3 @@ class Limits:
                 raise InvalidRequest(message)  # No shorter prompt would help.
             raise PromptTooLong(message, tokens=prompt_tokens, limit=longest)
         return asked or min(default, room)
-
-
-def _context_size(folder: Path) -> int | None:
-    config = read_json_if_present(folder / "config.json")
-    config |= section(config, "text_config")
-    return (
-        _scaled_positions(config)
-        or count(config, "n_positions")
-        or count(read_json_if_present(folder / "tokenizer_config.json"), "model_max_length")
-    )
-
-
-def _scaled_positions(config: dict[str, Any]) -> int | None:
-    """`max_position_embeddings`, lengthened by the model's RoPE scaling, as engines read it."""
-    positions = count(config, "max_position_embeddings")
-    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
-    kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
-    # With other kinds of scaling, and in Gemma 3, the number is already the scaled one.
-    is_unscaled = kind in ("linear", "dynamic", "yarn") and "gemma3" not in str(
-        config.get("model_type")
-    )
-    if not (positions and is_unscaled and isinstance(factor, int | float)):
-        return positions
-    original = count(rope, "original_max_position_embeddings") or positions
-    return max(positions, int(min(original * factor, INT32_MAX)))

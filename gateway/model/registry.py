@@ -1,7 +1,7 @@
 """The models that one gateway serves."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, UnknownModel
@@ -13,8 +13,11 @@ from gateway.settings import Settings
 class ModelRegistry:
     """Looks up served models by name. Each adapter is one of them."""
 
-    def __init__(self, models: Sequence[Model]) -> None:
+    def __init__(self, models: Sequence[Model], max_streams: Mapping[str, int] = {}) -> None:
         self._models = models
+        # Each base model's limit on streams. It is kept here and not in the `Model`, which a reload
+        # shares with the registry that is still in use.
+        self.max_streams = max_streams
         names = Counter(name for model in models for name in set(model.names))
         # Triton's name selects the base model, so an adapter may not take it.
         names.update(m.settings.model for m in models if m.adapter and m.settings.model in m.names)
@@ -31,14 +34,19 @@ class ModelRegistry:
             wanted = sources(settings)
             for model in loaded:
                 if model.sources == wanted and not model.adapter:
-                    model.settings = settings  # Its max_streams may differ.
                     return model
-            same = (m.tokenizer for m in loaded if _tokenizer(m.settings) == _tokenizer(settings))
+            same = (
+                m.loaded_tokenizer for m in loaded if _tokenizer(m.settings) == _tokenizer(settings)
+            )
             return Model(settings, next(same, None))
 
-        return cls(
-            [each for base in map(model_for, all_settings) for each in (base, *base.adapted)]
-        )
+        bases = list(map(model_for, all_settings))
+        max_streams = {
+            base.base_name: settings.max_model_streams
+            for base, settings in zip(bases, all_settings, strict=True)
+            if settings.max_model_streams
+        }
+        return cls([each for base in bases for each in (base, *base.adapted)], max_streams)
 
     def __len__(self) -> int:
         return len(self._models)
@@ -49,6 +57,11 @@ class ModelRegistry:
     @property
     def base_models(self) -> list[Model]:
         return [model for model in self if not model.adapter]
+
+    def base_name_of(self, model: Model) -> str | None:
+        """The name of an adapter's base model, if this registry has that model too."""
+        has_base = any(base.base_name == model.base_name for base in self.base_models)
+        return model.base_name if model.adapter and has_base else None
 
     def named(self, name: str | None, adapter_name: str | None = None) -> Model:
         """The model with this served name, or else this Triton name. None means the first model.

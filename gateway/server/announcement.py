@@ -7,22 +7,23 @@ from collections import defaultdict
 from gateway.errors import SetupError
 from gateway.model.model import Model
 from gateway.triton.catalog import catalog_of
-from gateway.triton.dialects import is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.replica import PROBE_EVERY_S
-from gateway.triton.tokenizer_check import disagreement, named_tokenizer
 
 log = logging.getLogger(__name__)
 
 
 def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> None:
     settings, chat, context = model.settings, model.chat, model.limits.max_total_tokens
+    size = f"{context} tokens" if context else "unknown; set --max-total-tokens"
+    if dialect and dialect.reports_context_size and not dialect.facts.context_size:
+        size = f"the backend's own, if it tells that; otherwise {size}"
     lines = [
         f"Serving {model.names[0]}{f' at {url}' if url else ''}, from model {settings.model!r} on "
         f"Triton at {', '.join(settings.triton)}.",
         f"backend: {f'{dialect.name} ({dialect.release})' if dialect else 'not known yet'}",
         f"tokenizer: {settings.tokenizer}",
-        f"context: {f'{context} tokens' if context else 'unknown; set --max-total-tokens'}",
+        f"context: {size}",
         f"parsers: tools {chat.tool_parser or 'none'}, reasoning {chat.reasoning_parser or 'none'}",
     ]
     if model.adapted:
@@ -41,17 +42,11 @@ def dialect_at_start(model: Model) -> Dialect | None:
         with catalog_of(model.settings) as catalog:
             if (config := catalog.config(model.settings.model)) is None:
                 return None
-            _, *related = catalog.with_related(config)
-        wrapped = (each for each in related if each.name in wrapped_models(config))
-        dialect = model.fleet.dialect_for(config, next(filter(is_engine, wrapped), None))
+            dialect = model.fleet.dialect_for(catalog.with_related(config))
     except SetupError:  # The worker logs why, and waits.
         return None
     if problems := list(dialect.adapter_problems.values()):
         raise SetupError(problems[0])
-    # A dialect compares the tokenizer only with its own model's config.
-    named = next(filter(None, map(named_tokenizer, related)), None)
-    if not named_tokenizer(config) and (warning := disagreement(model.tokenizer, named, None)):
-        model.warn("config", warning)
     return dialect
 
 

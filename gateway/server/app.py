@@ -25,9 +25,12 @@ from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile
 from gateway.server.docs_page import add_docs_page
 from gateway.server.lifespan import lifespan
+from gateway.server.metrics_port import MetricsPort
 
 
-def create_app(config: Config, file: ConfigFile | None = None) -> FastAPI:
+def create_app(
+    config: Config, file: ConfigFile | None = None, metrics_port: int | None = None
+) -> FastAPI:
     """The app. If `file` is given, it follows that config file's changes."""
     context, settings = AppContext(config.settings, config.models, config.keyring), config.settings
     app = FastAPI(
@@ -53,10 +56,12 @@ def create_app(config: Config, file: ConfigFile | None = None) -> FastAPI:
             allow_origins=[origin.rstrip("/") for origin in settings.cors_origin],
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "x-should-retry", "retry-after"],
+            expose_headers=["x-request-id", "request-id", "x-should-retry", "retry-after"],
         )
     budget = BodyBudget(settings.body_budget_mib * 2**20)
     app.add_middleware(RequestMiddleware, budget=budget, open_requests=context.open_requests)
+    if metrics_port:
+        app.add_middleware(MetricsPort, context=context, port=metrics_port)
     add_docs_page(app)
     app.state.context, app.state.routers = context, list(_routers(context))
     for router in app.state.routers:

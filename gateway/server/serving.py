@@ -29,7 +29,7 @@ from gateway.server.app import create_app
 from gateway.server.config import Config
 from gateway.server.config_file import ConfigFile, WorkersCopy
 from gateway.server.reload import keep_fixed_settings, reloading
-from gateway.server.sockets import address_of
+from gateway.server.sockets import address_of, listen
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
 from gateway.settings import Settings
 from gateway.triton.catalog import TritonDown
@@ -53,11 +53,18 @@ def serve(
     """Serve until a signal ends it. `all_settings` has one entry for each model."""
     # Load the models before starting workers, so that a bad setting is reported only once.
     config, settings = Config.load(all_settings), all_settings[0]
+    listeners, metrics_port = [listener], None
+    if settings.metrics_port is not None:
+        listeners.append(listen(settings.host, settings.metrics_port, flag="--metrics-port"))
+        metrics_port = listeners[-1].getsockname()[1]
     log_queue.log_in_background()
     _announce(config, listener)
+    if metrics_port:
+        log.info("Metrics are at http://%s/metrics, with no key.", address_of(listeners[-1]))
     if settings.workers == 1:
-        listeners = [listener, *(listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1))]
-        uvicorn.Server(server_config(settings, partial(_app, config, file))).run(listeners)
+        listeners += [listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1)]
+        make_app = partial(_app, config, file, metrics_port)
+        uvicorn.Server(server_config(settings, make_app)).run(listeners)
         return
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-gateway-"))
@@ -70,8 +77,8 @@ def serve(
             )
             open_copy = partial(ConfigFile, copy.path, file.parse)
         del config  # The parent needs the models only to check a reload.
-        make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy)
-        Workers(server_config(settings, make_app), [listener]).run()
+        make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy, metrics_port)
+        Workers(server_config(settings, make_app), listeners).run()
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
@@ -96,6 +103,7 @@ def _worker_app(
     all_settings: Sequence[Settings],
     found: dict[Any, Any],
     open_config: Callable[[], ConfigFile] | None,
+    metrics_port: int | None,
 ) -> FastAPI:
     started = all_settings[0]
     logs.configure(started.log_format)
@@ -105,11 +113,12 @@ def _worker_app(
     discovery.FOUND.update(found)
     file = open_config() if open_config else None
     config = Config.load(file.settings() if file else all_settings)
-    return _app(config._replace(settings=keep_fixed_settings(started, config.settings)), file)
+    config = config._replace(settings=keep_fixed_settings(started, config.settings))
+    return _app(config, file, metrics_port)
 
 
-def _app(config: Config, file: ConfigFile | None) -> FastAPI:
-    app = create_app(config, file)
+def _app(config: Config, file: ConfigFile | None, metrics_port: int | None) -> FastAPI:
+    app = create_app(config, file, metrics_port)
     # Run the cycle collector rarely. Requests are freed by reference counting, and a collection
     # pauses every stream.
     gc.freeze()

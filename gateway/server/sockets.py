@@ -6,7 +6,7 @@ import socket
 from gateway.errors import SetupError
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host.strip("[]"), port), family=family)
@@ -18,7 +18,7 @@ def listen(host: str, port: int) -> socket.socket:
             else "no such host; if it includes a port, give that in --port"
         )
         raise SetupError(
-            f"Cannot listen on {host}:{port} ({reason}): choose another --host or --port."
+            f"Cannot listen on {host}:{port} ({reason}): choose another --host or {flag}."
         ) from error
 
 

@@ -5,6 +5,7 @@ from gateway.stream.channels import ChannelSplitter
 from gateway.stream.events import NO_ID, Marker, PlacedMarkers, Token
 from gateway.stream.markers import MarkerTable, symbols_of
 from gateway.stream.reasoning import Piece, ReasoningSplitter, TagSplitter
+from gateway.stream.separators import SeparatorFilter
 from gateway.stream.stops import Match, StopMatcher
 from gateway.stream.text_buffer import TextBuffer
 from gateway.tokenizer import Tokenizer
@@ -27,6 +28,9 @@ class Detokenizer:
         self._markers = MarkerTable(tokenizer, rules.marked_ids) if rules.marked_ids else None
         self.stops = StopMatcher(tokenizer, rules, self._markers)
         self._buffer = TextBuffer()
+        self._answer_filter = SeparatorFilter(rules.separators) if rules.separators else None
+        self._reasoning_filter = SeparatorFilter(rules.separators) if rules.separators else None
+        self._has_input_ended = False
 
     @property
     def last_was_reasoning(self) -> bool:
@@ -68,7 +72,11 @@ class Detokenizer:
 
     def end_input(self) -> Match | None:
         """Mark the end of the output. Text held as a possible reasoning tag may contain a stop."""
-        return self._add_pieces(self._splitter.flush()) if self._splitter else None
+        self._has_input_ended = True
+        pieces = self._splitter.flush() if self._splitter else []
+        if self._answer_filter:
+            pieces.append(Piece(NO_ID, b"", True))  # It takes what the filter holds.
+        return self._add_pieces(pieces)
 
     def release(self, token_id: int, logprob: float | None = None) -> Token:
         """The `Token` to emit now, carrying all pending text that cannot be part of a stop."""
@@ -95,13 +103,19 @@ class Detokenizer:
         # ordinary tokens with the same spelling stay text.
         if self._markers and (token_id == NO_ID or token_id in self._rules.marked_ids):
             segments = self._markers.split(data)
-            for segment in segments:
+            for position, segment in enumerate(segments):
                 if isinstance(segment, Marker):
                     self._buffer.add_marker(segment)
-                else:
-                    self._buffer.add(segment)
+                    continue
+                # After the split, so that text with a separator never becomes a marker.
+                if self._answer_filter:
+                    final = self._has_input_ended or position < len(segments) - 1
+                    segments[position] = segment = self._answer_filter.feed(segment, final=final)
+                self._buffer.add(segment)
             match = self.stops.advance(token_id, symbols_of(segments))
         else:
+            if self._answer_filter:
+                data = self._answer_filter.feed(data, final=self._has_input_ended)
             self._buffer.add(data)
             match = self.stops.advance(token_id, data)
         return match if may_stop else None
@@ -110,5 +124,12 @@ class Detokenizer:
         self, token_id: int, logprob: float | None, text: str, markers: PlacedMarkers
     ) -> Token:
         special = not text and token_id in self._tokenizer.special_ids
-        reasoning = self._splitter.take_reasoning() if self._splitter else ""
-        return Token(token_id, text, logprob, special, reasoning, markers)
+        if (splitter := self._splitter) is None:
+            return Token(token_id, text, logprob, special, "", markers)
+        reasoning = splitter.take_reasoning()
+        if self._reasoning_filter:
+            final = self._has_input_ended or not splitter.is_in_reasoning
+            reasoning = self._reasoning_filter.feed(reasoning.encode(), final=final).decode()
+        token = Token(token_id, text, logprob, special, reasoning, markers)
+        token.is_reasoning = splitter.last_was_reasoning
+        return token

@@ -41,6 +41,7 @@ class Token:
     reasoning: str = ""
     markers: PlacedMarkers = ()
     top_logprobs: TopLogprobs = ()
+    is_reasoning: bool = False  # Whether any of the token's own bytes are reasoning, or its tags.
 
     def segments(self) -> Iterator[str | Marker]:
         """This token's text and its tool-call markers, interleaved in the order generated."""
@@ -66,6 +67,7 @@ class Finish:
     reasoning_tokens: int = 0
     ended_in_reasoning: bool = False  # Whether the reasoning's closing tag never came.
     cached_tokens: int | None = None  # How much of the prompt was in the KV cache, if reported.
+    end_id: int | None = None  # The EOS token that ended the text, if one did.
 
 
 class StopOverrun(GatewayError):

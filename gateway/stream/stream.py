@@ -71,8 +71,8 @@ class Stream:
         if it gives one. `whole` marks the only response of a model that does not stream.
         """
         self._check_not_ended()
-        if self._tokenizer.fault:
-            raise ValueError(self._tokenizer.fault)
+        if self._tokenizer.decoding_error:
+            raise ValueError(self._tokenizer.decoding_error)
         ids, scores = _flat(token_ids), () if logprobs is None else _flat(logprobs)
         final = final or whole
         tokens: list[Token] = []
@@ -240,7 +240,9 @@ class Stream:
     def _end_at_eos(self, token_id: int, logprob: float | None) -> _End:
         end = self._end_with(token_id, logprob, "eos_token")
         end.token.special = not end.token.text
-        return end
+        if end.finish.reason != "eos_token" or token_id == NO_ID:
+            return end
+        return end._replace(finish=replace(end.finish, end_id=token_id))
 
     def _end_at_backend_limit(self, last: Token) -> _End:
         """End with `length` on the backend's last token, adding any held text to it."""

@@ -7,6 +7,9 @@ from itertools import groupby
 # `Tokenizer` cuts a text at each BREAK and tokenizes the pieces apart, so no token spans one. It is
 # a lone surrogate, which neither a request's JSON nor decoded output can contain.
 BREAK = "\udfff"
+BEFORE_BREAK = re.compile(f"([^{BREAK}]){BREAK}+")
+# A backend that tokenizes for itself gets one of these zero-width characters for each BREAK.
+SEPARATORS = "\u200b\u2060\u2063\u2064"
 LEADING_PUNCTUATION = re.compile(r"[\W_]+(?=.)", re.DOTALL)
 
 
@@ -21,8 +24,8 @@ class Spellings:
         found = self._pattern.search(text)
         return found.start() if found else len(text)
 
-    def escape(self, text: str) -> str:
-        """The text with a `BREAK` inside each spelling, overlapping ones included."""
+    def escape(self, text: str, mark: str = BREAK) -> str:
+        """The text with `mark` inside each spelling, overlapping ones included."""
         pieces, done, position = [], 0, 0
         while found := self._pattern.search(text, position):
             # Tokenizers cut between punctuation and a word anyway, so the ids stay natural.
@@ -30,16 +33,46 @@ class Spellings:
             cut = found.start() + (punctuation.end() if punctuation else 1)
             pieces.append(text[done:cut])
             done, position = max(done, cut), found.start() + 1
-        return BREAK.join([*pieces, text[done:]])
+        return mark.join([*pieces, text[done:]])
 
 
 def unescaped(text: str) -> str:
     return text.replace(BREAK, "")
 
 
+def separators_in(text: str) -> tuple[str, ...]:
+    """What `for_text_backend` puts into escaped text, as pairs of a character and the separator.
+
+    The separator is one that the text itself never has after those characters. So wherever the
+    model copies such a pair, the gateway knows that the separator is its own, and can take it out.
+    """
+    if BREAK not in text:
+        return ()
+    before = sorted(set(BEFORE_BREAK.findall(text)))
+
+    def is_in_text(separator: str) -> bool:
+        return any(char + form in text for char in before for form in forms_of(separator))
+
+    separator = min(SEPARATORS, key=is_in_text)
+    return tuple(char + separator for char in before)
+
+
+def forms_of(separator: str) -> tuple[str, ...]:
+    """A separator as itself, and as the escapes with which a model writes it in JSON or code."""
+    return separator, f"\\u{ord(separator):04x}", f"\\u{ord(separator):04X}"
+
+
 def for_text_backend(text: str) -> str:
-    """Escaped text for a backend that tokenizes it: each `BREAK` becomes a zero-width space."""
-    return text.replace(BREAK, "\u200b")
+    """Escaped text for a backend that tokenizes it: each `BREAK` becomes a separator."""
+    pairs = {pair[0]: pair for pair in separators_in(text)}
+    return BEFORE_BREAK.sub(lambda found: pairs[found[1]], text) if pairs else text
+
+
+def escaped_again(part: str, original: str) -> str:
+    """A part of `for_text_backend(original)`, with each separator turned back into a `BREAK`."""
+    for pair in separators_in(original):
+        part = part.replace(pair, pair[0] + BREAK)
+    return part
 
 
 def _any_of(words: list[str]) -> str:

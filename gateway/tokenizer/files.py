@@ -94,7 +94,8 @@ def chat_templates(folder: Path, override: Path | None) -> dict[str, str]:
     variants = {name: _read_template(file) for name, file in files.items()}
     if (own := folder / "chat_template.jinja").exists():
         return variants | {"default": _read_template(own)}
-    config = read_json_if_present(folder / "chat_template.json") | tokenizer_config(folder)
+    # A vision model's own template is in chat_template.json, and its tokenizer's may lack images.
+    config = tokenizer_config(folder) | read_json_if_present(folder / "chat_template.json")
     source = config.get("chat_template")
     if isinstance(source, list):
         return {variant["name"]: variant["template"] for variant in source} | variants

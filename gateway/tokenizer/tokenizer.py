@@ -2,13 +2,16 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from itertools import chain, groupby
+from copy import copy
+from itertools import chain, groupby, takewhile
+from operator import eq
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from gateway.errors import SetupError
-from gateway.tokenizer.escaping import BREAK, Spellings, for_text_backend
+from gateway.request import Side, Truncation
+from gateway.tokenizer.escaping import BREAK, Spellings
 from gateway.tokenizer.files import (
     TOKENIZER_FILES,
     model_folder,
@@ -50,17 +53,18 @@ class Tokenizer:
         self._added_spellings = Spellings(self.added_tokens.values())
         self.vocab_size = len(self._pieces)
         # An error message if ids cannot be decoded with the table. Text backends still work then.
-        self.fault = table_error(self._pieces, self._start)
+        self.decoding_error = table_error(self._pieces, self._start)
 
         config = tokenizer_config(folder)
-        self._bos_id = self._id_named(config.get("bos_token"))
-        # Some models, such as DeepSeek's, ask for a BOS only in tokenizer_config.json.
-        self._always_adds_bos = bool(config.get("add_bos_token"))
-
-        self._adds_bos = self.encode_prompt("a")[:1] == [self._bos_id]
-
+        self.bos_id = self._id_named(config.get("bos_token"))
         bare, whole = self._start.encode("a"), self._start.encode("a", add_special_tokens=True)
-        self._appended_tokens = whole[::-1].index(bare[-1]) if bare else 0
+        start = whole.index(bare[0]) if bare else len(whole)
+        # The tokens that the tokenizer adds before a prompt, such as a BOS, and after it.
+        self.prefix, self.suffix = tuple(whole[:start]), tuple(whole[start + len(bare) :])
+        # Some models, such as DeepSeek's, ask for a BOS only in tokenizer_config.json.
+        is_bos_asked = config.get("add_bos_token") and self.bos_id not in self.prefix
+        if is_bos_asked and self.bos_id is not None:
+            self.prefix = (self.bos_id, *self.prefix)
 
         eos_id = self._id_named(config.get("eos_token"))
         end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
@@ -68,6 +72,12 @@ class Tokenizer:
             raise SetupError(f"End id {strays[0]} is outside the vocabulary of {self.vocab_size}.")
         # The tokenizer's own EOS comes first.
         self.end_ids = tuple(dict.fromkeys(end_ids))
+
+    def with_end_id(self, token_id: int) -> Self:
+        """A copy that also ends the output at this token."""
+        extended = copy(self)
+        extended.end_ids = tuple(dict.fromkeys([*self.end_ids, token_id]))
+        return extended
 
     def piece(self, token_id: int) -> bytes:
         """A token's bytes. Empty for an id that the tokenizer lacks, as in a padded vocabulary."""
@@ -80,17 +90,19 @@ class Tokenizer:
         ]
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """The ids of a prompt, with exactly one BOS if the tokenizer adds one."""
+        """The ids of a prompt. It has the tokenizer's BOS or other prefix exactly once."""
         return self.prompt_array(text, add_special_tokens=add_special_tokens).tolist()
 
     def prompt_array(self, text: str, *, add_special_tokens: bool) -> "array[int]":
         """`encode_prompt` as an array, which spares a long prompt an object for each token."""
         first, *others = text.split(BREAK)
-        ids = self._start.encode(first, add_special_tokens=add_special_tokens)
-        if others:
-            end = len(self.without_appended(ids)) if add_special_tokens else len(ids)
-            ids[end:end] = array("i", chain.from_iterable(map(self._after_break, others)))
-        return self._with_one_bos(ids) if add_special_tokens else ids
+        ids = self._start.encode(first)
+        ids.extend(chain.from_iterable(map(self._after_break, others)))
+        if add_special_tokens:
+            already_written = len(list(takewhile(bool, map(eq, self.prefix, ids))))
+            ids[:already_written] = array("i", self.prefix)
+            ids.extend(self.suffix)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a prompt's ids, special tokens included."""
@@ -105,24 +117,9 @@ class Tokenizer:
             pieces.append(text if is_added else self._added_spellings.escape(text))
         return "".join(pieces)
 
-    def encode_chat(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
-        """A chat prompt's ids. They never end in an added EOS, since the reply has yet to come."""
-        ids = self.encode_prompt(prompt, add_special_tokens=add_special_tokens)
-        return self.without_appended(ids) if add_special_tokens else ids
-
-    def without_appended(self, tokens: Tokens) -> Tokens:
+    def without_suffix(self, tokens: Tokens) -> Tokens:
         """A prompt's tokens without the EOS that some tokenizers append, which would end a chat."""
-        return tokens[: len(tokens) - self._appended_tokens]
-
-    def text_for_backend(self, text: str, ids: Sequence[int]) -> str | None:
-        """The prompt text for a backend that tokenizes it and adds the BOS itself.
-
-        `ids` are the ids wanted. None is returned if they lack a BOS that the backend would add.
-        """
-        text = for_text_backend(text)
-        if not self._adds_bos:
-            return text
-        return text.removeprefix(self.piece(ids[0]).decode()) if ids[0] == self._bos_id else None
+        return tokens[: len(tokens) - len(self.suffix)]
 
     def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, Span]]:
         """The ids of `encode_prompt`, each with the span of characters that it came from."""
@@ -131,46 +128,55 @@ class Tokenizer:
         if not add_special_tokens:
             return list(zip(own, spans, strict=True))
         ids = self.encode_prompt(text)
-        spans += [(0, 0)] * self._appended_tokens
+        spans += [(0, 0)] * len(self.suffix)
         spans[:0] = [(0, 0)] * (len(ids) - len(spans))
         return list(zip(ids, spans[len(spans) - len(ids) :], strict=True))
 
-    def tail_over(self, text: str, tokens: int) -> str | None:
-        """A suffix of `text` that has more than `tokens` tokens, or None if none is found.
+    def part_over(self, text: str, tokens: int, cut: Side = "left") -> str | None:
+        """`text` cut on one side, but still with more than `tokens` tokens. None if it has fewer.
 
-        It tokenizes slices from the end and stops early, so its cost depends on `tokens` and not on
-        the text's length. Tokenizing all of a 4 MB prompt would take seconds.
+        It tokenizes slices and stops early, so its cost depends on `tokens` and not on the text's
+        length. Tokenizing all of a 4 MB prompt would take seconds.
         """
         counted = 0
-        for start in range(len(text) - SLICE_CHARS, 0, -SLICE_CHARS):
+        for size in range(SLICE_CHARS, len(text), SLICE_CHARS):
+            start = len(text) - size if cut == "left" else size - SLICE_CHARS
             counted += len(self.encode(text[start : start + SLICE_CHARS])) - TOKENS_ADDED_BY_A_CUT
             if counted > tokens:
-                return text[start:]
+                return text[start:] if cut == "left" else text[:size]
         return None
 
-    def tail_if_far_over(self, text: str, tokens: int) -> str | None:
-        """`tail_over`, but only for a text so long that it is unlikely to fit.
+    def part_if_far_over(self, text: str, tokens: int, cut: Side = "left") -> str | None:
+        """`part_over`, but only for a text so long that it is unlikely to fit.
 
         So a prompt that fits is nearly always tokenized just once.
         """
-        return self.tail_over(text, tokens) if len(text) > MAX_CHARS_PER_TOKEN * tokens else None
+        is_long = len(text) > MAX_CHARS_PER_TOKEN * tokens
+        return self.part_over(text, tokens, cut) if is_long else None
 
-    def last_tokens(self, tokens: Tokens, first_id: int, count: int) -> Tokens:
-        """Truncate a prompt to its last `count` tokens. A BOS is kept, since models rely on it."""
-        if len(tokens) > count > 1 and first_id == self._bos_id:
-            return tokens[:1] + tokens[1 - count :]
-        return tokens[-count:]
+    def truncated(self, tokens: Tokens, ids: Sequence[int], truncation: Truncation) -> Tokens:
+        """A prompt's tokens, which have these `ids`, cut on one side.
+
+        The tokenizer's prefix or suffix stays as part of the count, since models rely on it.
+        """
+        count, side = truncation
+        if len(tokens) <= count:
+            return tokens
+        if side == "right":
+            has_suffix = tuple(ids[len(ids) - len(self.suffix) :]) == self.suffix
+            kept = len(self.suffix) if has_suffix and len(self.suffix) < count else 0
+            return tokens[: count - kept] + tokens[len(tokens) - kept :]
+        head = self.prefix if self.prefix and self.has_prefix(ids) else (self.bos_id,)
+        kept = len(head) if ids[0] == head[0] and len(head) < count else 0
+        return tokens[:kept] + tokens[kept - count :]
+
+    def has_prefix(self, ids: Sequence[int]) -> bool:
+        return tuple(ids[: len(self.prefix)]) == self.prefix
 
     def _after_break(self, text: str) -> list[int]:
         """The ids of a prompt's text after a break, with a dummy space only where it would be."""
         start = self._added_spellings.find(text)
         return [*self.encode(text[:start]), *self._start.encode(text[start:])]
-
-    def _with_one_bos(self, ids: "array[int]") -> "array[int]":
-        bos, start = self._bos_id, ids[:2].tolist()
-        if bos is not None and self._always_adds_bos and start[:1] != [bos]:
-            ids.insert(0, bos)
-        return ids[1:] if start == [bos, bos] else ids
 
     def _id_named(self, token: Any) -> int | None:
         return self._start.id_of(token) if isinstance(token, str) else None

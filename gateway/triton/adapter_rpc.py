@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable
 from contextvars import Context
 from time import monotonic
 
@@ -16,12 +15,11 @@ from gateway.errors import (
 )
 from gateway.request import Adapter
 from gateway.triton.dialects.base import Chunk, Dialect, EncodedRequest
-from gateway.triton.own_requests import error_from_prompt
-from gateway.triton.rpc import Listener, Metadata, Rpc
+from gateway.triton.own_requests import Start, error_from_prompt
+from gateway.triton.rpc import Listener, Metadata
 
 log = logging.getLogger(__name__)
 
-Start = Callable[[EncodedRequest, Listener, Metadata], Rpc]
 # An adapter can be evicted again before a request gets to use it. After this many misses, the
 # request carries the weights itself.
 MAX_MISSES = 3

@@ -10,7 +10,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from gateway.errors import SetupError
 from gateway.settings import BackendSettings
 from gateway.triton import channels
-from gateway.triton.dialects import is_engine, wrapped_models
+from gateway.triton.dialects import related_models
 
 TIMEOUT_S = 2.0
 
@@ -48,11 +48,7 @@ class Catalog:
 
     def with_related(self, config: Any) -> list[Any]:
         """A model's config, and those of the models that it works with."""
-        related = wrapped_models(config)
-        # The engine model seldom names a tokenizer, but NVIDIA's preprocessing model does.
-        if related or is_engine(config):
-            related = [*related, "preprocessing"]
-        return [config, *filter(None, map(self.config, related))]
+        return [config, *filter(None, map(self.config, related_models(config)))]
 
     def config(self, name: str) -> Any:
         """A model's config, or None unless it is loaded."""

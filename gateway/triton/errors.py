@@ -42,9 +42,12 @@ NOT_CACHED = re.compile(r"LoRA task \d+ not found in cache")
 ADAPTER_REFUSED = re.compile(
     "same data type as base model|not enabled for this model|too few values|Invalid low_rank"
     "|Expected layerId"  # TensorRT-LLM's engine
+    "|lora_path does not exist"  # The LLM API
     "|LoRA feature is not enabled|LoRA .* is not supported, we currently support"  # vLLM
 )
-# Requests that the deployment was not set up for, by a part of the backend's message.
+# When vLLM's image processor fails, the message goes on to quote the whole prompt.
+QUOTED_PROMPT = re.compile(r"(Failed to apply \w+) on data=.*", re.DOTALL)
+# Requests that the deployment was not set up for, by a pattern in the backend's message.
 REFUSALS = {
     "GuidedDecoder is not setup": "Structured output is not supported by this model: guided "
     "decoding is off in Triton.",
@@ -54,11 +57,18 @@ REFUSALS = {
     "was built without --gather_generation_logits.",
     "does not support 'embed' request": "This model generates text, and has no embeddings.",
     "does not support 'generate' request": "This model has only embeddings. Use /v1/embeddings.",
-    "matryoshka": "This model cannot shorten its embeddings to that size. Leave dimensions out.",
-    "image(s) may be provided": "The conversation has more images than vLLM's limit_mm_per_prompt.",
-    "not a multimodal model": "The model on vLLM takes no images, although --max-images is set.",
-    "image file is truncated": "An image's file is cut off.",
-    "broken data stream": "An image's file is damaged.",
+    "[Mm]atryoshka|Dimensions must be|only supports dimensions": "This model cannot shorten its "
+    "embeddings to that size. Leave dimensions out.",
+    r"image\(s\) may be provided": "The conversation has more images than vLLM's "
+    "limit_mm_per_prompt.",
+    "not a multimodal model|not available for text-only models": "The model on vLLM takes no "
+    "images, although --max-images is set.",
+    "exceeds the pre-allocated encoder cache": "An image takes more tokens than vLLM has room for. "
+    "Scale it down.",
+    r"Failed to apply \w+": "The model's image processor refused an image. It may be too small, or "
+    "too long for its width.",
+    "not yet supported with speculative decoding": "min_p is not supported by this model, because "
+    "vLLM runs it with speculative decoding. Set min_p to 0.",
 }
 ENGINE_DEAD = re.compile("EngineCore encountered an issue|EngineDeadError|unhealthy vLLM engine")
 NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready|stopping|exiting)")
@@ -68,7 +78,9 @@ def reported(message: str) -> GatewayError:
     """Translate an error message from Triton into the error to show the client."""
     if NOT_CACHED.search(message):  # This is routine, and is not logged.
         return AdapterNotCached("The engine keeps evicting this adapter. Try again.")
-    log.warning("Triton reported an error: %r", message)
+    message = QUOTED_PROMPT.sub(r"\1", message)  # No prompt may be logged, or pass for an error.
+    if not TOO_LONG.search(message):  # This is routine too: the context size is learnt from it.
+        log.warning("Triton reported an error: %r", message)
     if BAD_GRAMMAR.search(message):  # First, since its message can quote the caller's own text.
         return InvalidRequest(
             "The backend cannot compile this request's schema, regex or grammar. Simplify it; the "
@@ -88,7 +100,7 @@ def reported(message: str) -> GatewayError:
         return InvalidRequest("vLLM rejected a sampling parameter. Triton's log says which.")
     if too_many := TOO_MANY_LOGPROBS.search(message):
         return InvalidRequest(f"This model allows top_logprobs of at most {too_many[1]}.")
-    if refusal := next((text for part, text in REFUSALS.items() if part in message), None):
+    if refusal := next((text for sign, text in REFUSALS.items() if re.search(sign, message)), None):
         return InvalidRequest(refusal)
     if "no done tasks to evict" in message:
         return Overloaded("The engine's cache is full of adapters in use. Try again shortly.")

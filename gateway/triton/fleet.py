@@ -2,26 +2,29 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
+from gateway import caller
 from gateway.errors import BackendUnavailable
 from gateway.settings import CheckSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.triton import channels, routing
-from gateway.triton.dialects import dialect_for
+from gateway.triton.dialects import dialect_for, is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.engine_build import EngineBuild
 from gateway.triton.replica import CANNOT_GENERATE, UNREACHABLE, Replica
 from gateway.triton.tensors import Signature
+from gateway.triton.tokenizer_check import check_tokenizer
 
 log = logging.getLogger(__name__)
 
 RESOLVE_EVERY_S = 2.0
+NOT_SERVED = "The model is not being served. The gateway's log says why."
 
 
 class Fleet:
@@ -42,17 +45,20 @@ class Fleet:
         self.replicas: list[Replica] = []
 
         @lru_cache(8)  # Replicas with identical configs share one Dialect object.
-        def shared_dialect(config: bytes, engine_config: bytes) -> Dialect:
-            parse = model_config_pb2.ModelConfig.FromString
-            engine = parse(engine_config) if engine_config else None
-            signature = Signature(parse(config), engine, build)
+        def shared_dialect(*serialized: bytes) -> Dialect:
+            config, *related = configs = list(
+                map(model_config_pb2.ModelConfig.FromString, serialized)
+            )
+            wrapped = (each for each in related if each.name in wrapped_models(config))
+            signature = Signature(config, next(filter(is_engine, wrapped), None), build)
+            check_tokenizer(tokenizer, configs, signature.vocab_size)
             return dialect_for(signature, tokenizer, settings)
 
         self._shared_dialect = shared_dialect
 
-    def dialect_for(self, config: Any, engine_config: Any) -> Dialect:
-        """The dialect for a model's Triton config, and that of the engine behind it if any."""
-        return self._shared_dialect(_serialized(config), _serialized(engine_config))
+    def dialect_for(self, configs: Sequence[Any]) -> Dialect:
+        """The dialect for a model's Triton config, which is followed by those of related models."""
+        return self._shared_dialect(*(c.SerializeToString(deterministic=True) for c in configs))
 
     @property
     def dialects(self) -> list[Dialect]:
@@ -67,8 +73,11 @@ class Fleet:
 
     def unavailable(self) -> BackendUnavailable:
         """The error that says why no replica is ready."""
-        reasons = (CANNOT_GENERATE if r.dialect else r.public_error for r in self.replicas)
-        return BackendUnavailable(next(filter(None, reasons), UNREACHABLE))
+        reasons = (CANNOT_GENERATE if r.dialect else r.problem for r in self.replicas)
+        reason = next(filter(None, reasons), UNREACHABLE)
+        # Any other reason is about the set-up, and may name Triton's other models, or a path.
+        is_shown = reason in (UNREACHABLE, CANNOT_GENERATE) or caller.is_operator.get()
+        return BackendUnavailable(reason if is_shown else NOT_SERVED)
 
     @property
     def usable(self) -> list[Replica]:
@@ -135,8 +144,3 @@ class Fleet:
             if name not in self.unresolved:
                 log.warning("Waiting for Triton at %s: that host name has no address.", name)
             self.unresolved.add(name)
-
-
-def _serialized(config: Any) -> bytes:
-    data: bytes = config.SerializeToString(deterministic=True) if config else b""
-    return data

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -10,17 +10,14 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.call_batcher import OverloadBatcher
-from gateway.errors import (
-    BackendUnavailable,
-    GatewayError,
-    PromptTooLong,
-    SetupError,
-)
+from gateway.errors import BackendUnavailable, GatewayError, SetupError
+from gateway.settings import DEFAULT_TRITON_MODEL
 from gateway.triton.adapter_rpc import AdapterUploads
-from gateway.triton.dialects import is_engine, wrapped_models
+from gateway.triton.dialects import is_engine, related_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
+from gateway.triton.facts import Facts
 from gateway.triton.health import CircuitBreaker
-from gateway.triton.own_requests import error_from_prompt
+from gateway.triton.own_requests import error_from_prompt, learn_facts
 from gateway.triton.rpc import Listener, Metadata, Rpc, serialize
 
 log = logging.getLogger(__name__)
@@ -28,7 +25,7 @@ log = logging.getLogger(__name__)
 INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE_EVERY_S = 1.0
 PROBE_TIMEOUT_S = 5.0
-LEAST_OWN_TIMEOUT_S = 30.0  # The shortest timeout for a canary or a context-size probe.
+LEAST_OWN_TIMEOUT_S = 30.0  # The shortest timeout for a generation of the gateway's own.
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 CANNOT_GENERATE = "Triton is up, but its engine fails every request. Try again shortly."
 CANARY_PROMPT = "Say something."
@@ -42,7 +39,7 @@ class Replica:
         address: str,
         channel: grpc.aio.Channel,
         model: str,
-        dialect_for: Callable[[Any, Any], Dialect],
+        dialect_for: Callable[[Sequence[Any]], Dialect],
         token_timeout: float,
     ) -> None:
         self.address, self._channel, self._model = address, channel, model
@@ -54,15 +51,17 @@ class Replica:
         self._own_timeout = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.
         self.dialect: Dialect | None = None
-        # Why the model cannot be served, in words that are safe for clients.
-        self.public_error = ""
+        self.facts = Facts()  # What the backend told when it last loaded the model.
+        self.problem = ""  # Why the model cannot be served, without Triton's address or own words.
         # Why the model cannot be served, with addresses and the remedy, for the log.
         self.operator_hint = ""
         self.probed = asyncio.Event()
         self.config: Any = None  # The model's Triton config, as of the last successful probe.
         self.breaker = CircuitBreaker(address, self._run_canary)
         self.uploads = AdapterUploads(self.start, self._own_timeout)
-        self._context_probe: asyncio.Task[int | None] | None = None
+        self._loaded: Dialect | None = None  # The dialect that the model's config alone gives.
+        self._learning: asyncio.Task[None] | None = None
+        self._requests_served = 0  # By Triton's own count, which starts anew with each load.
         self._rpcs: dict[asyncio.Task[None], Rpc] = {}
         self._is_retired = False
         self._watching = asyncio.create_task(self._watch())
@@ -90,18 +89,16 @@ class Replica:
         except grpc.aio.AioRpcError as error:
             raise BackendUnavailable(UNREACHABLE) from error
 
-    async def context_size(self, at_most: int) -> int | None:
-        """The backend's own context size if it is `at_most` or less, which Triton does not report.
-
-        It is read, once for each load of the model, from the refusal of a prompt that is too long.
-        """
-        if self._context_probe is None:
-            self._context_probe = asyncio.create_task(self._probe_context_size(at_most))
-        return await asyncio.shield(self._context_probe)
+    def refuse_model(self, reason: str) -> None:
+        """Stop serving the model until Triton loads it again."""
+        loaded = self._loaded
+        self._mark_unready(reason, reason)
+        self._loaded = loaded
 
     async def retire(self) -> None:
         """Stop probing, let the running RPCs finish, and close the channel."""
         self._watching.cancel()
+        self._stop_learning()
         self._is_retired = True
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
@@ -121,9 +118,11 @@ class Replica:
             # Read the config at every probe, because Triton can reload a model without dropping the
             # connection.
             config = await self._ready_config(self._model) or await self._raise_not_ready()
-            engine = await self._engine_among(wrapped_models(config))
+            dialect = self._dialect_for([config, *await self._related_configs(config)])
             self.config = config
-            await self._mark_ready(self._dialect_for(config, engine))
+            is_reloaded = dialect.has_facts_to_tell and await self._has_count_started_anew()
+            if is_reloaded or dialect is not self._loaded:
+                await self._on_load(dialect)
         except SetupError as error:
             self._mark_unready(str(error), str(error))
         except grpc.aio.AioRpcError as error:
@@ -163,60 +162,63 @@ class Replica:
             f"({', '.join(names) or 'none yet'})."
         )
 
-    async def _mark_ready(self, dialect: Dialect) -> None:
-        if dialect is self.dialect:
-            return
-        if self.public_error:
+    async def _related_configs(self, config: Any) -> list[Any]:
+        related = [found for n in related_models(config) if (found := await self._ready_config(n))]
+        # NVIDIA's preprocessing model belongs to the engine that has the stock name, or is alone.
+        if related and is_engine(config) and config.name != DEFAULT_TRITON_MODEL:
+            try:
+                others = [name for name in await self._model_names() if name != config.name]
+            except grpc.aio.AioRpcError:  # Triton may restrict its index.
+                return []
+            for name in others:
+                if (other := await self._ready_config(name)) and is_engine(other):
+                    return []
+        return related
+
+    async def _has_count_started_anew(self) -> bool:
+        """Whether Triton has loaded the model again, which need change nothing else that shows."""
+        request, before = (
+            service_pb2.ModelStatisticsRequest(name=self._model),
+            self._requests_served,
+        )
+        with suppress(grpc.aio.AioRpcError):  # Triton may restrict its statistics.
+            reply = await self._stub.ModelStatistics(request, timeout=PROBE_TIMEOUT_S)
+            self._requests_served = sum(s.inference_stats.success.count for s in reply.model_stats)
+        return self._requests_served < before
+
+    async def _on_load(self, dialect: Dialect) -> None:
+        """Serve a newly loaded model, once it has told its facts or has been slow to."""
+        self._stop_learning()
+        self._loaded, self.facts = dialect, Facts()
+        if dialect.has_facts_to_tell:
+            self._learning = asyncio.create_task(self._learn(dialect))
+            await asyncio.wait([self._learning], timeout=PROBE_TIMEOUT_S)
+        if self.problem:
             log.info("Triton at %s is ready, with model %r.", self.address, self._model)
-        self.dialect, self.public_error, self.operator_hint = dialect, "", ""
-        self._context_probe = None
+        self.dialect, self.problem, self.operator_hint = dialect.knowing(self.facts), "", ""
         self.breaker.reset()
         for warning in (*dialect.warnings, *dialect.adapter_problems.values()):
             log.warning("%s", warning)
-        if dialect.decodes_each_token_alone and (engine := await self._engine_model()):
-            log.warning(
-                "Triton's model %r decodes each streamed token alone, which can lose spaces and "
-                "characters: the engine model behind it is the better target (--model %s).",
-                self._model,
-                engine,
-            )
 
-    async def _engine_model(self) -> str | None:
-        """The name of a token-id engine model on the same server, if there is one."""
-        # Triton may restrict access to its model index. That only costs the log a hint.
-        with suppress(grpc.aio.AioRpcError):
-            if engine := await self._engine_among(await self._model_names()):
-                name: str = engine.name
-                return name
-        return None
+    async def _learn(self, dialect: Dialect) -> None:
+        self.facts = await learn_facts(self.start, dialect, self._own_timeout)
+        if self.dialect:
+            self.dialect = dialect.knowing(self.facts)
+        if size := self.facts.context_size:
+            log.info("The context of %r at %s is %d tokens.", self._model, self.address, size)
 
-    async def _engine_among(self, names: list[str]) -> Any:
-        """The config of the first of these models that is a ready token-id engine, or None."""
-        for name in names:
-            if (config := await self._ready_config(name)) and is_engine(config):
-                return config
-        return None
+    def _stop_learning(self) -> None:
+        if self._learning:
+            self._learning.cancel()
 
     async def _run_canary(self) -> GatewayError | None:
         if self.dialect is None or self._is_retired:
             return BackendUnavailable(UNREACHABLE)
         return await error_from_prompt(self.start, self.dialect, CANARY_PROMPT, self._own_timeout)
 
-    async def _probe_context_size(self, at_most: int) -> int | None:
-        if self.dialect:
-            prompt = " a" * (at_most + 1)
-            error = await error_from_prompt(self.start, self.dialect, prompt, self._own_timeout)
-            if error is None:
-                return None
-            if isinstance(error, PromptTooLong) and error.limit:
-                return error.limit
-        self._context_probe = None  # The next caller tries again.
-        raise BackendUnavailable(
-            "The gateway could not learn the backend's context size, without which a minimum "
-            "length is unsafe to send. Try again, or set --max-total-tokens on the gateway."
-        )
-
-    def _mark_unready(self, public_error: str, operator_hint: str) -> None:
-        if public_error != self.public_error:
+    def _mark_unready(self, problem: str, operator_hint: str) -> None:
+        if problem != self.problem:
             log.warning("%s", operator_hint)
-        self.dialect, self.public_error, self.operator_hint = None, public_error, operator_hint
+        self._stop_learning()
+        self.dialect = self._loaded = None
+        self.problem, self.operator_hint = problem, operator_hint

@@ -11,7 +11,6 @@ from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.errors import InvalidRequest
 from gateway.triton.engine_build import EngineBuild
-from gateway.triton.tokenizer_check import named_tokenizer
 
 FORMATS = {
     "BOOL": "?",
@@ -33,7 +32,6 @@ class Signature:
     ) -> None:
         self.model: str = config.name
         self.platform: str = config.platform
-        self.named_tokenizer = named_tokenizer(config)
         # For an ensemble or BLS model, the token-id engine model that it wraps.
         self.engine = Signature(engine_config) if engine_config else None
         self.decoupled: bool = config.model_transaction_policy.decoupled

@@ -1,6 +1,7 @@
-"""Signs that the gateway's tokenizer is not the model's. A wrong one gives only nonsense."""
+"""Proof that the gateway's tokenizer is not the model's. A wrong one gives only nonsense."""
 
 import filecmp
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -8,10 +9,13 @@ from typing import Any
 
 from gateway.errors import SetupError
 from gateway.tokenizer import Tokenizer
-from gateway.tokenizer.files import count, read_json, read_json_if_present, section
+from gateway.tokenizer.files import count, read_json, section
+from gateway.tokenizer.model_config import model_config
 
 PARAMETERS = ("tokenizer_dir", "hf_model")  # TensorRT-LLM's, and the CPU engine's.
-MOST_PADDING = 0.01  # Models of one family pad their vocabulary to slightly different sizes.
+# How far a vocabulary's size may be from the one in config.json, since models of one family pad
+# theirs differently, and how far above the tokenizer's own size if there is no such file.
+MOST_DIFFERENCE, MOST_PADDING = 0.01, 0.05
 
 
 def named_tokenizer(config: Any) -> str | None:
@@ -22,34 +26,50 @@ def named_tokenizer(config: Any) -> str | None:
     return next((value for value in values if value and not value.startswith("${")), None)
 
 
-def wrong_tokenizer(sign: str) -> str:
-    return (
-        f"The tokenizer may not be this model's: {sign}. Check --tokenizer, and run "
-        "`triton-gateway check`."
-    )
+def wrong_tokenizer(proof: str) -> str:
+    return f"The tokenizer is not this model's: {proof}. Correct --tokenizer."
 
 
-def disagreement(tokenizer: Tokenizer, named: str | None, vocab_size: int | None) -> str | None:
-    """A warning, if the tokenizer differs from the one that Triton names or from its size."""
-    if named and _has_other_vocabulary(Path(named), tokenizer.folder):
-        return wrong_tokenizer(
-            "Triton's config names one with another vocabulary, which is taken if you give none"
-        )
-    config = read_json_if_present(tokenizer.folder / "config.json")
-    sizes = [tokenizer.vocab_size, count(config | section(config, "text_config"), "vocab_size")]
-    if vocab_size and not any(abs(vocab_size - s) <= MOST_PADDING * s for s in sizes if s):
-        return wrong_tokenizer(
+def check_tokenizer(tokenizer: Tokenizer, configs: Iterable[Any], vocab_size: int | None) -> None:
+    """Raise if the tokenizer disagrees with one that these Triton configs name, or with a size."""
+    for named in filter(None, map(named_tokenizer, configs)):
+        if _has_other_vocabulary(Path(named), tokenizer.folder):
+            proof = "Triton's config names one with another vocabulary"
+            raise SetupError(f"{wrong_tokenizer(proof)} If you leave it out, that one is taken.")
+    if vocab_size and vocab_size not in vocabulary_sizes(tokenizer):
+        proof = (
             f"it has {tokenizer.vocab_size} tokens, and the engine's vocabulary has {vocab_size}"
         )
-    return None
+        raise SetupError(wrong_tokenizer(proof))
 
 
-@cache  # A dialect asks on the event loop, and two large files take long to parse.
+def vocabulary_sizes(tokenizer: Tokenizer) -> range:
+    """The sizes that the vocabulary of a model with this tokenizer can have, padding included."""
+    stated = count(model_config(tokenizer.folder), "vocab_size")
+    smallest, largest = sorted([tokenizer.vocab_size, stated or tokenizer.vocab_size])
+    padding = MOST_DIFFERENCE if stated else MOST_PADDING
+    return range(int(smallest * (1 - MOST_DIFFERENCE)), int(largest * (1 + padding)) + 1)
+
+
+@cache
 def _has_other_vocabulary(folder: Path, own_folder: Path) -> bool:
-    """False also if the folder cannot be read from here."""
+    """Whether an id is a different ordinary token in the two. False if `folder` is not readable.
+
+    The comparison is cached, because it parses two large files and is called on the event loop.
+    """
     with suppress(SetupError, OSError):
         files = folder / "tokenizer.json", own_folder / "tokenizer.json"
         if not filecmp.cmp(*files):
-            theirs, own = (section(read_json(file), "model").get("vocab") for file in files)
-            return theirs != own
+            theirs, own = map(_ordinary_tokens, files)
+            return any(own.get(token_id, token) != token for token_id, token in theirs.items())
     return False
+
+
+def _ordinary_tokens(file: Path) -> dict[int, str]:
+    """A tokenizer's tokens by id, without the added ones, which fine-tunes often rename."""
+    spec = read_json(file)
+    vocabulary = section(spec, "model").get("vocab") or {}
+    if isinstance(vocabulary, list):  # A Unigram model lists its tokens with their scores.
+        vocabulary = {token: token_id for token_id, (token, _) in enumerate(vocabulary)}
+    added = {token["id"] for token in spec.get("added_tokens", ())}
+    return {token_id: token for token, token_id in vocabulary.items() if token_id not in added}

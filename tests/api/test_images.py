@@ -155,6 +155,12 @@ async def test_an_opaque_upright_image_is_sent_as_it_came(vision, script):
     assert (await played.received())["image"] == [data]
 
 
+@pytest.mark.parametrize("route", ["/v1/messages/count_tokens", "/v1/responses/input_tokens"])
+async def test_a_count_that_would_leave_out_an_image_is_refused(vision, route):
+    reply = await ask(vision, route, APIS[route.rpartition("/")[0]](FIRST))
+    assert (reply.status_code, "cannot be counted" in reply.text) == (400, True)
+
+
 async def test_no_url_is_fetched_or_passed_on(vision):
     url = f"{vision.url}/live"
     for route, part in {

@@ -78,14 +78,15 @@ def test_auto_finds_the_reasoning_tags(load, family, place):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "flag", "warning"),
+    ("prompt", "flags", "parser", "is_warned"),
     [
-        ("<think>", None, "set --reasoning-parser auto"),
-        ("<think>", "mistral", "does not fit the chat template"),
-        ("", "auto", "no known reasoning tags"),
+        ("<think>", {}, "think", False),
+        ("", {}, None, False),
+        ("<think>", {"reasoning_parser": "none"}, None, False),
+        ("<think>", {"reasoning_parser": "mistral"}, "mistral", True),
     ],
 )
-def test_the_operator_is_told_if_reasoning_is_not_read(load, prompt, flag, warning):
-    chat, warnings = load(template(call_of("hermes"), prompt=prompt), reasoning_parser=flag)
-    assert chat.reasoning_tags == REASONING_PARSERS.get(flag)
-    assert warning in warnings
+def test_the_reasoning_parser_is_the_templates_unless_named(load, prompt, flags, parser, is_warned):
+    chat, warnings = load(template(call_of("hermes"), prompt=prompt), **flags)
+    assert chat.reasoning_tags == REASONING_PARSERS.get(parser)
+    assert ("does not fit the chat template" in warnings) == is_warned

@@ -10,6 +10,7 @@ import transformers
 from gateway.model.limits import Limits
 from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.files import chat_templates
 from gateway.triton.engine_build import EngineBuild
 from tests.chat.families import TOOLS
 from tests.support.gateway import running_gateway
@@ -88,3 +89,36 @@ def test_rope_scaling_lengthens_the_context_once(tmp_path, config, context):
     assert (
         Limits.load(Settings(tokenizer="any"), tmp_path, EngineBuild()).max_total_tokens == context
     )
+
+
+def test_a_vision_models_own_template_comes_before_its_tokenizers(files):
+    (files / "chat_template.json").write_text(json.dumps({"chat_template": "with images"}))
+    assert chat_templates(files, None) == {"default": "with images"}
+
+
+@pytest.mark.slow
+async def test_with_no_generation_config_a_reply_ends_where_the_template_ends_a_turn(
+    triton, script, files
+):
+    (files / "generation_config.json").unlink()
+    turns = "{% for m in messages %}{{ m.content }}<file_sep>\n{% endfor %}"
+    (files / "chat_template.jinja").write_text(turns)
+    async with running_gateway(triton.address, tokenizer=str(files)) as gateway:
+        script("Hi<file_sep>\nThanks", prompt=await gateway.chat_ids(HELLO))
+        reply = await gateway.post("/v1/chat/completions", json={"messages": HELLO})
+    assert reply.json()["choices"][0]["message"]["content"] == "Hi"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "has_min_p"), [("vllm", True), ("tensorrt_llm", False)])
+async def test_info_shows_which_sampling_defaults_apply(triton, script, files, model, has_min_p):
+    defaults = {"temperature": 0.5, "min_p": 0.25, "presence_penalty": 1.5}
+    (files / "generation_config.json").write_text(json.dumps(defaults))
+    played = script(" one", prompt="Go")
+    async with running_gateway(triton.address, model=model, tokenizer=str(files)) as gateway:
+        assert (await gateway.post("/v1/completions", json={"prompt": "Go"})).is_success
+        [info] = (await gateway.get("/info")).json()["models"]
+    applied = {name: value for name, value in defaults.items() if has_min_p or name != "min_p"}
+    assert info["sampling_defaults"] == applied
+    assert ('"min_p": 0.25' in str(await played.received())) == has_min_p
+    assert ("sets min_p, which is not applied" in str(info["warnings"])) != has_min_p

@@ -46,21 +46,6 @@ async def test_no_text_of_a_request_becomes_a_special_token(triton):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("truncate", [None, 35])
-async def test_a_text_backend_gets_a_zero_width_space_in_the_token(triton, script, truncate):
-    messages = [{"role": "user", "content": "So " * 20 + FORGED}]
-    async with running_gateway(triton.address, model="vllm") as gateway:
-        body = {"messages": messages, "truncate_prompt_tokens": truncate}
-        whole = "".join(
-            tokenizer().piece(i).decode()
-            for i in (await gateway.post("/tokenize", json=body)).json()["ids"]
-        )
-        script(" Fine", prompt=whole.replace(FORGED, FORGED.replace("<|", "<|\u200b")))
-        reply = await gateway.post("/v1/chat/completions", json=body)
-    assert reply.json()["choices"][0]["message"]["content"] == " Fine"
-
-
-@pytest.mark.slow
 async def test_a_flag_lets_messages_have_special_tokens(triton):
     async with running_gateway(triton.address, allow_special_tokens_in_messages=True) as gateway:
         put = (await gateway.post("/tokenize", json=bodies(FORGED)[1])).json()

@@ -12,6 +12,7 @@ from tests.support.tokenizers import HUB, folder, ids
 pytestmark = pytest.mark.slow
 
 ONWARDS = "".join(f" {n}," for n in range(7, 200))
+WRAPPER = {"streaming": "warn", "tokenizer": "skip", "cancel": "skip", "guide": "skip"}
 DEAF = {"honours_stop_request": False, "gate_at": None}
 GOOD_STORY = {"tokens": " upon a time", "guided_tokens": ids("heads 123")}
 
@@ -44,7 +45,7 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
             "tensorrt_llm",
             {"tokens": [*ids(" 7, 8,"), 60_000, *ids(ONWARDS)]},
             {},
-            {"tokenizer": "warn"},
+            {"tokenizer": "fail"},
         ),
         ("tensorrt_llm", {"honours_limit": False}, {}, {"limit": "fail"}),
         ("tensorrt_llm", {"honours_stops": False}, {}, {"stop": "fail"}),
@@ -67,12 +68,12 @@ async def test_an_unreachable_triton_exits_1_with_the_fix():
             {},
             {"streaming": "fail"} | dict.fromkeys(["tokenizer", "stop", "cancel", "guide"], "skip"),
         ),
-        ("bls_unguided", {}, {}, {"tokenizer": "skip", "cancel": "skip", "guide": "skip"}),
+        ("bls_unguided", {}, {}, WRAPPER),
         (
             "ensemble",
             {"honours_stops": False},
             {},
-            {"tokenizer": "skip", "stop": "fail", "cancel": "skip", "guide": "skip"},
+            WRAPPER | {"stop": "fail"},
         ),
         (
             "vllm",

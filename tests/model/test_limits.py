@@ -29,9 +29,8 @@ def test_limits_come_from_flags_then_the_engine_then_the_model(
 ):
     (tmp_path / "config.json").write_text(json.dumps({"build_config": built}), encoding="utf-8-sig")
     settings = Settings(tokenizer="any", engine_config=built and tmp_path, **flags)
-    assert Limits.load(settings, folder(name), EngineBuild.read(settings.engine_config)) == Limits(
-        *limits
-    )
+    loaded = Limits.load(settings, folder(name), EngineBuild.read(settings.engine_config))
+    assert (loaded.max_total_tokens, loaded.max_input_tokens) == limits
 
 
 def test_a_models_config_is_not_taken_for_an_engines():

@@ -1,9 +1,5 @@
 """Starting with one flag, what the gateway then says, and a tokenizer that is not the model's."""
 
-import json
-import shutil
-from functools import partial
-
 import pytest
 
 from gateway.cpu.server import running_triton
@@ -12,7 +8,7 @@ from gateway.model import discovery
 from gateway.model.discovery import completed
 from gateway.settings import Settings
 from gateway.triton.catalog import Undecided
-from tests.support.gateway import Client, command, running_gateway
+from tests.support.gateway import Client, command
 from tests.support.teams import free_port
 from tests.support.tokenizers import folder
 from tests.support.triton import Repository, eventually
@@ -117,49 +113,3 @@ async def test_an_adapter_that_the_engine_needs_and_cannot_find_stops_the_start(
     with command("serve", *flags, "--port", 0) as served:
         assert await served.status() == 1
     assert "The adapter a cannot be served" in served.messages()[-1]
-
-
-async def test_the_tokenizer_is_compared_with_that_of_nvidias_preprocessing(empty):
-    empty.add("tensorrt_llm")
-    empty.add(
-        "preprocessing", "vllm", without=["sampling_parameters"], tokenizer_dir=folder("gpt2")
-    )
-    with running_triton(empty.models) as triton:
-        flags = ["--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0]
-        with command("serve", *flags) as served:
-            await served.says("another vocabulary")
-
-
-async def warnings_of(gateway):
-    return " ".join((await gateway.get("/info")).json()["models"][0]["warnings"])
-
-
-async def test_a_tokenizer_that_tritons_config_disagrees_with_is_warned_of(empty, tmp_path, caplog):
-    shutil.copytree(folder("smollm2"), tmp_path / "copy", ignore=shutil.ignore_patterns("model*"))
-    empty.add("same", tokenizer_dir=tmp_path / "copy")
-    empty.add("other", tokenizer_dir=folder("gpt2"))
-    with running_triton(empty.models) as triton:
-        async with running_gateway(triton.address, model="same") as gateway:
-            assert await warnings_of(gateway) == ""
-        async with running_gateway(triton.address, model="other") as gateway:
-            assert "another vocabulary" in await warnings_of(gateway)
-    assert caplog.text.count("triton-gateway check") == 1
-
-
-@pytest.mark.parametrize(
-    ("size", "is_wrong"), [(49152, False), (49280, False), (50257, True), (32000, True)]
-)
-async def test_so_is_one_that_the_engines_size_disagrees_with(triton, tmp_path, size, is_wrong):
-    engine = {"pretrained_config": {"vocab_size": size}, "build_config": {"max_seq_len": 99}}
-    (tmp_path / "config.json").write_text(json.dumps(engine))
-    async with running_gateway(triton.address, engine_config=tmp_path) as gateway:
-        assert (f"the engine's vocabulary has {size}" in await warnings_of(gateway)) == is_wrong
-
-
-async def test_so_is_one_that_lacks_an_id_which_comes_back(triton, script, caplog):
-    async with running_gateway(triton.address) as gateway:
-        generate = partial(gateway.generate, script([5, 60_000, 70_000]))
-        assert await warnings_of(gateway) == ""
-        assert [(await generate()).status_code for _ in range(2)] == [200, 200]
-        assert "generated the id 60000" in await warnings_of(gateway)
-    assert caplog.text.count("triton-gateway check") == 1

@@ -32,7 +32,7 @@ EXECUTABLE = Path(sys.executable).with_name("triton-gateway")
 class Client(httpx.AsyncClient):
     def __init__(self, url):
         super().__init__(base_url=url, timeout=60, trust_env=False)
-        self.url = url
+        self.url, self.metrics_url = url, f"{url}/metrics"
 
     @cached_property
     def sdk(self):
@@ -53,7 +53,7 @@ class Client(httpx.AsyncClient):
 
     async def metric(self, name, **labels):
         """The sum of one metric over its series that have these labels."""
-        families = text_string_to_metric_families((await self.get("/metrics")).text)
+        families = text_string_to_metric_families((await self.get(self.metrics_url)).text)
         named = (s for family in families for s in family.samples if s.name == f"gateway_{name}")
         return sum(sample.value for sample in named if sample.labels.items() >= labels.items())
 
@@ -113,15 +113,16 @@ async def running_gateway(triton, **settings):
     )
     with patch.object(Tokenizer, "load", shared_tokenizer):
         config = Config.load([settings])
-    app = partial(create_app, config)
-    server = uvicorn.Server(server_config(settings, app))
-    with listen("127.0.0.1", 0) as listener:
+    with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as for_metrics:
+        app = partial(create_app, config, metrics_port=for_metrics.getsockname()[1])
+        server = uvicorn.Server(server_config(settings, app))
         url = f"http://{address_of(listener)}"
-        serving = asyncio.create_task(server.serve([listener]))
+        serving = asyncio.create_task(server.serve([listener, for_metrics]))
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
                 [client.model] = config.models.base_models
+                client.metrics_url = f"http://{address_of(for_metrics)}/metrics"
                 yield client
         finally:
             server.should_exit = True

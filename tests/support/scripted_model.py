@@ -10,13 +10,15 @@ A request plays the script that is filed under its prompt:
     then            "end" (default); "cut", as at a limit of the engine's; "hang"; "fail"
     reused_blocks   the KV cache blocks to report as reused (0)
     forgets_adapter   whether weights that the request carries are evicted at once (false)
+    echo            the prompt as an old BLS decodes it, before an unstreamed reply (the prompt)
     error           the text to fail with
     other_tokens    played by every second request, as if its seed were not kept
     afterwards      changes to the script for every request but the first
     guided_tokens, guided_then   in place of `tokens` and `then`, if the request has a guide
 
 A prompt with no script gets a short answer. While the file `broken-PID` exists for this Triton,
-every request fails with the text in that file.
+every request fails with the text in that file. The config parameter `counts_with` names a
+tokenizer.json by which vLLM counts a prompt, and a file `context` beside model.py gives its size.
 
 A prompt that goes on with the first of `tokens`, as a resumed one does, gets the rest.
 """
@@ -34,7 +36,8 @@ import triton_python_backend_utils as pb
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 LONGEST_RESUMABLE_PROMPT = 64
-VLLM_CONTEXT = 500
+CONTEXT_FILE = Path(__file__).with_name("context")
+VLLM_CONTEXT = int(CONTEXT_FILE.read_text()) if CONTEXT_FILE.exists() else 2048
 UNSCRIPTED = {"tokens": [5], "pieces": ["21"], "special_ids": []}
 TRACE = 'engine fault\nTraceback (most recent call last):\n  File "/opt/engine/run.py", line 7'
 
@@ -135,6 +138,9 @@ class TextPlay(Play):
     def refusal(self):
         return None
 
+    def prompt(self):
+        return self.inputs["text_input"][0].decode()
+
     def is_asked(self, output):
         switch = f"return_{output.removeprefix('output_')}"
         return output == "text_output" or self.inputs.get(switch) == [True]
@@ -208,6 +214,8 @@ class BlsPlay(TextPlay):
     def outputs(self, so_far, new):
         """Streamed, each response is decoded alone, which breaks a character that spans two."""
         text = decoded(so_far if "accumulate_tokens" in self.config["parameters"] else new)
+        if not self.streams and self.inputs.get("exclude_input_in_output") != [True]:
+            text = self.script.get("echo", self.prompt()).encode() + text
         return {
             "text_output": np.array([[text]], object),
             "output_log_probs": np.zeros((1, 1, len(so_far)), np.float32),
@@ -243,15 +251,27 @@ class VllmPlay(TextPlay):
         self.end_of_text = [] if self.script.get("then") or options.get("ignore_eos") else [eos]
 
     def refusal(self):
+        if "only_embeds" in self.config["parameters"]:
+            return "Model m does not support 'generate' request"
         penalties = [self.options.get(f"{name}_penalty", 0) for name in ("presence", "frequency")]
         if self.options.get("temperature", 1) > 2 or max(map(abs, penalties)) > 2:
             return "Error generating stream: 'NoneType' object has no attribute 'lora_name'"
-        prompt_tokens = len(self.inputs["text_input"][0].split())
+        prompt_tokens = len(self.prompt().split())
         if prompt_tokens >= VLLM_CONTEXT:
             return f"This model's maximum context length is {VLLM_CONTEXT} tokens. However, …"
+        if len(self.stops) > 4:
+            return "Error generating stream: 'NoneType' object has no attribute 'lora_name'"
         if prompt_tokens + self.options.get("min_tokens", 0) > VLLM_CONTEXT:
             return "The real vLLM would hang."
         return None
+
+    def prompt_tokens(self):
+        """As transformers 5 counts them, by tokenizer.json alone."""
+        if not (file := self.config["parameters"].get("counts_with")):
+            return 77
+        from tokenizers import Tokenizer
+
+        return len(Tokenizer.from_file(file["string_value"]).encode(self.prompt()))
 
     def outputs(self, so_far, new):
         logprobs = None
@@ -264,7 +284,7 @@ class VllmPlay(TextPlay):
         return {
             "text_output": np.array([joined(new)], object),
             "logprobs": np.array([json.dumps(logprobs).encode()], object),
-            "num_input_tokens": np.array(77, np.uint32),
+            "num_input_tokens": np.array(self.prompt_tokens(), np.uint32),
             "num_output_tokens": np.array([len(new)], np.uint32),
         }
 
@@ -275,6 +295,8 @@ class EmbeddingPlay(Play):
     def run(self):
         request = json.loads(self.inputs["embedding_request"][0])
         [size] = request["pooling_params"].get("dimensions", [None])
+        if len(request["input"]) > VLLM_CONTEXT:
+            return self.fail(f"It is longer than the maximum model length of {VLLM_CONTEXT}.")
         if size and size > len(request["input"]):
             return self.fail("Model 'm' does not support matryoshka representation")
         text = json.dumps([token_id / 2 for token_id in request["input"][:size]])

@@ -14,6 +14,7 @@ def key(name, **limits):
 def as_team(gateway, name):
     client = Client(gateway.url)
     client.headers["authorization"] = f"Bearer {name}-secret"
+    client.metrics_url = gateway.metrics_url
     return client
 
 

@@ -7,6 +7,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.request import Truncation
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.offsets import character_spans
 from tests.support.tokenizers import AWKWARD, NAMES, folder, sentencepiece_model, tokenizer
@@ -55,9 +56,11 @@ def test_t5_is_accepted():
     assert b"".join(map(t5.piece, t5.encode("one two"))) == b"one two"
 
 
-def test_a_tokenizer_whose_text_is_not_its_bytes_joined_has_a_fault():
-    assert "cannot be streamed" in Tokenizer.load("distilbert/distilbert-base-uncased").fault
-    assert [tokenizer(name).fault for name in NAMES] == [None] * 3
+def test_a_tokenizer_whose_text_is_not_its_bytes_joined_cannot_be_streamed():
+    assert (
+        "cannot be streamed" in Tokenizer.load("distilbert/distilbert-base-uncased").decoding_error
+    )
+    assert [tokenizer(name).decoding_error for name in NAMES] == [None] * 3
 
 
 @pytest.mark.parametrize("text", ["Hello", "<s>Hello"])
@@ -124,9 +127,25 @@ def test_a_folder_with_only_a_sentencepiece_model_is_converted(tmp_path):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("unit", ["plain words ", " ", "漢字", "1234567"])
-def test_a_tail_is_found_only_in_a_text_with_more_tokens(name, unit):
-    vocab, text = tokenizer(name), unit * (100_000 // len(unit))
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_part_is_found_only_in_a_text_with_more_tokens(name, unit, side):
+    vocab, text = tokenizer(name), f"A{unit * (100_000 // len(unit))}Z"
     tokens = len(vocab.encode(text))
-    assert vocab.tail_over(text, tokens) is None
-    tail = vocab.tail_over(text, tokens // 4)
-    assert tokens // 4 < len(vocab.encode(tail)) < tokens // 2
+    assert vocab.part_over(text, tokens, side) is None
+    part = vocab.part_over(text, tokens // 4, side)
+    assert tokens // 4 < len(vocab.encode(part)) < tokens // 2
+    assert text.endswith(part) if side == "left" else text.startswith(part)
+
+
+@pytest.mark.parametrize("written", ["", "<repo_name>", "<repo_name><file_sep>"])
+def test_a_prefix_of_two_tokens_comes_once_and_outlasts_truncation(tmp_path, written):
+    encoder = tokenizers.Tokenizer.from_file(str(folder("smollm2") / "tokenizer.json"))
+    prefix = [(text, encoder.token_to_id(text)) for text in ("<repo_name>", "<file_sep>")]
+    encoder.post_processor = tokenizers.processors.TemplateProcessing(
+        "<repo_name> <file_sep> $A", special_tokens=prefix
+    )
+    encoder.save(str(tmp_path / "tokenizer.json"))
+    vocab = Tokenizer.load(tmp_path)
+    ids = vocab.encode_prompt(f"{written}One two")
+    assert vocab.decode(ids) == "<repo_name><file_sep>One two"
+    assert vocab.decode(vocab.truncated(ids, ids, Truncation(3))) == "<repo_name><file_sep> two"

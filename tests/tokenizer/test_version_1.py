@@ -25,7 +25,7 @@ vocab, texts = Tokenizer.load(sys.argv[1]), json.load(sys.stdin)
 print(json.dumps({
     "version": tokenizers.__version__[0],
     "pieces": [vocab.piece(i).hex() for i in range(vocab.vocab_size)],
-    "facts": [sorted(vocab.special_ids), vocab.end_ids, bool(vocab.fault)],
+    "facts": [sorted(vocab.special_ids), vocab.end_ids, bool(vocab.decoding_error)],
     "mid_text": [vocab.encode(text) for text in texts],
     "chats": [vocab.encode_chat(text, add_special_tokens=True) for text in texts],
     "located": [vocab.locate(text, add_special_tokens=True) for text in texts],

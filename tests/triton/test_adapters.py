@@ -41,6 +41,7 @@ async def test_every_route_takes_an_adapter_by_any_of_its_fields(triton, script)
             "/v1/messages": CHAT,
             "/v1/responses": {"input": "Hi"},
             "/v2/models/m/generate": {"text_input": prompt},
+            "/playground/stream": {"inputs": prompt},
         }
         for route, body in bodies.items():
             for field in ("model", "lora_name", "adapter_id"):
@@ -53,7 +54,7 @@ async def test_every_route_takes_an_adapter_by_any_of_its_fields(triton, script)
                         json.loads(p)["lora_name"] for [p] in sent(played, "sampling_parameters")
                     ]
                     assert names == ["sql"] * reply.is_success
-                    assert not reply.is_success or reply.json().get("model", "sql") == "sql"
+                    assert '"model":"m"' not in reply.text
         cards = (await gateway.get("/v1/models")).json()["data"]
         assert [(card["id"], card["parent"]) for card in cards] == [("m", None), ("sql", "m")]
         by_path = await gateway.post("/v1/chat/completions", json=CHAT | {"lora_path": "/etc"})
@@ -88,6 +89,14 @@ async def test_the_llm_api_gets_the_folder_of_the_settings(triton, script):
         without = await gateway.post("/generate", json={"inputs": "Go", "model": "b"})
     assert (sent(played, "lora_name"), sent(played, "lora_path")) == ([["a"]], [["/on/triton"]])
     assert "needs its folder" in without.text
+
+
+async def test_a_folder_that_the_llm_api_cannot_find_is_the_adapters_fault(triton, script):
+    error = "lora_path does not exist on the Triton server's filesystem: /there"
+    played = script([], prompt="Go", then="fail", error=error)
+    async with running_gateway(triton.address, model="llmapi", lora="sql=/there") as gateway:
+        reply = await gateway.generate(played, inputs="Go", model="sql")
+    assert ("cannot use this adapter" in reply.text, "/there" in reply.text) == (True, False)
 
 
 async def test_an_adapter_that_a_backend_cannot_serve_is_refused_and_reported(triton, script):

@@ -14,13 +14,14 @@ from tests.support.triton import eventually
 
 pytestmark = pytest.mark.slow
 
-# Triton's model, its dialect, and how a generation that nobody wants is ended.
+# Triton's model, its dialect, and how a generation that nobody wants is ended. None is for a
+# model that is asked for its whole reply.
 ROWS = [
     ("tensorrt_llm", "engine", "stopped"),
     ("llmapi", "llmapi", "stopped"),
-    ("bls", "ensemble", "cancelled"),
+    ("bls", "ensemble", None),
     ("bls_accumulating", "ensemble", "cancelled"),
-    ("ensemble", "ensemble", "finished"),  # An ensemble does not pass a cancel on to its steps.
+    ("ensemble", "ensemble", None),
     ("vllm", "vllm", "cancelled"),
     ("vllm_old", "vllm", "cancelled"),
 ]
@@ -110,7 +111,8 @@ async def test_text_ending_and_usage_are_the_same_on_every_route(
 
 async def test_only_a_partial_stop_is_held(served, script):
     script(COUNT, prompt="Go")
-    assert texts(await stream_of(served, stop=" two four"))[:3] == [" one", "", " two three"]
+    expected = [" one", "", " two three"] if served.row[2] else [COUNT, ""]
+    assert texts(await stream_of(served, stop=" two four"))[:3] == expected
 
 
 async def test_details_lists_the_tokens_with_or_without_log_probabilities(served, script):
@@ -135,12 +137,11 @@ async def test_a_failure_is_the_last_event_and_leaks_no_trace(served, script):
     assert "Traceback" not in last["error"]
 
 
+@pytest.mark.parametrize("served", [row for row in ROWS if row[2]], ids=str, indirect=True)
 async def test_a_generation_that_nobody_wants_is_ended(served, script):
     played = script(COUNT, prompt="Go", honours_stops=False, gate_at=2)
     assert (await stream_of(served, stop="wo"))[-1]["generated_text"] == " one t"
     await eventually(lambda: not any(r.in_flight for r in served.model.fleet.replicas))
-    if served.row[2] == "finished":
-        played.open_gate()
     assert await played.ended() == served.row[2]
 
 
@@ -232,8 +233,3 @@ async def test_a_text_backend_adds_the_only_bos_and_needs_no_provable_tokenizer(
             assert (
                 await gateway.post("/generate", json={"inputs": "Go", "max_tokens": 5})
             ).status_code == status
-
-
-async def test_before_bls_the_engine_is_named_as_the_better_target(triton, caplog):
-    async with running_gateway(triton.address, model="bls"):
-        assert "is the better target (--model 1.x)" in caplog.text

@@ -119,3 +119,20 @@ async def test_a_model_that_cannot_be_served_is_explained(triton, caplog, model,
     assert reply.status_code == 503
     assert hint in reply.json()["error"]
     assert caplog.text.count(hint) == 1
+
+
+@pytest.mark.parametrize("model", ["normalizing", "normalizing_by_default"])
+async def test_normalized_log_probabilities_are_refused_with_the_cure(triton, script, model):
+    async with running_gateway(triton.address, model=model) as gateway:
+        refusal = await gateway.generate(script(" one"), logprobs=True)
+        details = (await gateway.generate(script(" one"), details=True)).json()["details"]
+    assert "normalize_log_probs is set to false" in refusal.json()["error"]
+    assert {token["logprob"] for token in details["tokens"]} == {None}
+
+
+@pytest.mark.parametrize(("model", "name"), [("1.x", "seed"), ("llmapi", "sampling_param_seed")])
+async def test_tensorrt_llm_gets_a_fresh_seed_for_each_choice(triton, script, model, name):
+    played = script(" one", prompt="Go")
+    async with running_gateway(triton.address, model=model) as gateway:
+        await gateway.post("/v1/completions", json={"prompt": "Go", "n": 3})
+    assert len({entry["inputs"][name][0] for entry in played.journal()}) == 3

@@ -1,8 +1,6 @@
 """vLLM's own habits: token ids inside `logprobs`, a counted EOS, and values that it mishandles."""
 
 import json
-import re
-from unittest.mock import patch
 
 import openai
 import pytest
@@ -132,7 +130,7 @@ async def test_a_closing_think_tag_that_is_a_special_token_is_never_lost(triton,
         ({"frequency_penalty": 3}, "frequency_penalty must be from -2 to 2"),
         ({"bad_words": ["the", "Berlin"]}, "cannot ban 'Berlin'"),
         ({"bad_words": ["\n"]}, "cannot ban '\\n'"),
-        ({"min_new_tokens": 500}, "backend's 500-token context"),
+        ({"min_new_tokens": 2048, "max_tokens": 2048}, "2048-token context"),
     ],
 )
 async def test_what_vllm_would_mishandle_is_refused_and_never_sent(vllm, script, fields, cause):
@@ -142,14 +140,49 @@ async def test_what_vllm_would_mishandle_is_refused_and_never_sent(vllm, script,
     assert cause in reply.json()["error"]
 
 
-async def test_a_minimum_is_not_sent_while_the_context_size_cannot_be_learnt(triton, script):
+@pytest.mark.parametrize(
+    ("route", "body", "is_sent"),
+    [
+        ("/v1/completions", {"prompt": "Go", "n": 2}, False),
+        ("/v1/completions", {"prompt": "Go", "seed": -1}, False),
+        ("/v2/models/vllm/generate", {"text_input": "Go", "temperature": 1}, False),
+        ("/v1/completions", {"prompt": "Go", "seed": 0}, True),
+        ("/generate", {"inputs": "Go", "do_sample": True}, True),
+    ],
+)
+async def test_a_seed_is_sent_only_if_it_was_given_or_is_reported(
+    vllm, script, route, body, is_sent
+):
     played = script(COUNT, prompt="Go")
-    async with running_gateway(triton.address, model="vllm") as gateway:
-        with patch("gateway.triton.errors.TOO_LONG", re.compile("another wording")):
-            reply = await gateway.generate(played, inputs="Go", min_new_tokens=2)
-        assert (reply.status_code, played.journal()) == (503, [])
-        assert "--max-total-tokens" in reply.text
-        assert (await gateway.generate(played, inputs="Go", min_new_tokens=2)).status_code == 200
+    reply = (await vllm.post(route, json=body)).json()
+    seed = reply.get("details", body).get("seed") if is_sent else None
+    assert ((await options_of(played)).get("seed"), seed is not None) == (seed, is_sent)
+
+
+async def test_any_number_of_stops_match_although_vllm_takes_only_four(vllm, script):
+    played = script(COUNT, prompt="Go")
+    reply = await vllm.generate(played, inputs="Go", stop=[*"ABCDE", " three"])
+    assert reply.json()["generated_text"] == " one two"
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ("Dimensions must be less than or equal to the model's embedding size (4)", "dimensions"),
+        ("Model 'm' does not support Matryoshka embeddings", "dimensions"),
+        ("Model 'm' only supports dimensions in range [1, 4], got 9.", "dimensions"),
+        ("900 embedding tokens, which exceeds the pre-allocated encoder cache size 8", "Scale it"),
+        (
+            "Failed to apply Qwen2VLProcessor on data={'text': 'EngineDeadError secret'}",
+            "processor",
+        ),
+        ("The min_p and logit_bias … are not yet supported with speculative decoding.", "min_p"),
+        ("Multi-modal processor not available for text-only models", "takes no images"),
+    ],
+)
+async def test_vllms_refusal_is_the_callers_mistake(vllm, script, caplog, error, cause):
+    reply = await vllm.generate(script([], prompt="Go", then="fail", error=error), inputs="Go")
+    assert (reply.status_code, cause in reply.text, "secret" in caplog.text) == (422, True, False)
 
 
 async def test_more_top_logprobs_than_vllm_allows_is_the_callers_mistake(vllm, script):

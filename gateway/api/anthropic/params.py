@@ -49,7 +49,15 @@ class MessagesParams(ConversationParams):
     """A conversation to reply to, and how to generate the reply."""
 
     aliases = {"stop": "stop_sequences", "max_completion_tokens": "max_tokens"}  # noqa: RUF012
-    unsupported = {**ConversationParams.unsupported, "container": [], "mcp_servers": [[]]}  # noqa: RUF012
+    unsupported = {  # noqa: RUF012
+        **ConversationParams.unsupported,
+        "compaction": [],
+        "container": [],
+        "mcp_servers": [[]],
+        "output_config.task_budget": [],
+        "resumption": [{"type": "disabled"}],
+        "thread": [],
+    }
     misplaced = {  # noqa: RUF012
         name: f"On /v1/messages, {name} is called {own_name}."
         for name, own_name in {

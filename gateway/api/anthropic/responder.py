@@ -31,7 +31,7 @@ class MessagesResponder(BlockResponder):
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = MessagesParams.read(models, body)
-        super().__init__(stream=params.stream)
+        super().__init__(stream=params.stream, includes_reasoning=params.include_reasoning)
         generation = params.generation(model)
         self.generations = [generation]
         self._max_tokens = params.max_new_tokens or params.default_max_tokens

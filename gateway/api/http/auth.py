@@ -33,13 +33,20 @@ class KeyedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def check_key_and_handle(request: Request) -> Response:
-            if keyring := request.app.state.context.keyring:
-                current_key.set(key := _key_in(request.headers, keyring))
-                request_record.current().key = key.name
-                caller.identity.set((caller.identity.get(), key.name))
+            authenticate(request)
             return await handle(request)
 
         return check_key_and_handle
+
+
+def authenticate(request: Request) -> None:
+    """Find the request's key, and so what it may see. Raises if it needs a key and has none."""
+    key = None
+    if keyring := request.app.state.context.keyring:
+        current_key.set(key := _key_in(request.headers, keyring))
+        request_record.current().key = key.name
+        caller.identity.set((caller.identity.get(), key.name))
+    caller.is_operator.set(key is None or key.is_operator)
 
 
 def with_security(document: dict[str, Any]) -> dict[str, Any]:

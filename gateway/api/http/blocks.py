@@ -36,8 +36,8 @@ class BlockResponder(Responder):
 
     generations: Sequence[ChatGeneration]  # A subclass sets this to its one generation.
 
-    def __init__(self, *, stream: bool) -> None:
-        self.stream = stream
+    def __init__(self, *, stream: bool, includes_reasoning: bool = True) -> None:
+        self.stream, self._includes_reasoning = stream, includes_reasoning
         self.blocks: list[Block] = []
         self._has_opened = False
 
@@ -87,6 +87,8 @@ class BlockResponder(Responder):
             for part in parts:
                 if isinstance(part, CallBreak):
                     self.blocks[-1].is_broken = True
+                    continue
+                if isinstance(part, Reasoning) and not self._includes_reasoning:
                     continue
                 if block := self._block_started_by(part):
                     events += [

@@ -12,12 +12,11 @@ from gateway.api.http.auth import current_key
 from gateway.api.http.body import LONG_BYTES, BodyReader
 from gateway.api.http.reply import Reply, StreamedReply, UnstreamedReply
 from gateway.api.http.responder import Responder
-from gateway.errors import BackendUnavailable, GatewayError, UnknownModel
+from gateway.errors import GatewayError
 from gateway.generation.admission import Admission
 from gateway.keys.keyring import Key, Keyring
 from gateway.keys.quotas import Quotas
 from gateway.keys.store import LimitsStore
-from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.observability import request_record
 from gateway.settings import Settings
@@ -42,17 +41,6 @@ class AppContext:
         """The models that the current request may see."""
         key = current_key.get()
         return key.models if key else self.all_models
-
-    def check_ready(self, find_model: Callable[[], Model]) -> None:
-        """Raise unless a model has a ready replica. This is for the routes that need no key."""
-        try:
-            find_model().fleet.ready_replica()
-        except UnknownModel:
-            raise UnknownModel("There is no such model. GET /info lists them.") from None
-        except BackendUnavailable:
-            if not self.keyring:  # Then anyone may ask /info for the reason anyway.
-                raise
-            raise BackendUnavailable("The model is not ready. GET /info says why.") from None
 
     async def reply(
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]

@@ -24,6 +24,7 @@ from gateway.observability import metrics, request_record, telemetry
 log = logging.getLogger(__name__)
 
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
+ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read the second.
 
 
 class RequestMiddleware:
@@ -46,13 +47,15 @@ class RequestMiddleware:
             nonlocal started
             if not started:
                 started = True
-                headers = [*message.get("headers", ()), (b"x-request-id", request_id.encode())]
-                message = {**message, "headers": headers}
+                own = ((name, request_id.encode()) for name in ID_HEADERS)
+                message = {**message, "headers": [*message.get("headers", ()), *own]}
             await send(message)
 
         outer = logs.request_id.set(request_id)
         caller.identity.set(scope["client"] and scope["client"][0])
-        current_key.set(None)  # A pipelined request inherits the context of the one before it.
+        # A pipelined request inherits the context of the one before it.
+        current_key.set(None)
+        caller.is_operator.set(False)
         record, task = request_record.start(scope[FIRST_BYTE_AT]), asyncio.current_task()
         assert task
         self._open_requests.add(task)

@@ -44,7 +44,7 @@ class Reply(Response, ABC):
     def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
         super().__init__()
         self._responder, self._admission, self._key = responder, admission, key
-        self._batch = Batch(responder.generations)
+        self._batch = Batch(responder.generations, shows_cache_hits=not key or key.sees_cache_hits)
         # The generation error that ends the whole request, if `fails_fast` is set.
         self._error: GatewayError | None = None
         self._client_left = False

@@ -46,6 +46,7 @@ class ChatParams(OpenAiParams):
         None, description="Passed to the template, such as low or high. none turns reasoning off."
     )
     reasoning: Any = Field(None, description="An object whose effort is read as reasoning_effort.")
+    verbosity: str | None = Field(None, description="Passed to the template, such as low or high.")
     include_reasoning: bool = Field(
         True, description="If false, the model may still reason, but the reply leaves that out."
     )
@@ -66,6 +67,7 @@ class ChatParams(OpenAiParams):
             tool_choice="none" if self.tool_choice == "none" else "auto",
             documents=self.documents,
             reasoning_effort=self.reasoning_effort or _effort_in(self.reasoning),
+            verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,

@@ -13,14 +13,15 @@ from gateway.api.openai.responder import (
     ScoredToken,
     finish_reason,
     stop_reason,
+    token_ids,
 )
 from gateway.chat.parts import CallArguments, CallBreak, CallStart, Part, Reasoning, Text, ToolCall
 from gateway.errors import InvalidRequest
 from gateway.generation.chat import ChatGeneration, chat_generation
 from gateway.generation.leg import Ending
-from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 
 
 class ChatResponder(OpenAiResponder):
@@ -45,21 +46,20 @@ class ChatResponder(OpenAiResponder):
             prompt_logprobs=params.prompt_logprobs,
         )
         choices = [
-            ChatChoice(
-                model,
-                index,
-                chat_generation(model, its_request, chat),
-                includes_reasoning=params.include_reasoning,
-            )
+            ChatChoice(index, chat_generation(model, its_request, chat), params)
             for index, its_request in enumerate(params.for_each_choice([request]))
         ]
         super().__init__(model, params, choices)
         self._prompt_top = params.prompt_logprobs
+        if params.return_token_ids:
+            self._first_chunk_fields["prompt_token_ids"] = list(request.prompt_ids)
 
     def body(self, results: list[Result]) -> shapes.Completion[Any]:
         body = super().body(results)
         if self._prompt_top is not None:
             body["prompt_logprobs"] = self._choices[0].prompt_logprobs(self._prompt_top)
+        if ids := self._first_chunk_fields.get("prompt_token_ids"):
+            body["prompt_token_ids"] = ids
         return body
 
 
@@ -68,26 +68,25 @@ class ChatChoice(Choice):
 
     generation: ChatGeneration
 
-    def __init__(
-        self, model: Model, index: int, generation: ChatGeneration, *, includes_reasoning: bool
-    ) -> None:
-        super().__init__(model, index, generation)
+    def __init__(self, index: int, generation: ChatGeneration, params: ChatParams) -> None:
+        super().__init__(index, generation, params)
         self._calls, self._has_broken_call = 0, False
-        self._includes_reasoning = includes_reasoning
+        self._includes_reasoning = params.include_reasoning
+        self._lists_tokens = self.request.logprobs or self.request.returns_ids
+        self._undecided: list[Token] = []  # Tokens that may yet turn out to be a reasoning tag.
+        self._is_after_reasoning = False
 
     def opening_chunks(self) -> list[shapes.ChatChoice]:
-        return [self._choice({"role": "assistant", "content": ""})]
+        return [self._choice({"role": "assistant", "content": ""}, None)]
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
         for token, parts in self.generation.take_output():
-            logprobs: shapes.ChatLogprobs | None = None
-            if self.request.logprobs:
-                logprobs = {"content": list(self._logprobs([token]))}
             delta = self._delta(parts)
-            if delta or (logprobs and logprobs["content"]):
-                yield self._choice(delta, logprobs)
+            listed = self._listed([token], None) if self._lists_tokens else []
+            if delta or listed:
+                yield self._choice(delta, listed)
         if isinstance(ending, Finish):
-            yield self._choice({}, finish=ending)
+            yield self._choice({}, self._listed([], ending) or None, ending)
 
     def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
         parts = [part for output in self.generation.take_output() for part in output.parts]
@@ -99,9 +98,7 @@ class ChatChoice(Choice):
         if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
             message["content"], message["tool_calls"] = message["content"] or None, calls
             self._calls = len(calls)
-        choice = self._choice(message, finish=finish)
-        if self.request.logprobs:
-            choice["logprobs"] = {"content": json_list(self._logprobs(tokens))}
+        choice = self._choice(message, self._listed(tokens, finish), finish)
         choice["message"] = choice.pop("delta")
         return choice
 
@@ -126,22 +123,50 @@ class ChatChoice(Choice):
                 delta.setdefault("tool_calls", []).append(call)
         return delta
 
+    def _listed(self, tokens: list[Token], finish: Finish | None) -> list[Token]:
+        """The tokens to list now in `logprobs` and `token_ids`, which would show any reasoning."""
+        if not self._lists_tokens:
+            return []
+        listed = [token for token in tokens if token.id != NO_ID]
+        if not self._includes_reasoning:
+            listed = [answer for token in listed for answer in self._answer_tokens(token)]
+        if finish is None:
+            return listed
+        listed += self._undecided
+        if self.request.returns_ids and finish.end_id is not None:
+            listed.append(Token(finish.end_id, ""))
+        return listed
+
+    def _answer_tokens(self, token: Token) -> list[Token]:
+        """The tokens that this one shows to be part of the answer."""
+        is_blank_line = not token.text and self.model.tokenizer.piece(token.id).isspace()
+        self._is_after_reasoning = token.is_reasoning or (
+            self._is_after_reasoning and is_blank_line
+        )
+        self._undecided = [] if self._is_after_reasoning else [*self._undecided, token]
+        if not (token.text or token.markers):
+            return []
+        answer, self._undecided = self._undecided, []
+        return answer
+
     def _choice(
-        self,
-        delta: shapes.Message,
-        logprobs: shapes.ChatLogprobs | None = None,
-        finish: Finish | None = None,
+        self, delta: shapes.Message, tokens: list[Token] | None, finish: Finish | None = None
     ) -> shapes.ChatChoice:
         reason = finish_reason(finish) if finish else None
         if reason == "stop" and self._calls and not self._has_broken_call:
             reason = "tool_calls"
-        return {
+        choice: shapes.ChatChoice = {
             "index": self.index,
             "delta": delta,
-            "logprobs": logprobs,
+            "logprobs": None,
             "finish_reason": reason,
             "stop_reason": stop_reason(finish) if finish else None,
         }
+        if tokens is not None and self.request.logprobs:
+            choice["logprobs"] = {"content": json_list(self._logprobs(tokens))}
+        if tokens is not None and self.request.returns_ids:
+            choice["token_ids"] = token_ids(tokens)
+        return choice
 
     def _logprobs(self, tokens: list[Token]) -> Iterator[shapes.TokenLogprob]:
         for own, likeliest in self.token_logprobs(tokens, None):
@@ -149,7 +174,7 @@ class ChatChoice(Choice):
 
 
 def _scored(token: ScoredToken) -> shapes.TopLogprob:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.data)}
+    return {"token": token.name, "logprob": token.logprob, "bytes": list(token.data)}
 
 
 def _tool_call(call: ToolCall | CallStart) -> shapes.ToolCall:

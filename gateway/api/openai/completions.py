@@ -16,6 +16,7 @@ from gateway.api.openai.responder import (
     ScoredToken,
     finish_reason,
     stop_reason,
+    token_ids,
 )
 from gateway.api.params import fields
 from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
@@ -107,6 +108,9 @@ class CompletionResponder(OpenAiResponder):
         requests = params.requests(model, only_scores_prompt=only_scores)
         echoes = [model.text_of(prompt) if params.echo else "" for prompt in params.prompt]
         check_echo_size("echo", params.n * sum(map(len, echoes)))
+        if params.return_token_ids:
+            tokens = params.n * sum(len(request.prompt_ids) for request in requests)
+            check_echo_size("return_token_ids", tokens, "tokens")
         choices = [
             TextChoice(model, index, request, params, echoes[index // params.n])
             for index, request in enumerate(params.for_each_choice(requests))
@@ -120,16 +124,17 @@ class TextChoice(Choice):
     def __init__(
         self, model: Model, index: int, request: Request, params: CompletionParams, echo: str
     ) -> None:
-        super().__init__(model, index, Generation(model, request))
+        super().__init__(index, Generation(model, request), params)
         self._params, self._echo = params, echo
         self._owes_prompt_scores = params.scores_echo
+        self._owes_prompt_ids = True
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
         finish = ending if isinstance(ending, Finish) else None
         for token in tokens:
             last = finish if token is tokens[-1] else None
-            if token.text or last or self.request.logprobs:
+            if token.text or last or self.request.logprobs or self.request.returns_ids:
                 yield self._choice(token.text, [token], last)
 
     def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
@@ -141,24 +146,30 @@ class TextChoice(Choice):
     def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
         logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
         text, self._echo = self._echo + text, ""
-        return {
+        choice: shapes.TextChoice = {
             "index": self.index,
             "text": text,
             "logprobs": logprobs,
             "finish_reason": finish_reason(finish) if finish else None,
             "stop_reason": stop_reason(finish) if finish else None,
         }
+        if self.request.returns_ids:
+            choice["token_ids"] = token_ids(tokens)
+            if self._owes_prompt_ids:
+                choice["prompt_token_ids"] = list(self.request.prompt_ids)
+                self._owes_prompt_ids = False
+        return choice
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
         entries = self._prompt_entries() if self._owes_prompt_scores else []
         self._owes_prompt_scores = False
         for own, likeliest in self.token_logprobs(tokens, finish):
-            entries.append(Entry(own.text, own.logprob, self._offset, _by_text(own, likeliest)))
+            entries.append(Entry(own.name, own.logprob, self._offset, _by_text(own, likeliest)))
             # A token that starts inside a character gets that character's offset.
             self._offset += len(self._characters.decode(own.data))
         if self._params.scores_echo and finish and finish.reason == "eos_token":
             # Evaluation harnesses drop the last entry as the generated one, so there must be one.
-            eos = self.model.tokenizer.piece(tokens[-1].id).decode(errors="replace")
+            eos = self.token_name(tokens[-1].id)
             entries.append(Entry(eos, tokens[-1].logprob, self._offset, None))
         has_top = self.request.top_logprobs or (self._params.scores_echo and self._params.logprobs)
         return {
@@ -171,11 +182,11 @@ class TextChoice(Choice):
     def _prompt_entries(self) -> list["Entry"]:
         pieces = list(map(self.model.tokenizer.piece, self.request.prompt_ids))
         starts = [start for start, _ in character_spans(self._echo, pieces)]
-        entries = [Entry(pieces[0].decode(errors="replace"), None, starts[0], None)]
+        entries = [Entry(self.token_name(self.request.prompt_ids[0]), None, starts[0], None)]
         for score, start in zip(self.generation.prompt_scores, starts[1:], strict=True):
             own = self.scored(score.id, score.logprob)
             likeliest = [self.scored(*top) for top in score.top_logprobs[: self._params.logprobs]]
-            entries.append(Entry(own.text, own.logprob, start, _by_text(own, likeliest)))
+            entries.append(Entry(own.name, own.logprob, start, _by_text(own, likeliest)))
         self._offset = len(self._echo)
         return entries
 
@@ -191,4 +202,4 @@ class Entry(NamedTuple):
 
 def _by_text(own: ScoredToken, likeliest: list[ScoredToken]) -> dict[str, float]:
     """As in OpenAI's API, a token is listed even if it is not among the likeliest."""
-    return {token.text: token.logprob for token in [*likeliest, own]}
+    return {token.name: token.logprob for token in [*likeliest, own]}

@@ -1,6 +1,7 @@
 """The request body and the reply of `/v1/embeddings`."""
 
 import base64
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -12,11 +13,12 @@ from gateway.api.openai import shapes
 from gateway.api.params import fields
 from gateway.api.params.normalize import Normalizer
 from gateway.api.params.params import Params
-from gateway.api.params.v1 import OTHER_LORA_FIELDS
+from gateway.api.params.v1 import UNSUPPORTED_EVERYWHERE
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
 from gateway.model.model import Model
+from gateway.model.prompt_encoder import PromptEncoder
 from gateway.model.registry import ModelRegistry
 from gateway.request import Pooling, Request, Rules
 from gateway.stream import Token
@@ -41,9 +43,9 @@ class EmbeddingParams(Params):
     )
 
     def request_for(self, model: Model, prompt: str | list[int]) -> Request:
-        ids, _ = model.encode_prompt(
-            prompt, add_special_tokens=self.add_special_tokens, add_eos=True, truncate=None
-        )
+        limits = replace(model.limits, is_generating=False)
+        encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)  # It is sent as ids.
+        ids, _ = encoder.encode(prompt, add_special_tokens=self.add_special_tokens)
         return Request(
             prompt_ids=ids,
             prompt_text=None,
@@ -57,12 +59,13 @@ class EmbeddingParams(Params):
 NORMALIZER = Normalizer(
     params_type=EmbeddingParams,
     aliases={"adapter_id": "lora_name"},
-    unsupported=OTHER_LORA_FIELDS
+    unsupported=UNSUPPORTED_EVERYWHERE
     | {
         "embed_dtype": ["float32"],
         "endianness": ["native", "little"],
         "messages": [],
         "normalize": [],
+        "padding": ["do_not_pad"],
         "truncate_prompt_tokens": [],
         "use_activation": [],
     },

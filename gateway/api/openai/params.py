@@ -36,6 +36,12 @@ class OpenAiParams(V1Params):
         None,
         description="Score each token of the prompt, and this many of the likeliest beside it.",
     )
+    return_token_ids: bool = Field(
+        False, description="List the ids of the prompt's tokens and of the generated ones."
+    )
+    return_tokens_as_token_ids: bool = Field(
+        False, description="In logprobs, write each token as token_id:ID in place of its text."
+    )
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = Field(
         {}, description="Structured output, with the type text, json_object or json_schema."
@@ -66,6 +72,9 @@ class OpenAiParams(V1Params):
         self.max_new_tokens = self.max_completion_tokens or self.max_new_tokens
         return self
 
+    def id_field(self) -> str | None:
+        return "return_token_ids" if self.return_token_ids else None
+
     def grammar(self) -> Grammar | None:
         guided = [
             grammars.read_grammar(kind, value, f"guided_{key}")
@@ -79,7 +88,7 @@ class OpenAiParams(V1Params):
         )
 
     def for_each_choice(self, requests: list[Request]) -> list[Request]:
-        """`n` copies of each prompt's request. Every copy has a different seed."""
+        """`n` copies of each prompt's request. If there is a seed, each copy has its own."""
         repeated = [request for request in requests for _ in range(self.n)]
         if (top := requests[0].prompt_logprobs) is not None:
             scores = sum(len(request.prompt_ids) for request in repeated) * (top + 1)
@@ -105,7 +114,7 @@ def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:
 
 
 def _with_seed_offset(request: Request, offset: int) -> Request:
-    if request.sampling is None or offset == 0:
+    if request.sampling is None or request.sampling.seed is None or offset == 0:
         return request
     seed = (request.sampling.seed + offset) % 2**64
     return replace(request, sampling=replace(request.sampling, seed=seed))

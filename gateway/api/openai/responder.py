@@ -16,6 +16,7 @@ from gateway.generation.leg import Ending
 from gateway.model.model import Model
 from gateway.request import TokenScore
 from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 
 DONE = b"data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0  # What OpenAI reports for minus infinity, which JSON cannot hold.
@@ -26,18 +27,16 @@ class ScoredToken(NamedTuple):
 
     data: bytes
     logprob: float
-
-    @property
-    def text(self) -> str:
-        return self.data.decode(errors="replace")
+    name: str  # What `logprobs` calls the token: its text, or its id if the request asks for that.
 
 
 class Choice(ABC):
     """Renders one generation as an entry of the reply's `choices`."""
 
-    def __init__(self, model: Model, index: int, generation: Generation) -> None:
-        self.model, self.index, self.generation = model, index, generation
+    def __init__(self, index: int, generation: Generation, params: OpenAiParams) -> None:
+        self.model, self.index, self.generation = generation.model, index, generation
         self.request = generation.request
+        self._names_tokens_by_id = params.return_tokens_as_token_ids
 
     def opening_chunks(self) -> list[Any]:
         """The chunks that start this choice's stream, before any token."""
@@ -66,15 +65,21 @@ class Choice(ABC):
         )
 
     def scored(self, token_id: int, logprob: float) -> ScoredToken:
-        return ScoredToken(self.model.tokenizer.piece(token_id), max(logprob, MIN_LOGPROB))
+        data = self.model.tokenizer.piece(token_id)
+        return ScoredToken(data, max(logprob, MIN_LOGPROB), self.token_name(token_id))
+
+    def token_name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._names_tokens_by_id else self._text_of(token_id)
+
+    def _text_of(self, token_id: int) -> str:
+        return self.model.tokenizer.piece(token_id).decode(errors="replace")
 
     def prompt_logprobs(self, top: int) -> shapes.PromptLogprobs:
         def entry(token_id: int, logprob: float, rank: int) -> tuple[str, shapes.RankedLogprob]:
-            token = self.scored(token_id, logprob)
             return str(token_id), {
-                "logprob": token.logprob,
+                "logprob": max(logprob, MIN_LOGPROB),
                 "rank": rank,
-                "decoded_token": token.text,
+                "decoded_token": self._text_of(token_id),
             }
 
         def position(score: TokenScore) -> dict[str, shapes.RankedLogprob]:
@@ -83,6 +88,11 @@ class Choice(ABC):
             return dict([own, *(entry(*token, rank) for rank, token in likeliest)])
 
         return [None, *map(position, self.generation.prompt_scores)]
+
+
+def token_ids(tokens: Iterable[Token]) -> list[int]:
+    """The ids of these tokens, without the entries that only carry text which was held back."""
+    return [token.id for token in tokens if token.id != NO_ID]
 
 
 def finish_reason(finish: Finish) -> shapes.FinishReason:
@@ -106,6 +116,7 @@ class OpenAiResponder(Responder):
         self.generations = [choice.generation for choice in choices]
         self._model, self._choices, self._choices_per_prompt = model, choices, params.n
         self._has_opened = False
+        self._first_chunk_fields: dict[str, Any] = {}  # What only a stream's first event has.
         self._completion: shapes.Completion[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.stream else self.whole_object,
@@ -132,7 +143,11 @@ class OpenAiResponder(Responder):
                 generation = self.generations[chunk["index"]]
                 prompt_tokens = len(generation.request.prompt_ids)
                 self._completion["usage"] = _usage_of(prompt_tokens, generation.generated_tokens)
-            events.append(event(self._completion))
+            if self._first_chunk_fields:
+                fields, self._first_chunk_fields = self._first_chunk_fields, {}
+                events.append(event({**self._completion, **fields}))
+            else:
+                events.append(event(self._completion))
         return b"".join(events)
 
     def closing_events(self, endings: list[Ending]) -> bytes:

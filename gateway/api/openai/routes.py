@@ -31,7 +31,7 @@ def routers(context: AppContext) -> list[Router]:
             "object": "model",
             "created": started,
             "owned_by": "triton-gateway",
-            "parent": model.base_name if model.adapter else None,
+            "parent": context.models.base_name_of(model),
             "max_model_len": model.limits.max_total_tokens,
         }
 

@@ -41,6 +41,7 @@ class Completion(TypedDict, Generic[Choice]):
     choices: list[Choice]
     usage: NotRequired[Usage | None]
     prompt_logprobs: NotRequired[PromptLogprobs]
+    prompt_token_ids: NotRequired[list[int]]
 
 
 class TextLogprobs(TypedDict):
@@ -59,6 +60,8 @@ class TextChoice(TypedDict):
     text: str
     logprobs: TextLogprobs | None
     prompt_logprobs: NotRequired[PromptLogprobs]
+    prompt_token_ids: NotRequired[list[int]]
+    token_ids: NotRequired[list[int]]
     finish_reason: FinishReason | None
     stop_reason: StopReason
 
@@ -115,6 +118,7 @@ class ChatChoice(TypedDict):
     message: NotRequired[Message]
     delta: NotRequired[Message]
     logprobs: ChatLogprobs | None
+    token_ids: NotRequired[list[int]]
     finish_reason: FinishReason | None
     stop_reason: StopReason
 

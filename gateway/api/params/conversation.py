@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import Field
 
 from gateway.api.params import fields
-from gateway.api.params.v1 import UNSUPPORTED, V1Params
+from gateway.api.params.v1 import UNSUPPORTED_IN_GENERATION, V1Params
 from gateway.chat.request import ChatRequest
-from gateway.errors import PromptTooLong
+from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.generation.chat import ChatGeneration, chat_generation
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
@@ -36,7 +36,7 @@ class ConversationParams(V1Params):
     """The base class of a request body that asks for one reply to a conversation."""
 
     default_max_tokens = INT32_MAX  # A reply may use all the room left in the context.
-    unsupported = UNSUPPORTED | CHAT_ONLY
+    unsupported = UNSUPPORTED_IN_GENERATION | CHAT_ONLY
 
     tools: list[Any] = Field(
         [],
@@ -45,6 +45,9 @@ class ConversationParams(V1Params):
     )
     chat_template_kwargs: dict[str, Any] = Field(
         {}, description="Variables to pass to the chat template, such as enable_thinking."
+    )
+    include_reasoning: bool = Field(
+        True, description="If false, the model may still reason, but the reply leaves that out."
     )
 
     @abstractmethod
@@ -63,8 +66,14 @@ class ConversationParams(V1Params):
 
     def count_tokens(self, model: Model) -> int:
         """The input tokens that a reply to this body would report."""
-        tokens = self._count(model, model.chat.prompt(self.to_chat_request(model)))
+        request = self.to_chat_request(model)
+        if model.chat.has_images(request):
+            raise InvalidRequest(
+                "A conversation with images cannot be counted, because only the backend knows how "
+                "many tokens they take. The usage of a reply to it has the count."
+            )
+        tokens = self._count(model, model.chat.prompt(request))
         return min(tokens, self.truncate or tokens)
 
     def _count(self, model: Model, prompt: str) -> int:
-        return model.count_chat_tokens(prompt, add_special_tokens=self.add_special_tokens)
+        return len(model.prompts.chat_ids(prompt, add_special_tokens=self.add_special_tokens))

@@ -14,19 +14,19 @@ MAX_GENERATIONS = 256
 MAX_BIASES = 1024
 MAX_PROMPT_SCORES = 500_000
 MAX_TOOLS = 256
-MAX_ECHO_CHARS = 16 * 2**20
+MAX_ECHO_SIZE = 16 * 2**20
 MAX_TOP_LOGPROBS = 20  # The limit of OpenAI's API, and vLLM's default.
 # A lower temperature means greedy decoding. As FP32 it could round to 0, which TensorRT-LLM treats
 # as a temperature of 1.
 MIN_TEMPERATURE = 1e-5
 
 
-def check_echo_size(field_name: str, characters: int) -> None:
+def check_echo_size(field_name: str, size: int, unit: str = "characters") -> None:
     """Refuse a reply that would repeat a long prompt for each of many generations."""
-    if characters > MAX_ECHO_CHARS:
+    if size > MAX_ECHO_SIZE:
         raise InvalidRequest(
-            f"{field_name} would repeat {characters:,} characters of prompt, and the limit is "
-            f"{MAX_ECHO_CHARS:,}. Leave it out."
+            f"{field_name} would repeat {size:,} {unit} of prompt, and the limit is "
+            f"{MAX_ECHO_SIZE:,}. Leave it out."
         )
 
 

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -12,7 +13,7 @@ from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest
 from gateway.model import routing_keys
 from gateway.model.model import Model
-from gateway.request import Grammar, Request, Rules, Sampling
+from gateway.request import Grammar, Request, Rules, Sampling, Truncation
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 
@@ -24,6 +25,7 @@ class GenerationParams(Params):
     default_max_tokens: ClassVar[int] = 1024
     top_logprobs_name: ClassVar[str] = "top_logprobs"  # The field that asks for alternatives.
     prompt_logprobs_name: ClassVar[str] = "prompt_logprobs"
+    reports_seed: ClassVar[bool] = False  # Whether the reply says which seed was used.
 
     add_special_tokens: bool = Field(
         True, description="Start a text prompt with a BOS token, if the tokenizer adds one."
@@ -86,6 +88,13 @@ class GenerationParams(Params):
         """Whether to sample. In TGI's and Triton's APIs, decoding is greedy unless asked."""
         return bool(self.temperature or self.top_k or self.top_p or self.min_p)
 
+    def prompt_truncation(self) -> Truncation | None:
+        return Truncation(self.truncate) if self.truncate else None
+
+    def id_field(self) -> str | None:
+        """The field that asks for token ids in the reply, if the request sets one."""
+        return None
+
     def request_for(
         self,
         model: Model,
@@ -105,18 +114,22 @@ class GenerationParams(Params):
             self._check_grammar(grammar)
         if chat and chat.images:
             self._check_can_have_images()
-        prompt_ids, prompt_text = model.encode_prompt(
+        prompt_ids, prompt_text = model.prompts.encode(
             prompt,
             add_special_tokens=self.add_special_tokens,
-            add_eos=chat is None,
-            truncate=self.truncate,
+            is_chat=chat is not None,
+            truncation=(truncation := self.prompt_truncation()),
         )
+        if chat and chat.thinking == "open" and truncation == (len(prompt_ids), "right"):
+            chat = replace(chat, thinking="may_open")  # The opening tag was cut off the prompt.
         limit = self._output_limit(model, len(prompt_ids))
         if top_logprobs and self.max_new_tokens is None:
             limit = min(limit, model.max_scored_tokens or limit)
         rules, names = self._rules(model, limit), self._field_names(prompt, grammar)
         if chat and chat.has_special_tags:
-            names["special_tokens"] = "Reasoning (--reasoning-parser)"
+            names["special_tokens"] = (
+                "Reasoning (see reasoning_effort none, and --reasoning-parser)"
+            )
         return Request(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,
@@ -128,6 +141,7 @@ class GenerationParams(Params):
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(filter(None, self.bad_words)),
             logit_bias=self._logit_bias(model),
+            returns_ids=bool(self.id_field()),
             logprobs=logprobs,
             top_logprobs=top_logprobs,
             prompt_logprobs=prompt_logprobs,
@@ -165,12 +179,14 @@ class GenerationParams(Params):
         return biases
 
     def _check_can_have_images(self) -> None:
-        for attribute in ("truncate", "min_new_tokens"):
-            if getattr(self, attribute):
-                raise InvalidRequest(
-                    f"{self.name_of(attribute)} cannot be combined with images, because only the "
-                    "backend knows how many tokens they take."
-                )
+        used = [
+            self.name_of(name) for name in ("truncate", "min_new_tokens") if getattr(self, name)
+        ]
+        if name := next(iter(used), self.id_field()):
+            raise InvalidRequest(
+                f"{name} cannot be combined with images, because only the backend knows how many "
+                "tokens they take."
+            )
 
     def _output_limit(self, model: Model, prompt_tokens: int) -> int:
         asked, default = self.max_new_tokens, self.default_max_tokens
@@ -222,8 +238,9 @@ class GenerationParams(Params):
         temperature = 1.0 if self.temperature is None else self.temperature
         if not self.wants_sampling() or temperature < fields.MIN_TEMPERATURE:
             return None
-        # A random seed has 53 bits because it is reported, and JavaScript would round a longer one.
-        seed = secrets.randbits(53) if self.seed is None else self.seed
+        seed = self.seed
+        if seed is None and self.reports_seed:
+            seed = secrets.randbits(53)  # JavaScript would round a longer one.
         return Sampling(
             seed=seed,
             temperature=temperature,
@@ -244,7 +261,8 @@ class GenerationParams(Params):
             )
         return {
             "token_id_prompts": needs_ids,
-            "stop_token_ids": "stop_token_ids" if self.stop_token_ids else "stop_token_sequences",
+            "stop_token_ids": self.id_field()
+            or ("stop_token_ids" if self.stop_token_ids else "stop_token_sequences"),
             "min_new_tokens": self.name_of("min_new_tokens"),
             "special_tokens": "tools" if self.skip_special_tokens else "skip_special_tokens: false",
             "sampling": "Sampling (temperature, top_k or top_p)",

@@ -8,6 +8,8 @@ from gateway.request import Grammar
 TYPES = ["json", "json_schema", "regex", "choice", "ebnf"]
 # The keys of vLLM's `structured_outputs`, which are also its `guided_*` fields, with their types.
 VLLM_TYPES = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
+# Its keys that choose only how the backend enforces a grammar, and not what fits.
+BACKEND_OPTIONS = ("backend", "disable_fallback")
 EXPECTED_VALUES = {"regex": "a pattern", "ebnf": "a GBNF text", "choice": "a list of strings"}
 
 
@@ -35,10 +37,10 @@ def read_grammar(kind: Any, value: Any, field_name: str) -> Grammar:
 def read_structured_outputs(options: dict[str, Any], field_name: str) -> Grammar | None:
     """The grammar in vLLM's `structured_outputs` object, where the key names the type."""
     keys = {key for key, value in options.items() if value not in (None, False)}
-    if keys and not keys & {*VLLM_TYPES, "json_object"}:
+    if others := keys - {*VLLM_TYPES, "json_object", *BACKEND_OPTIONS}:
         raise InvalidRequest(
             f"{field_name} needs one of {', '.join(VLLM_TYPES)} or json_object, "
-            f"not {quoted(min(keys))}."
+            f"not {quoted(min(others))}."
         )
     grammars = [
         read_grammar(kind, options[key], f"{field_name}.{key}")

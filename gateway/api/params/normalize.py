@@ -1,5 +1,6 @@
 """Turning a request body's fields, as callers spell them, into validated parameters."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -29,7 +30,8 @@ class Normalizer(Generic[P]):
     # Alternative field names, each mapped to the field's canonical name.
     aliases: Mapping[str, str] = field(default_factory=dict)
     # Fields that the gateway cannot honour, each with its neutral values: those that ask for
-    # nothing. A neutral value is accepted, and any other is refused.
+    # nothing. A neutral value is accepted, and any other is refused. A field inside an object is
+    # named with a dot, such as `reasoning.mode`.
     unsupported: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     # For a field, a special value and what it stands for, such as -1 for "no limit".
     sentinels: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
@@ -47,6 +49,9 @@ class Normalizer(Generic[P]):
         fields: dict[str, Sent] = {}
         for name, value in pairs:
             canonical = self.aliases.get(name, name)
+            if isinstance(value, dict):
+                for inner in self._unsupported_within.get(name, ()):
+                    self._check_is_neutral(f"{name}.{inner}", value.get(inner))
             if value is None or not self._is_used(name, canonical, value):
                 continue
             if canonical in self.sentinels and value == self.sentinels[canonical][0]:
@@ -81,15 +86,26 @@ class Normalizer(Generic[P]):
     def _field_names(self) -> set[str]:
         return {info.alias or name for name, info in self.params_type.model_fields.items()}
 
+    @cached_property
+    def _unsupported_within(self) -> dict[str, list[str]]:
+        """For each field that is an object, its own fields that are unsupported."""
+        within = defaultdict(list)
+        for outer, inner in (name.split(".") for name in self.unsupported if "." in name):
+            within[outer].append(inner)
+        return within
+
+    def _check_is_neutral(self, name: str, value: Any) -> None:
+        if value is not None and value not in self.unsupported[name]:
+            raise InvalidRequest(f"{name} is not supported. Leave it out.")
+
     def _is_used(self, name: str, canonical: str, value: Any) -> bool:
         """Whether a field is a parameter to keep. Raises if the field has to be refused."""
         if canonical in self._field_names:
             return True
-        if name in self.unsupported:
-            if value not in self.unsupported[name]:
-                raise InvalidRequest(f"{name} is not supported. Leave it out.")
-        elif name in self.misplaced:
+        if name in self.misplaced:
             raise InvalidRequest(self.misplaced[name])
+        if name in self.unsupported:
+            self._check_is_neutral(name, value)
         elif not (name in self.ignored or self.ignores_unknown):
             known = [*self._field_names, *self.aliases, *self.unsupported, *self.ignored]
             known += self.containers

@@ -14,6 +14,7 @@ from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
+from gateway.request import Side, Truncation
 
 # The generation parameters that have another name on /v1, where vLLM's names are used.
 RENAMED = {
@@ -22,22 +23,50 @@ RENAMED = {
     "include_stop": "include_stop_str_in_output",
     "truncate": "truncate_prompt_tokens",
 }
-# The ways in which other servers take an adapter. Here it is chosen by name alone.
-OTHER_LORA_FIELDS: dict[str, list[Any]] = {
-    name: [] for name in ("lora", "lora_id", "lora_path", "lora_request", "lora_task_id")
+# Unknown fields are ignored on /v1, but a field listed in these tables would change the answer. It
+# is refused unless it has one of its listed values, which ask for nothing.
+# tests/api/params/test_field_table.py classes every field that the SDKs and vLLM have.
+UNSUPPORTED_EVERYWHERE: dict[str, list[Any]] = {
+    "cache_salt": [],
+    "media_io_kwargs": [{}],
+    "mm_processor_kwargs": [{}],
+    "priority": [0],
+    # The ways in which other servers take an adapter. Here it is chosen by name alone.
+    **{name: [] for name in ("lora", "lora_id", "lora_path", "lora_request", "lora_task_id")},
 }
-# Unknown fields are ignored on /v1, but a field listed here would change the answer. It is refused
-# unless it has one of its listed values, which ask for nothing.
-UNSUPPORTED: dict[str, list[Any]] = OTHER_LORA_FIELDS | {
+UNSUPPORTED_IN_GENERATION: dict[str, list[Any]] = UNSUPPORTED_EVERYWHERE | {
     "allowed_token_ids": [],
     "audio": [],
     "chat_template": [],
+    "ec_transfer_params": [{}],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "grammar": [],
+    "guided_whitespace_pattern": [],
+    "kv_transfer_params": [{}],
+    "logits_processors": [[]],
+    "logprob_token_ids": [[]],
+    "max_tool_calls": [],
     "modalities": [["text"]],
+    "moderation": [],
+    "prompt_cache_options.prewarm": [False],
+    "prompt_embeds": [],
+    "reasoning.experimental": [{}],
+    "reasoning.mode": ["standard"],
+    "repetition_detection": [],
+    "return_mm_kwargs": [False],
+    "return_prompt_text": [False],
+    "return_token_ids": [False],
+    "return_token_offsets": [False],
+    "return_tokens_as_token_ids": [False],
+    "return_weight_versions": [False],
+    "routed_experts_prompt_start": [0],
+    "structural_tag": [],
     "suffix": [""],
+    "thinking_token_budget": [-1],
     "use_beam_search": [False],
+    "vllm_xargs": [{}],
+    "watermarking": [False],
     "web_search_options": [],
 }
 # To vLLM's clients, -1 means "no limit" and "no seed". A top_p of 0 leaves the likeliest token.
@@ -50,13 +79,16 @@ class V1Params(GenerationParams):
 
     # A subclass's rules for field names. `Normalizer` explains each.
     aliases: ClassVar[Mapping[str, str]] = {}
-    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = UNSUPPORTED
+    unsupported: ClassVar[Mapping[str, Sequence[Any]]] = UNSUPPORTED_IN_GENERATION
     misplaced: ClassVar[Mapping[str, str]] = {}
 
     model_config = ConfigDict(alias_generator=lambda name: RENAMED.get(name, name))
 
     truncate: fields.PositiveOrMinusOne | None = Field(
-        None, description="Keep only the prompt's last N tokens. -1 keeps as many as fit."
+        None, description="Keep only N tokens of the prompt. -1 keeps as many as fit."
+    )
+    truncation_side: Side = Field(
+        "left", description="The side from which truncate_prompt_tokens cuts the prompt."
     )
     seed: fields.SignedSeed | None = Field(
         None, description="The sampling seed. If it is absent or -1, a random one is used."
@@ -78,6 +110,9 @@ class V1Params(GenerationParams):
 
     def wants_sampling(self) -> bool:
         return True
+
+    def prompt_truncation(self) -> Truncation | None:
+        return Truncation(self.truncate, self.truncation_side) if self.truncate else None
 
     def _reserved_output_tokens(self) -> int:
         """How much of the context to keep for the output when truncating a prompt to what fits."""

@@ -21,7 +21,7 @@ class PromptResponder(Responder):
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         params = read_params(body)
-        model = models.named(params.model)
+        model = models.named(params.model, params.lora_name)
         self.generations = [Generation(model, params.to_request(model, streamed=True))]
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
@@ -53,11 +53,17 @@ class PromptResponder(Responder):
         return event({"token": drawn, "parts": list(map(_part, parts))})
 
 
+class SeededChatParams(ChatParams):
+    """A chat body whose reply reports its seed, so that the page can show it."""
+
+    reports_seed = True
+
+
 class ChatResponder(PromptResponder):
     """Streams a `/v1/chat/completions` body in the same way."""
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        model, params = ChatParams.read(models, body | {"stream": True})
+        model, params = SeededChatParams.read(models, body | {"stream": True})
         chat = model.chat.prepare(params.to_chat_request())
         self._generation = chat_generation(model, params.request_for_chat(model, chat), chat)
         self.generations = [self._generation]

@@ -10,7 +10,7 @@ from gateway.api.params.conversation import ConversationParams
 from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import read_item
 from gateway.api.responses.tools import Toolbox
-from gateway.chat.request import ChatRequest, Message
+from gateway.chat.request import ChatRequest, Message, without_earlier_reasoning
 from gateway.chat.turns import merge_assistant_messages
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
@@ -40,6 +40,9 @@ class ReasoningParams(BaseModel, frozen=True):
     effort: str | None = Field(
         None, description="Passed to the template, such as low or high. none turns reasoning off."
     )
+    context: Literal["auto", "current_turn", "all_turns"] | None = Field(
+        None, description="With current_turn, the reasoning of earlier turns is left out."
+    )
 
 
 class TextParams(BaseModel, frozen=True):
@@ -48,12 +51,19 @@ class TextParams(BaseModel, frozen=True):
     format: dict[str, Any] | None = Field(
         None, description="Structured output, with the type text, json_object or json_schema."
     )
+    verbosity: str | None = Field(None, description="Passed to the template, such as low or high.")
 
 
 class ResponsesParams(ConversationParams):
     """A conversation to respond to, and how to generate the response."""
 
     aliases = dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_output_tokens")
+    unsupported = {  # noqa: RUF012
+        **ConversationParams.unsupported,
+        "enable_response_messages": [False],
+        "personality": [],
+        "previous_input_messages": [[]],
+    }
     misplaced = {  # noqa: RUF012
         name: f"On /v1/responses, {name} is called {own_name}."
         for name, own_name in {
@@ -103,6 +113,8 @@ class ResponsesParams(ConversationParams):
 
     def to_chat_request(self, model: Model) -> ChatRequest:
         messages, toolbox = self.conversation
+        if self.reasoning.context == "current_turn":
+            messages = without_earlier_reasoning(messages)
         tools, tool_choice = toolbox.offer(self.tool_choice)
         return ChatRequest(
             messages=model.chat.turn_order.arrange(messages),
@@ -111,6 +123,7 @@ class ResponsesParams(ConversationParams):
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_read_format(self.text.format),
             reasoning_effort=self.reasoning.effort,
+            verbosity=self.text.verbosity,
             thinking_budget=self.thinking_token_budget,
             template_kwargs=self.chat_template_kwargs,
         )

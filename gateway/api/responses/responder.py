@@ -26,7 +26,7 @@ class ResponsesResponder(BlockResponder):
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = ResponsesParams.read(models, body)
-        super().__init__(stream=params.stream)
+        super().__init__(stream=params.stream, includes_reasoning=params.include_reasoning)
         self._builder, self._numbers = ResponseBuilder(model, params), count()
         try:
             self.generations = [params.generation(model)]

@@ -1,15 +1,18 @@
 """The health, metrics and info routes."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from fastapi import Query, Response
+from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
-from gateway import __version__
+from gateway import __version__, caller
+from gateway.api.http.auth import authenticate
 from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
+from gateway.errors import BackendUnavailable, Unauthorized
 from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 from gateway.observability import metrics
 
 # Probes are polled constantly, so they are left out of traces and of the request log.
@@ -30,17 +33,21 @@ class Limits(TypedDict):
 
 
 class ModelInfo(TypedDict):
-    """A served model. `dialect` is its kind of backend, and `abilities` what that supports."""
+    """A served model. `dialect` is its kind of backend, and `abilities` what that supports.
+
+    `triton_model` and `tokenizer` are null for a named key, which may not see the set-up.
+    """
 
     name: str
     served_names: list[str]
     adapter_of: str | None
-    triton_model: str
-    tokenizer: str
+    triton_model: str | None
+    tokenizer: str | None
     dialect: str | None
     release: str | None
     limits: Limits
     eos_token_ids: list[int]
+    sampling_defaults: dict[str, Any]
     tool_parser: str | None
     reasoning_parser: str | None
     abilities: list[str]
@@ -66,12 +73,17 @@ def _probe_router(context: AppContext) -> Router:
     @router.get("/v2/health/ready", include_in_schema=False)
     @router.head("/health", include_in_schema=False)
     @router.get("/health", responses=router.error_responses("unknown_model", "backend_unavailable"))
-    async def health(name: str | None = Query(None, alias="model")) -> Status:
-        """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503."""
-        if name is not None or not any(
-            r.is_ready for m in context.models for r in m.fleet.replicas
-        ):
-            context.check_ready(lambda: context.models.named(name))
+    async def health(request: Request, name: str | None = Query(None, alias="model")) -> Status:
+        """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503.
+
+        To name a model takes a key, if the gateway has any.
+        """
+        if name is None and any(r.is_ready for m in context.models for r in m.fleet.replicas):
+            return {"status": "ok"}
+        if name is None and context.keyring:
+            raise BackendUnavailable("The model is not ready. GET /info says why.")
+        authenticate(request)
+        context.models.named(name).fleet.ready_replica()
         return {"status": "ok"}
 
     @router.get("/v2/health/live", include_in_schema=False)
@@ -81,36 +93,47 @@ def _probe_router(context: AppContext) -> Router:
         """Liveness: 200 for as long as the process runs."""
         return {"status": "ok"}
 
-    @router.get("/metrics", response_class=PlainTextResponse)
-    async def prometheus() -> Response:
-        """Metrics in the Prometheus text format, summed over all workers."""
-        ready = {
-            (model.names[0], replica.address): replica.is_ready
-            for model in context.models.base_models
-            for replica in model.fleet.replicas
-        }
-        return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
-
     return router
 
 
 def _info_router(context: AppContext) -> Router:
     router = Router(tags=["Status"])
 
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        """Metrics in the Prometheus text format, summed over all workers."""
+        if not caller.is_operator.get():
+            raise Unauthorized(
+                "/metrics shows every key's usage, so a named key does not open it. Send an "
+                "--api-key, or read it on --metrics-port."
+            )
+        return metrics_response(context)
+
     @router.get("/info")
     async def info() -> Info:
         """The gateway's version, and each model's backend, token limits and supported features."""
         context.models.named(None)  # With no model yet, this raises the reason.
-        return {"version": __version__, "models": list(map(_model_info, context.models))}
+        models = context.models
+        return {"version": __version__, "models": [_model_info(model, models) for model in models]}
 
     return router
 
 
-def _model_info(model: Model) -> ModelInfo:
+def metrics_response(context: AppContext) -> Response:
+    ready = {
+        (model.names[0], replica.address): replica.is_ready
+        for model in context.all_models.base_models
+        for replica in model.fleet.replicas
+    }
+    return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
+
+
+def _model_info(model: Model, visible: ModelRegistry) -> ModelInfo:
+    is_operator = caller.is_operator.get()
     dialects = model.fleet.dialects
     dialect = dialects[0] if dialects else None
     replicas_ready = sum(replica.is_ready for replica in model.fleet.replicas)
-    warnings = [*model.warnings.values(), *(warning for d in dialects for warning in d.warnings)]
+    warnings = [*model.warnings, *(warning for d in dialects for warning in d.warnings)]
     missing = dialect.missing if dialect else {}
     if model.adapter:
         problems = (d.adapter_problems.get(model.adapter.name) for d in dialects)
@@ -120,9 +143,9 @@ def _model_info(model: Model) -> ModelInfo:
     return {
         "name": model.names[0],
         "served_names": model.names,
-        "adapter_of": model.base_name if model.adapter else None,
-        "triton_model": model.settings.model,
-        "tokenizer": model.settings.tokenizer,
+        "adapter_of": visible.base_name_of(model),
+        "triton_model": model.settings.model if is_operator else None,
+        "tokenizer": model.settings.tokenizer if is_operator else None,
         "dialect": dialect.name if dialect else None,
         "release": dialect.release if dialect else None,
         "limits": {
@@ -130,6 +153,7 @@ def _model_info(model: Model) -> ModelInfo:
             "max_input_tokens": model.limits.max_input_tokens,
         },
         "eos_token_ids": list(model.tokenizer.end_ids),
+        "sampling_defaults": model.sampling_defaults(),
         "tool_parser": model.chat.tool_parser,
         "reasoning_parser": model.chat.reasoning_parser,
         "abilities": model.abilities,

@@ -16,19 +16,22 @@ from gateway.request import Grammar, Request
 
 log = logging.getLogger(__name__)
 
+LANGCHAINS_TYPICAL_P = 0.95  # LangChain sends this with every request, although nobody chose it.
+
 
 class GenerateParams(GenerationParams):
     """One prompt and its parameters: a whole body of `/generate`, or one item of a batch."""
 
     top_logprobs_name = "top_n_tokens"
     prompt_logprobs_name = "decoder_input_details"
+    reports_seed = True
 
     inputs: fields.Prompt = Field(description="The prompt, as text or as a list of token ids.")
     do_sample: bool = Field(
         False, description="Turn sampling on. Setting temperature, top_k or top_p also does."
     )
     typical_p: float | None = Field(
-        None, description="Accepted because LangChain always sends it, but has no effect."
+        None, description="Not applied. With sampling, only 1 and LangChain's 0.95 are accepted."
     )
     grammar: dict[str, Any] | None = Field(
         None,
@@ -52,7 +55,9 @@ class GenerateParams(GenerationParams):
 
     def to_request(self, model: Model, *, streamed: bool) -> Request:
         self.stream = streamed
-        if self.typical_p not in (None, 1):
+        if self.typical_p not in (None, 1) and self.wants_sampling():
+            if self.typical_p != LANGCHAINS_TYPICAL_P:
+                raise InvalidRequest("typical_p is not supported. Leave it out.")
             _warn_of_typical_p()
         if self.decoder_input_details and streamed:
             raise InvalidRequest("decoder_input_details cannot be streamed. Leave one of them out.")
@@ -127,4 +132,4 @@ def _fields_of(body: dict[str, Any]) -> dict[str, Sent]:
 
 @functools.cache
 def _warn_of_typical_p() -> None:
-    log.warning("A request set typical_p. Triton cannot apply it, so it is always ignored.")
+    log.warning("A request has LangChain's default typical_p, which Triton cannot apply.")

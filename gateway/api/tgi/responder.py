@@ -138,8 +138,9 @@ class GenerateResponder(Responder):
         try:
             yield
         except (InvalidRequest, UnknownModel) as error:
-            where = f"requests[{position}]: " if self._is_batch else ""
-            raise type(error)(f"{where}{error}") from error
+            if self._is_batch:
+                error.args = (f"requests[{position}]: {error}",)
+            raise
 
     def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
         return b"".join(map(event, self.items[position].events(tokens, ending)))

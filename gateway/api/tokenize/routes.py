@@ -17,7 +17,6 @@ from gateway.api.tgi.params import body_schema, read_params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.tokenizer.escaping import unescaped
 
 MAX_TOKENS_LISTED = 200_000  # Each listed token takes nearly a kilobyte of memory.
 
@@ -95,9 +94,12 @@ def _most_tokens(model: Model) -> int:
 def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     if body.get("messages") is not None:
         model, chat = ChatParams.read(models, body)
-        prompt = model.chat.prompt(chat.conversation())
-        ids = _chat_ids(model, prompt, chat)
-        return json_response(ChatPrompt(prompt=unescaped(prompt), ids=ids))
+        prompt, prompts = model.chat.prompt(chat.conversation()), model.prompts
+        _check_length(model, prompt)
+        ids = prompts.chat_ids(
+            prompt, add_special_tokens=chat.add_special_tokens, truncation=chat.prompt_truncation()
+        )
+        return json_response(ChatPrompt(prompt=prompts.as_sent(prompt), ids=list(ids)))
     params = read_params(body)
     if not isinstance(params.inputs, str):
         raise InvalidRequest(
@@ -110,25 +112,17 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
 
 def _check_length(model: Model, text: str) -> None:
     most = _most_tokens(model)
-    if model.tokenizer.tail_over(text, most):
+    if model.tokenizer.part_over(text, most):
         raise InvalidRequest(
             f"The text has more than {most} tokens, which is the limit of /tokenize."
         )
 
 
-def _chat_ids(model: Model, prompt: str, params: ChatParams) -> list[int]:
-    _check_length(model, prompt)
-    ids = model.tokenizer.encode_chat(prompt, add_special_tokens=params.add_special_tokens)
-    if ids and params.truncate:
-        return model.tokenizer.last_tokens(ids, ids[0], params.truncate)
-    return ids
-
-
 def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
     _check_length(model, text)
     located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
-    if located and params.truncate:
-        located = model.tokenizer.last_tokens(located, located[0][0], params.truncate)
+    if truncation := params.prompt_truncation():
+        located = model.tokenizer.truncated(located, [i for i, _ in located], truncation)
     return [
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
         for token_id, (start, stop) in located

@@ -4,10 +4,20 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
+from gateway.errors import UnknownModel
 from gateway.model.model import Model
 
 # Protobuf's JSON has 64-bit integers as strings, and Triton's has these as numbers.
 INTEGER_LISTS = {"dims", "shape"}
+# The parts of a config that can hold paths on Triton's machine, or the names of its other models.
+PRIVATE = {
+    "cc_model_filenames",
+    "default_model_filename",
+    "ensemble_scheduling",
+    "model_operations",
+    "model_repository_agents",
+    "model_warmup",
+}
 
 
 async def model_metadata(model: Model, name: str) -> dict[str, Any]:
@@ -16,7 +26,14 @@ async def model_metadata(model: Model, name: str) -> dict[str, Any]:
 
 def model_config(model: Model, name: str) -> dict[str, Any]:
     config = _as_json(model.fleet.ready_replica().config) | {"name": name}
-    return config | {"parameters": {}}  # They hold paths on Triton's machine.
+    return {key: value for key, value in config.items() if key not in PRIVATE} | {"parameters": {}}
+
+
+async def check_is_newest(model: Model, version: str) -> None:
+    """Refuse a request for any version of a model but the newest, which is the one that answers."""
+    newest = max((await model.fleet.ready_replica().metadata()).versions, key=int)
+    if version != newest:
+        raise UnknownModel(f"Only version {newest} of this model is served. Leave the version out.")
 
 
 def _as_json(message: Any) -> dict[str, Any]:

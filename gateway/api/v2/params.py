@@ -17,14 +17,6 @@ from gateway.model.model import Model
 from gateway.request import Grammar, Request
 
 LIST_FIELDS = {"stop", "bad_words", "stop_token_ids", "stop_token_sequences"}
-TEXT_FIELDS = {
-    "text_input",
-    "id",
-    "model",
-    "lora_name",
-    "guided_decoding_guide_type",
-    "guided_decoding_guide",
-}
 
 
 class TritonParams(GenerationParams):
@@ -79,6 +71,9 @@ class TritonParams(GenerationParams):
         return grammars.at_most_one(guided, structured)
 
 
+TEXT_FIELDS = {
+    name for name, info in TritonParams.model_fields.items() if info.annotation in (str, str | None)
+}
 NORMALIZER = Normalizer(
     params_type=TritonParams,
     aliases={

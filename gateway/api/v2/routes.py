@@ -10,7 +10,7 @@ from gateway.api.http import openapi
 from gateway.api.http.context import AppContext
 from gateway.api.http.errors import Error
 from gateway.api.http.router import Router
-from gateway.api.v2.metadata import model_config, model_metadata
+from gateway.api.v2.metadata import check_is_newest, model_config, model_metadata
 from gateway.api.v2.params import body_schema
 from gateway.api.v2.responder import Output, TritonResponder, model_for
 
@@ -36,6 +36,8 @@ def _generate_router(context: AppContext) -> Router:
 
     async def reply(request: Request, name: str, stream: bool) -> Response:
         version = str(request.path_params.get("version", 1))
+        if "version" in request.path_params:
+            await check_is_newest(model_for(context.models, name), version)
         return await context.reply(
             request, partial(TritonResponder, name=name, version=version, stream=stream)
         )
@@ -43,12 +45,12 @@ def _generate_router(context: AppContext) -> Router:
     # The versioned routes must be matched first, because a model name may contain slashes.
     @whole("/{name:path}/versions/{version:int}/generate")
     async def generate_with_version(request: Request, name: str, version: int) -> Response:
-        """Generate text. The path's model version is echoed, but the latest is used."""
+        """Generate text. The path's version must be the model's newest."""
         return await reply(request, name, stream=False)
 
     @streamed("/{name:path}/versions/{version:int}/generate_stream")
     async def generate_stream_with_version(request: Request, name: str, version: int) -> Response:
-        """Stream text. The path's model version is echoed, but the latest is used."""
+        """Stream text. The path's version must be the model's newest."""
         return await reply(request, name, stream=True)
 
     @whole("/{name:path}/generate")
@@ -65,14 +67,14 @@ def _generate_router(context: AppContext) -> Router:
 
 
 def _readiness_router(context: AppContext) -> Router:
-    router = Router(prefix="/v2/models", tags=["Triton"], needs_key=False)
+    router = Router(prefix="/v2/models", tags=["Triton"])
     errors = router.error_responses("unknown_model", "backend_unavailable")
 
     @router.get("/{name:path}/ready", response_class=Response, responses=errors)
     @router.get("/{name:path}/versions/{version:int}/ready", include_in_schema=False)
     async def model_ready(name: str) -> Response:
         """200 with an empty body if the model has a ready replica. Otherwise 503."""
-        context.check_ready(lambda: model_for(context.models, name))
+        model_for(context.models, name).fleet.ready_replica()
         return Response()
 
     return router

@@ -11,6 +11,4 @@ __all__ = ["ChatGeneration", "chat_generation"]
 
 def chat_generation(model: Model, request: Request, chat: PreparedChat) -> ChatGeneration:
     """The generation of one choice. `request` is what `request_for_chat` made of `chat`."""
-    if "grammar" not in model.abilities:
-        chat = chat.without_strict_tools()
     return (StagedGeneration if chat.is_staged else ChatGeneration)(model, request, chat)

@@ -18,7 +18,7 @@ from gateway.chat.parts import Text, ToolCall
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.syntax.literals import JSON
 from gateway.chat.tool_use import ToolUse
-from gateway.errors import GatewayError, InternalError, PromptTooLong, quoted
+from gateway.errors import GatewayError, GuideViolation, InternalError, PromptTooLong, quoted
 from gateway.generation.chat.plain import ChatGeneration, Output
 from gateway.generation.leg import Ending, Leg
 from gateway.model.model import Model
@@ -161,7 +161,14 @@ class StagedGeneration(ChatGeneration):
             if tool_use and call.name in tool_use.strict:
                 schema, name = tool_use.schemas[call.name], f"the strict tool {quoted(call.name)}"
                 checker = self.model.grammar_checker
-                if await checker.output_error(Grammar.of_schema(schema, name), call.arguments):
+                error = await checker.output_error(Grammar.of_schema(schema, name), call.arguments)
+                if error and "grammar" not in self.model.abilities:
+                    self.model.metrics.guide_violations.inc()
+                    raise GuideViolation(
+                        f"The model's arguments do not fit {name}, and this backend has no guided "
+                        f"decoding with which to correct them: {error}."
+                    )
+                if error:
                     grammar = Grammar.of_schema(forced_tools.closed_object(schema), name)
                     context = self._context.before_arguments(call, parser)
                     call = await self._with_guided_arguments(call, context, grammar)

@@ -13,6 +13,7 @@ from gateway.triton.dialects.vllm import Vllm
 from gateway.triton.tensors import Signature
 
 DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
+PREPROCESSING = "preprocessing"
 
 
 def wrapped_models(config: Any) -> list[str]:
@@ -20,6 +21,16 @@ def wrapped_models(config: Any) -> list[str]:
     inputs = {tensor.name for tensor in config.input}
     matching = (dialect for dialect in DIALECTS if dialect.identified_by <= inputs)
     return next(matching, Dialect).wrapped_models(config)
+
+
+def related_models(config: Any) -> list[str]:
+    """The models that a model wraps, and NVIDIA's preprocessing model if that may work with it.
+
+    The engine model seldom names a tokenizer, but the preprocessing model does.
+    """
+    wrapped = wrapped_models(config)
+    is_bls = wrapped and not config.ensemble_scheduling.step
+    return [*wrapped, PREPROCESSING] if is_bls or is_engine(config) else wrapped
 
 
 def is_servable(config: Any) -> bool:

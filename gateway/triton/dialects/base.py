@@ -3,13 +3,14 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
-from gateway.errors import BackendUnavailable, InvalidRequest, SetupError
+from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, quoted
 from gateway.lora.weights import read_weights
 from gateway.request import (
     Adapter,
@@ -22,9 +23,10 @@ from gateway.request import (
 )
 from gateway.settings import BackendSettings, ModelSettings
 from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.escaping import for_text_backend
+from gateway.triton.facts import Facts
 from gateway.triton.responses import Response
 from gateway.triton.tensors import NUMPY_TYPES, Signature
-from gateway.triton.tokenizer_check import disagreement
 
 
 class Ability(NamedTuple):
@@ -41,7 +43,8 @@ ABILITIES = {
         "takes only text, and adds the BOS itself",
     ),
     "stop_token_ids": Ability(
-        lambda request: request.rules.stop_token_sequences, "returns text without token ids"
+        lambda request: request.rules.stop_token_sequences or request.returns_ids,
+        "returns text without token ids",
     ),
     "min_new_tokens": Ability(
         lambda request: request.rules.min_new_tokens, "has no minimum output length"
@@ -68,7 +71,13 @@ ABILITIES = {
         lambda request: request.frequency_penalty, "has no frequency penalty"
     ),
     "bad_words": Ability(lambda request: request.bad_words, "cannot ban words"),
-    "logprobs": Ability(lambda request: request.logprobs, "returns no log probabilities"),
+    "logprobs": Ability(
+        # A generated token's score comes with those of its alternatives, if they are asked for.
+        lambda request: (
+            request.logprobs and not (request.top_logprobs or request.only_scores_prompt)
+        ),
+        "returns no log probabilities",
+    ),
     "top_logprobs": Ability(
         lambda request: request.top_logprobs,
         "reports only the generated tokens, and not their alternatives",
@@ -144,6 +153,7 @@ class Problem:
 
     cause: str
     fix: str
+    is_by_design: bool = False  # Whether it comes with this kind of model, however that is set up.
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.fix}"
@@ -163,10 +173,6 @@ class Dialect(ABC):
     can_resume: ClassVar[bool] = False
     # Whether the backend gets an adapter's weights from the gateway, and not from its own disk.
     takes_adapter_weights: ClassVar[bool] = False
-    # Whether the backend decodes streamed tokens one by one, which can lose spaces and characters.
-    decodes_each_token_alone: ClassVar[bool] = False
-    # Whether a request runs for ever if min_new_tokens does not fit in the backend's own context.
-    hangs_if_minimum_does_not_fit: ClassVar[bool] = False
 
     def __init__(
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
@@ -181,8 +187,9 @@ class Dialect(ABC):
         self.abilities = [name for name in ABILITIES if name not in self.missing]
         if self.streams:
             self.abilities.insert(0, "streaming")
-        doubt = disagreement(tokenizer, signature.named_tokenizer, signature.vocab_size)
-        self.warnings = [str(problem) for problem in (self.streaming_problem, doubt) if problem]
+        self.warnings = [str(self.streaming_problem)] if self.streaming_problem else []
+        self.facts = Facts()
+        self._by_facts: dict[Facts, Dialect] = {self.facts: self}
 
     @classmethod
     def wrapped_models(cls, config: Any) -> list[str]:
@@ -197,6 +204,38 @@ class Dialect(ABC):
     @abstractmethod
     def release(self) -> str:
         """The backend's version, as closely as its declared tensors reveal it."""
+
+    @property
+    def reports_prompt_tokens(self) -> bool:
+        """Whether the backend tokenizes a prompt itself, and can say how many tokens it got."""
+        return "token_id_prompts" in self.missing and "num_input_tokens" in self.signature.outputs
+
+    @property
+    def reports_context_size(self) -> bool:
+        """Whether to learn the context size from the backend's refusal of a long prompt."""
+        return False
+
+    @property
+    def has_facts_to_tell(self) -> bool:
+        return self.reports_prompt_tokens or self.reports_context_size
+
+    def knowing(self, facts: Facts) -> "Dialect":
+        """This dialect with what one replica has told. Replicas that told the same share it."""
+        if facts not in self._by_facts:
+            self._by_facts[facts] = informed = copy(self)
+            informed.facts = facts
+        return self._by_facts[facts]
+
+    @property
+    def adds_suffix(self) -> bool:
+        """Whether the backend appends an EOS to a text prompt, where the tokenizer has one."""
+        return self.facts.prefix != ()
+
+    def with_one_prefix(self, text: str) -> str:
+        """The text to send, so that the prompt starts with its BOS or other prefix just once."""
+        wanted = self.tokenizer.spell(self.tokenizer.prefix)
+        added = wanted if self.facts.prefix is None else self.tokenizer.spell(self.facts.prefix)
+        return (wanted + text.removeprefix(wanted)).removeprefix(added)
 
     @property
     def adapter_problems(self) -> dict[str, str]:
@@ -252,6 +291,29 @@ class Dialect(ABC):
 
     @abstractmethod
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest: ...
+
+    def _text_input(self, request: Request) -> str:
+        """A request's prompt, for a backend that tokenizes it and may add the BOS itself."""
+        text = for_text_backend(request.prompt_text or "")
+        if self.tokenizer.has_prefix(request.prompt_ids):
+            return self.with_one_prefix(text)
+        if self.facts.prefix != ():
+            name = request.field_names.get("token_id_prompts", "A prompt with no BOS")
+            raise _unsupported(name, self.missing["token_id_prompts"])
+        return text
+
+    def _special_token_stops(self, request: Request) -> list[str]:
+        """The stops that have a special token, which is left out of a backend's text.
+
+        Those with an end id do not count, since the generation ends there anyway.
+        """
+        special = self.tokenizer.special_ids.difference(self.tokenizer.end_ids)
+        return [s for s in request.rules.stop if not special.isdisjoint(self.tokenizer.encode(s))]
+
+    def _refuse_special_token_stops(self, request: Request) -> None:
+        for stop in self._special_token_stops(request):
+            reason = f"it has a special token, which {self.title} leaves out of its output"
+            raise _unsupported(f"The stop {quoted(stop)}", reason)
 
     def _why_missing(self, ability: str) -> str | None:
         """The reason that this model lacks an ability, or None if it has it."""

@@ -48,8 +48,8 @@ class Engine(Dialect):
     def __init__(
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
     ) -> None:
-        if tokenizer.fault:
-            raise SetupError(tokenizer.fault)
+        if tokenizer.decoding_error:
+            raise SetupError(tokenizer.decoding_error)
         super().__init__(signature, tokenizer, settings)
         # Unstreamed output starts with the prompt, unless exclude_input_in_output is set, either as
         # an input or as a config parameter.
@@ -87,6 +87,11 @@ class Engine(Dialect):
             return tensorrt.why_no_guides(self.signature)
         if reason := super()._why_missing(ability):
             return reason
+        if ability == "logprobs" and tensorrt.normalizes_logprobs(self.signature):
+            return (
+                "its engine would give every greedy token a log probability of 0, until the "
+                "parameter normalize_log_probs is set to false in its Triton config"
+            )
         # A bias of the wrong length could fail every request on the engine.
         if ability == "logit_bias" and not self.signature.vocab_size:
             return "it needs the engine's vocabulary size, which --engine-config gives"

@@ -1,18 +1,21 @@
 """TensorRT-LLM's `ensemble` and `tensorrt_llm_bls` models: text in, text out."""
 
+import re
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gateway.request import GrammarEngine
+from gateway.request import GrammarEngine, Request
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import (
     BackendRequest,
     Dialect,
     EncodedRequest,
+    Problem,
     TextChunk,
     spellings,
 )
 from gateway.triton.dialects.text import TextReader, report_tensors
-from gateway.triton.responses import Response
+from gateway.triton.responses import MalformedResponse, Response
 
 
 class Ensemble(Dialect):
@@ -22,7 +25,7 @@ class Ensemble(Dialect):
     title = "TensorRT-LLM's ensemble or BLS model"
     identified_by: ClassVar = {"text_input", "max_tokens"}
     supports: ClassVar = tensorrt.SUPPORTS | {"sampling": ["top_p"], "bad_words": ["bad_words"]}
-    decodes_each_token_alone = takes_adapter_weights = True
+    takes_adapter_weights = True
 
     @classmethod
     def wrapped_models(cls, config: Any) -> list[str]:
@@ -40,6 +43,18 @@ class Ensemble(Dialect):
     def grammar_engine(self) -> GrammarEngine:
         return tensorrt.grammar_engine(self.signature.engine or self.signature)
 
+    def _why_no_streaming(self) -> Problem | None:
+        signature = self.signature
+        if signature.platform != "ensemble" and signature.is_set("accumulate_tokens"):
+            return super()._why_no_streaming()
+        engine = f" (--model {signature.engine.model})" if signature.engine else ""
+        return Problem(
+            f"Triton's model {signature.model!r} is asked for each reply whole, because in a "
+            "stream it decodes each token alone, which loses spaces and breaks characters",
+            f"To stream, serve the engine model behind it{engine}, or BLS with accumulate_tokens.",
+            is_by_design=True,
+        )
+
     def _why_missing(self, ability: str) -> str | None:
         if (reason := super()._why_missing(ability)) or ability != "grammar":
             return reason
@@ -50,17 +65,15 @@ class Ensemble(Dialect):
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
         limit = request.rules.max_new_tokens
-        # Streamed text loses spaces and characters, and unstreamed text does not. But releases
-        # that cannot exclude the prompt put it, imperfectly decoded, before unstreamed text.
-        can_exclude_prompt = "exclude_input_in_output" in signature.inputs
-        streams = self.streams and (request.streamed or not can_exclude_prompt)
+        echoes = self._echoes(request)
+        streams = self.streams and (request.streamed or bool(echoes))
         inputs, outputs = report_tensors(signature)
         if not streams and "num_output_tokens" not in outputs and self._returns_logprobs():
             inputs["return_log_probs"] = True  # Their number is the only count of the tokens.
             outputs.append("output_log_probs")
         inputs |= tensorrt.decoding_inputs(signature, request, "")
         inputs |= {
-            "text_input": request.prompt_text,
+            "text_input": self._text_input(request),
             "max_tokens": limit,
             "bad_words": spellings(request.bad_words) or None,
         }
@@ -72,14 +85,23 @@ class Ensemble(Dialect):
                 "stop_words": self._stop_words(backend_request) or None,
             }
         )
-        reader = _Reader(
-            limit,
-            cumulative=signature.is_set("accumulate_tokens"),
-            echo="" if streams or can_exclude_prompt else request.prompt_text or "",
-        )
+        # An engine that was not found may be set to leave the prompt out.
+        echoes = [*echoes, b""] if echoes and signature.engine is None else echoes
+        reader = _Reader(limit, cumulative=streams, echoes=() if streams else echoes)
         message = signature.request(backend_request.id, inputs, outputs)
-        tokens_per_response = limit if self.streams and not streams else 1
-        return EncodedRequest(message, None, reader, tokens_per_response=tokens_per_response)
+        return EncodedRequest(message, None, reader, tokens_per_response=1 if streams else limit)
+
+    def _echoes(self, request: Request) -> list[bytes]:
+        """The forms in which an unstreamed reply may start with the prompt. Empty if it does not.
+
+        Releases before v0.14 leave the prompt out only if the engine's config says so. Otherwise
+        they decode it with the output, with or without its special tokens.
+        """
+        exclude, engine = "exclude_input_in_output", self.signature.engine
+        if exclude in self.signature.inputs or (engine and engine.is_set(exclude)):
+            return []
+        ordinary = [i for i in request.prompt_ids if i not in self.tokenizer.special_ids]
+        return [self.tokenizer.decode(ids).encode() for ids in (request.prompt_ids, ordinary)]
 
     def _returns_logprobs(self) -> bool:
         signature = self.signature
@@ -89,9 +111,13 @@ class Ensemble(Dialect):
         # The model takes only one end id, so further end ids are sent as stop words, in text.
         ends = [i for i in self.tokenizer.end_ids if (i,) in backend_request.stop_words]
         # BLS shares one partial match among its stop words, and so can mistake parts of two stops
-        # for one. It still gets every end id, as the gateway cannot see those in its output.
+        # for one. It still gets every special token, which the gateway cannot see in its output.
         stops = backend_request.stop_strings[: None if self.signature.platform == "ensemble" else 1]
-        return [*stops, *(self.tokenizer.piece(i).decode(errors="replace") for i in ends)]
+        if backend_request.request.rules.min_new_tokens:  # The engine would stop before that.
+            self._refuse_special_token_stops(backend_request.request)
+        stops = [*stops, *self._special_token_stops(backend_request.request)]
+        end_texts = (self.tokenizer.piece(i).decode(errors="replace") for i in ends)
+        return list(dict.fromkeys([*stops, *end_texts]))
 
 
 class _Reader(TextReader):
@@ -101,12 +127,15 @@ class _Reader(TextReader):
     text stands for at least one token.
     """
 
-    def __init__(self, limit: int, *, cumulative: bool, echo: str) -> None:
-        super().__init__(cumulative=cumulative, echo=echo)
-        self._left = limit
+    def __init__(self, limit: int, *, cumulative: bool, echoes: Sequence[bytes]) -> None:
+        """If there are `echoes`, the text starts with one of them, which is removed."""
+        super().__init__(cumulative=cumulative)
+        self._left, self._echoes = limit, echoes
 
     def __call__(self, response: Response) -> TextChunk:
         chunk = super().__call__(response)
+        if self._echoes and chunk.text:
+            chunk.text, self._echoes = self._after_echo(chunk.text), ()
         if logprobs := response.numbers("output_log_probs", "FP32"):
             chunk.tokens = len(logprobs)
         if chunk.text:
@@ -114,3 +143,15 @@ class _Reader(TextReader):
         if self._left <= 0:
             chunk.reason = "length"
         return chunk
+
+    def _after_echo(self, text: bytes) -> bytes:
+        """The text after the prompt. Decoders differ in spaces, such as those before a comma."""
+        for echo in self._echoes:
+            visible = echo.replace(b" ", b"")
+            found = re.match(rb"(?: *[^ ]){%d}" % len(visible), text)
+            if found and found[0].replace(b" ", b"") == visible:
+                return text[found.end() :].removeprefix(echo[len(echo.rstrip(b" ")) :])
+        raise MalformedResponse(
+            "its text cannot be told apart from the prompt before it, unless the engine model's "
+            "config sets exclude_input_in_output to true"
+        )

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from gateway.request import Adapter
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, Problem
+from gateway.triton.dialects.tensorrt import seed_for
 from gateway.triton.dialects.text import TextReader, report_tensors
 
 
@@ -48,6 +49,7 @@ class LlmApi(Dialect):
 
     def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
         request, signature = backend_request.request, self.signature
+        self._refuse_special_token_stops(request)
         parameters: dict[str, Any] = {
             "max_tokens": request.rules.max_new_tokens,
             "exclude_input_from_output": True,
@@ -57,10 +59,10 @@ class LlmApi(Dialect):
         }
         if sampling := request.sampling:
             parameters |= {"top_k": sampling.top_k, "top_p": sampling.top_p}
-            parameters |= {"temperature": sampling.temperature, "seed": sampling.seed}
+            parameters |= {"temperature": sampling.temperature, "seed": seed_for(sampling)}
         inputs, outputs = report_tensors(signature)
         inputs |= {f"sampling_param_{name}": value for name, value in parameters.items()}
-        inputs |= {"text_input": request.prompt_text, "streaming": self.streams}
+        inputs |= {"text_input": self._text_input(request), "streaming": self.streams}
         if adapter := request.adapter:
             inputs |= {"lora_id": adapter.task_id, "lora_name": adapter.name}
             inputs["lora_path"] = adapter.folder

@@ -1,8 +1,9 @@
 """What TensorRT-LLM's engine and the models that wrap it have in common."""
 
+import secrets
 from typing import Any
 
-from gateway.request import GrammarEngine, Request
+from gateway.request import GrammarEngine, Request, Sampling
 from gateway.triton.tensors import Signature
 
 SEED = ["seed", "random_seed"]
@@ -50,6 +51,18 @@ def grammar_engine(engine: Signature) -> GrammarEngine:
     return GrammarEngine.XGRAMMAR if "seed" in engine.inputs else GrammarEngine.OLD_XGRAMMAR
 
 
+def normalizes_logprobs(engine: Signature) -> bool:
+    """Whether an engine model scores a token only against the others in its top-k set."""
+    if is_filled_in(engine.parameters.get("normalize_log_probs", "")):
+        return engine.is_set("normalize_log_probs")
+    return "seed" not in engine.inputs  # It is on by default up to v0.19.
+
+
+def seed_for(sampling: Sampling) -> int:
+    """A seed to send. Without one, TensorRT-LLM can give every request the same random numbers."""
+    return secrets.randbits(63) if sampling.seed is None else sampling.seed
+
+
 def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
     """The tensors for sampling, penalties, guides and LoRA. top_k and top_p get `prefix`."""
     inputs: dict[str, Any] = {
@@ -73,5 +86,5 @@ def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict
         f"{prefix}top_p": sampling.top_p,
         f"{prefix}top_k": sampling.top_k,
         "temperature": sampling.temperature,
-        signature.first_declared(*SEED): sampling.seed,
+        signature.first_declared(*SEED): seed_for(sampling),
     }

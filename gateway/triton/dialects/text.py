@@ -35,12 +35,9 @@ def finish_reason(response: Response) -> FinishReason | None:
 class TextReader:
     """Turns one generation's responses into chunks of new text."""
 
-    def __init__(self, *, cumulative: bool = False, echo: str = "") -> None:
-        """With `cumulative`, each response repeats all the text so far.
-
-        `echo` is a prompt to remove from the start of the first response.
-        """
-        self._cumulative, self._echo = cumulative, echo.encode()
+    def __init__(self, *, cumulative: bool = False) -> None:
+        """With `cumulative`, each response repeats all the text so far."""
+        self._cumulative = cumulative
         self._so_far = self._returned = b""
 
     def __call__(self, response: Response) -> TextChunk:
@@ -49,9 +46,8 @@ class TextReader:
             raise MalformedResponse("text_output is missing")
         if self._cumulative:
             text = self._new_part(text, response.final)
-        text, self._echo = (text or b"").removeprefix(self._echo), b""
         counts = response.count("num_output_tokens"), response.count("num_input_tokens")
-        return TextChunk(text, response.final, reason, *counts)
+        return TextChunk(text or b"", response.final, reason, *counts)
 
     def _new_part(self, text: bytes | None, final: bool) -> bytes:
         stable = self._so_far = self._so_far if text is None else text

@@ -21,6 +21,7 @@ NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
 # The backend passes the ids of logit_bias on as text, which vLLM rejects.
 LACKS = {"token_id_prompts", "logit_bias", "prompt_logprobs"}
 MAX_TEMPERATURE = MAX_PENALTY = 2
+MAX_STOP_STRINGS = 4  # Newer releases refuse more. The gateway matches all of them itself.
 
 
 class Vllm(Dialect):
@@ -34,7 +35,10 @@ class Vllm(Dialect):
         | {name: ["return_logprobs"] for name in NEED_IDS}
         | {"images": ["image"], "embeddings": ["embedding_request"]}
     )
-    hangs_if_minimum_does_not_fit = True
+
+    @property
+    def reports_context_size(self) -> bool:
+        return not self.served.max_total_tokens
 
     @property
     def release(self) -> str:
@@ -50,7 +54,7 @@ class Vllm(Dialect):
         return GrammarEngine.XGRAMMAR if is_recent else GrammarEngine.OLD_XGRAMMAR
 
     def _why_missing(self, ability: str) -> str | None:
-        if ability in NEED_IDS and self.tokenizer.fault:
+        if ability in NEED_IDS and self.tokenizer.decoding_error:
             return "the gateway cannot decode this tokenizer's ids"
         if ability == "images" and not self.served.max_images:
             return "the gateway was started without --max-images"
@@ -61,13 +65,15 @@ class Vllm(Dialect):
         if request.pooling:
             return self._encode_embedding(backend_request.id, request, request.pooling)
         with_ids = "logprobs" in self.abilities and self._needs_ids(request)
+        if not with_ids:
+            self._refuse_special_token_stops(request)
         # vLLM can stop on single token ids and on strings, but not on sequences of ids.
         stop_words = [word for word in backend_request.stop_words if len(word) == 1]
         stop_ids = [i for (i,) in stop_words if with_ids or i in self.tokenizer.end_ids]
         # vLLM would match a string inside a marker or across one, where the gateway sees no stop.
         shows_special = ABILITIES["special_tokens"].is_needed_by(request)
         is_ambiguous = request.rules.marked_ids or (with_ids and shows_special)
-        stop_strings = [] if is_ambiguous else list(backend_request.stop_strings)
+        stop_strings = [] if is_ambiguous else list(backend_request.stop_strings[:MAX_STOP_STRINGS])
 
         # vLLM fails a request with a key that it does not know, so only the needed keys are sent.
         parameters = self._decoding_parameters(request) | {
@@ -80,7 +86,7 @@ class Vllm(Dialect):
         }
         inputs, outputs = report_tensors(self.signature)
         inputs |= {
-            "text_input": request.prompt_text,
+            "text_input": self._text_input(request),
             "sampling_parameters": json.dumps(
                 {k: v for k, v in parameters.items() if v is not None}
             ),
@@ -127,6 +133,9 @@ class Vllm(Dialect):
         rules, sampling = request.rules, request.sampling
         _check_ranges(request)
         self._check_bad_words(request.bad_words)
+        self._check_minimum_fits(request)
+        # A seed turns vLLM's fast sampler off for the whole batch, so none is made up.
+        seed = sampling.seed if sampling else None
         parameters: dict[str, Any] = {
             "max_tokens": rules.max_new_tokens,
             "min_tokens": rules.min_new_tokens or None,
@@ -135,7 +144,7 @@ class Vllm(Dialect):
             "top_k": sampling and sampling.top_k,
             "top_p": sampling and sampling.top_p,
             "min_p": (sampling and sampling.min_p) or None,
-            "seed": sampling and sampling.seed % 2**63,  # vLLM keeps a seed in a signed integer.
+            "seed": seed and seed % 2**63,  # vLLM keeps a seed in a signed integer.
             "repetition_penalty": request.repetition_penalty,
             "presence_penalty": request.presence_penalty,
             "frequency_penalty": request.frequency_penalty,
@@ -145,6 +154,19 @@ class Vllm(Dialect):
             key = "structured_outputs" if self._has_structured_outputs() else "guided_decoding"
             parameters[key] = json.dumps(_guide(request.grammar))
         return parameters
+
+    def _check_minimum_fits(self, request: Request) -> None:
+        """Refuse a minimum length that may not fit vLLM's context, on which vLLM would hang."""
+        room = self.served.max_total_tokens or self.facts.room
+        least = request.rules.min_new_tokens
+        if least and len(request.prompt_ids) + least > room:
+            name = request.field_names.get("min_new_tokens", "min_new_tokens")
+            raise InvalidRequest(
+                f"The prompt and {name} do not fit in the backend's {room}-token context."
+                if room
+                else f"{name} is unsafe to send, because vLLM has not told its context size. Leave "
+                "it out, or set --max-total-tokens on the gateway."
+            )
 
     def _check_bad_words(self, words: tuple[str, ...]) -> None:
         """Refuse a word that vLLM would not ban both with and without a leading space."""

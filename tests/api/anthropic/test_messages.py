@@ -273,3 +273,10 @@ async def test_bad_input_is_refused_by_name(agent, fields, named):
         reply = await agent.post(route, json={"messages": ASK} | fields)
         assert (reply.status_code, reply.json()["type"]) == (400, "error")
         assert named in reply.json()["error"]["message"]
+
+
+async def test_the_sdk_finds_the_id_of_a_request_that_failed(gateway):
+    sdk = anthropic.AsyncAnthropic(base_url=gateway.url, api_key="none")
+    with pytest.raises(anthropic.NotFoundError) as raised:
+        await sdk.messages.create(model="typo", messages=ASK, max_tokens=1)
+    assert raised.value.request_id == raised.value.response.headers["x-request-id"]

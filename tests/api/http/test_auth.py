@@ -5,8 +5,7 @@ import pytest
 from tests.support.gateway import command, running_gateway
 from tests.support.tokenizers import folder
 
-OPEN = {("get", "/health"), ("get", "/live"), ("get", "/metrics")}
-OPEN |= {("get", "/v2/models/{name}/ready")}
+OPEN = {("get", "/health"), ("get", "/live")}
 
 
 async def test_every_route_but_the_probes_and_static_pages_needs_a_key(triton, script, caplog):
@@ -74,7 +73,7 @@ async def test_listening_beyond_loopback_without_a_key_is_warned_of():
 
 async def test_with_a_key_the_open_routes_do_not_say_why_a_model_is_down(triton):
     async with running_gateway(triton.address, model="typo", api_key="secret") as gateway:
-        for path in ("/health", "/health?model=typo", "/v2/health/ready", "/v2/models/typo/ready"):
+        for path in ("/health", "/v2/health/ready"):
             reply = await gateway.get(path)
             assert reply.status_code == 503
             assert reply.json()["error"] == "The model is not ready. GET /info says why."

@@ -76,7 +76,7 @@ async def test_a_reply_ends_only_at_the_stop_in_its_answer(triton, script, model
 
 async def test_an_errors_text_has_nothing_in_place_of_a_marker(triton, script):
     async with running_gateway(
-        triton.address, tokenizer=agent_folder(), tool_parser="mistral"
+        triton.address, tokenizer=agent_folder(), tool_parser="mistral", reasoning_parser="none"
     ) as gateway:
         await answer_with(gateway, script, "Hi[TOOL_CALLS] one two three", ASK, False, tools=TOOLS)
         with pytest.raises(openai.InternalServerError) as error:

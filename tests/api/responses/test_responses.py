@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from gateway.chat.images import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, WEATHER, written
 from tests.support.agents import ASK, RESPONSES_TOOLS, THINKS_AND_CALLS, agent_gateway, typed_events
+from tests.support.gateway import running_gateway
 from tests.support.triton import eventually
 
 pytestmark = pytest.mark.slow
@@ -319,3 +320,38 @@ async def test_bad_input_is_refused_by_name(agent, fields, named):
     reply = await agent.post("/v1/responses", json={"input": "Hi", "stream": True} | fields)
     assert reply.status_code == 400
     assert named in json.dumps(reply.json()["error"])
+
+
+@pytest.mark.parametrize(
+    ("fields", "prompt"),
+    [
+        ({}, "(Old)(New)"),
+        ({"reasoning": {"context": "current_turn"}}, "(New)"),
+        ({"text": {"verbosity": "low"}}, "(Old)(New)low"),
+    ],
+)
+async def test_verbosity_and_the_reasoning_context_reach_the_prompt(
+    triton, script, tmp_path, fields, prompt
+):
+    thoughts = "{% for m in messages if m.reasoning %}({{ m.reasoning }}){% endfor %}"
+    users = "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(users + thoughts + "{{ verbosity }}")
+    items = [
+        item
+        for text in ("Old", "New")
+        for item in ({"role": "user", "content": "Q"}, {"type": "reasoning", "content": text})
+    ]
+    script("Right", prompt=f"QQ{prompt}")
+    async with running_gateway(triton.address, chat_template=tmp_path / "chat.jinja") as gateway:
+        reply = await gateway.post("/v1/responses", json={"input": items} | fields)
+    assert reply.json()["output"][0]["content"][0]["text"] == "Right"
+
+
+@pytest.mark.parametrize(
+    ("route", "field"), [("/v1/responses", "input"), ("/v1/messages", "messages")]
+)
+async def test_include_reasoning_false_leaves_it_out(triton, script, route, field):
+    async with agent_gateway(triton, script) as gateway:
+        await gateway.says("<think>Secret</think>Yes")
+        reply = await gateway.post(route, json={field: ASK, "include_reasoning": False})
+    assert ('"Yes"' in reply.text, "Secret" in reply.text) == (True, False)

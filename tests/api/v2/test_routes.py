@@ -22,9 +22,9 @@ def events(reply):
         (
             "bls",
             "generate_stream",
-            {"max_tokens": 4, "stream": True, "bad_words": "", "pad_id": 2, "end_id": 2},
+            {"max_tokens": 1, "stream": True, "bad_words": "", "pad_id": 2, "end_id": 2},
         ),
-        ("bls", "generate", {"max_tokens": 4, "id": "mine"}),
+        ("bls", "generate", {"max_tokens": 4, "id": "mine", "exclude_input_in_output": True}),
         ("vllm", "generate_stream", {"stream": True, "sampling_parameters": '{"max_tokens": 4}'}),
         (
             "vllm",
@@ -155,3 +155,14 @@ async def test_an_offer_of_http2_as_from_java_does_not_lose_the_body(gateway, sc
     headers = {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c", "http2-settings": "AA"}
     reply = await gateway.post(ROUTE, json={"text_input": "Count"}, headers=headers)
     assert reply.json()["text_output"] == COUNT
+
+
+@pytest.mark.parametrize("key", ["42", "true", "[1]"])
+async def test_a_text_field_that_looks_like_json_stays_text(gateway, key):
+    reply = await gateway.post(ROUTE, json={"text_input": key, "id": key, "prompt_cache_key": key})
+    assert reply.json()["id"] == key
+
+
+async def test_a_version_that_would_not_be_the_one_to_answer_is_refused(gateway):
+    reply = await gateway.post("/v2/models/ensemble/versions/2/generate", json={"text_input": "a"})
+    assert (reply.status_code, "Only version 1" in reply.text) == (404, True)
