@@ -46,6 +46,12 @@ class PreparedChat:
         has_strict_tools = bool(self.tool_use and self.tool_use.strict)
         return self.thinks_first or self.may_call_instead or has_strict_tools
 
+    def cut_to(self, kept: str) -> "PreparedChat":
+        """This chat once truncation has kept only the start of its prompt."""
+        tag = self.reasoning_tags.open if self.reasoning_tags else ""
+        has_lost_tag = self.thinking == "open" and kept.count(tag) < self.prompt.count(tag)
+        return replace(self, thinking="may_open") if has_lost_tag else self
+
     def extend_rules(self, rules: Rules) -> Rules:
         """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""
         return replace(

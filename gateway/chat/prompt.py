@@ -146,17 +146,19 @@ class ChatFormat:
     def _check(
         self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None
     ) -> None:
-        """Refuse a prefill or a thinking budget that could not be honoured."""
+        """Refuse a prefill or a demand on the reasoning that could not be honoured."""
         if request.continue_final_message and grammar:
             raise InvalidRequest(
                 f"A prefill (continue_final_message) cannot be combined with {grammar.field_name}: "
                 "structured output cannot continue a partial message."
             )
         has_budget = request.thinking_budget is not None
-        if has_budget and not tags and _thinking_after(prompt, self.template_tags):
+        needs_parser = has_budget or not request.include_reasoning
+        if needs_parser and not tags and _thinking_after(prompt, self.template_tags):
+            asked = "A thinking budget" if has_budget else "include_reasoning: false"
             raise InvalidRequest(
-                "A thinking budget (thinking_token_budget, or thinking.budget_tokens) cannot be "
-                "kept, because the gateway was started with --reasoning-parser none."
+                f"{asked} cannot be honoured, because the gateway was started with "
+                "--reasoning-parser none."
             )
 
     def _has_special_tokens(self, tags: ReasoningTags) -> bool:

@@ -50,6 +50,7 @@ class ChatRequest:
     reasoning_effort: str | None = None  # "none" turns reasoning off.
     verbosity: str | None = None  # How long the answer should be, for a template that says so.
     thinking_budget: int | None = None  # The most tokens that the reasoning may take.
+    include_reasoning: bool = True  # Whether the reply may show the reasoning.
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Whether the reply goes on with the last message's text.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)

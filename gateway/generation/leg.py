@@ -191,7 +191,7 @@ class Leg:
         reason = wrong_tokenizer(f"the model generated the id {token_id}, which it lacks")
         if self.replica:
             self.replica.refuse_model(reason)
-        self.fail(BackendUnavailable(reason))
+        self.fail(self._model.fleet.unavailable())
 
     def _leave_frozen_replica(self) -> bool:
         if self._has_started or not self._failover.leave_frozen_replica(self, self._telemetry):

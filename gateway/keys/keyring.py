@@ -42,10 +42,10 @@ class Keyring:
         self.names = [table.name for table in tables]
         # Secrets are looked up by digest, so that timing reveals neither a secret nor its length.
         self._by_digest: dict[str, Key] = {}
-        for position, table in enumerate(tables):
+        for table in tables:
             if self.names.count(table.name) > 1:
                 raise SetupError(f"Two keys are named {table.name!r}: give each its own name.")
-            is_operator = position == len(settings.keys)
+            is_operator = table not in settings.keys
             key = Key(table, served, is_operator=is_operator, is_alone=len(tables) == 1)
             plain = (_digest(secret.get_secret_value().encode()) for secret in table.key)
             for digest in (*plain, *table.key_sha256):

@@ -18,7 +18,7 @@ from gateway.model.limits import Limits
 from gateway.model.logits_budget import LogitsBudget
 from gateway.model.prompt_encoder import PromptEncoder, check_ids
 from gateway.observability.metrics import ModelMetrics
-from gateway.request import Adapter
+from gateway.request import Adapter, Request
 from gateway.settings import ONLY_IN_FILE, ServerSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
@@ -139,11 +139,11 @@ class Model:
     def check_ids(self, ids: Sequence[Any], field_name: str) -> None:
         check_ids(self.tokenizer, ids, field_name)
 
-    def text_of(self, prompt: str | list[int]) -> str:
-        """A validated prompt as text, for a reply that echoes it."""
-        if isinstance(prompt, str):
+    def echo_of(self, prompt: str | list[int], request: Request) -> str:
+        """A prompt as text, for a reply that repeats it, without what truncation cut off."""
+        if isinstance(prompt, str) and prompt == request.prompt_text:
             return prompt
-        ordinary = (i for i in prompt if i not in self.tokenizer.special_ids)
+        ordinary = (i for i in request.prompt_ids if i not in self.tokenizer.special_ids)
         return b"".join(map(self.tokenizer.piece, ordinary)).decode(errors="replace")
 
     def _with(self, adapter: Adapter) -> Self:

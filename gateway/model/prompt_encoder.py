@@ -37,7 +37,7 @@ class PromptEncoder(NamedTuple):
         caller.raise_if_left()
         if not isinstance(prompt, str):
             kept = self._fitted(prompt, truncation)
-            _check_are_integers(prompt, "The prompt")  # A reply may echo those that were cut.
+            _check_are_integers(prompt, "The prompt")
             check_ids(self.tokenizer, kept, "The prompt")
             return array("i", kept), None
         backend, text = self.text_backend, prompt

@@ -9,6 +9,8 @@ from gateway.model.model import Model, sources
 from gateway.observability import request_record
 from gateway.settings import Settings
 
+NO_MODEL_YET = "The gateway is waiting for Triton to say what to serve. Its own log says why."
+
 
 class ModelRegistry:
     """Looks up served models by name. Each adapter is one of them."""
@@ -74,6 +76,8 @@ class ModelRegistry:
             else self._find(name)
         )
         request_record.current().model = model.names[0]
+        if model.fleet.has_wrong_tokenizer:  # Not even /tokenize could give a right answer.
+            raise model.fleet.unavailable()
         return model
 
     def _find(self, name: str | None) -> Model:
@@ -82,9 +86,7 @@ class ModelRegistry:
         if model := next(served, None) or next(on_triton, None):
             return model
         if not self._models:
-            raise BackendUnavailable(
-                "The gateway is waiting for Triton to say what to serve. Its own log says why."
-            )
+            raise BackendUnavailable(NO_MODEL_YET)
         known = ", ".join(repr(name) for model in self for name in model.names)
         raise _unknown("model", name, f"This gateway serves {known}.")
 

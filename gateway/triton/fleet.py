@@ -19,7 +19,7 @@ from gateway.triton.dialects.base import Dialect
 from gateway.triton.engine_build import EngineBuild
 from gateway.triton.replica import CANNOT_GENERATE, UNREACHABLE, Replica
 from gateway.triton.tensors import Signature
-from gateway.triton.tokenizer_check import check_tokenizer
+from gateway.triton.tokenizer_check import WRONG_TOKENIZER, check_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,12 @@ class Fleet:
     def dialects(self) -> list[Dialect]:
         """The backend adapters of the replicas that have the model loaded. Releases may differ."""
         return list(dict.fromkeys(r.dialect for r in self.replicas if r.dialect))
+
+    @property
+    def has_wrong_tokenizer(self) -> bool:
+        """Whether a replica has proven the tokenizer wrong, and no other serves the model."""
+        is_proven = any(r.problem.startswith(WRONG_TOKENIZER) for r in self.replicas)
+        return is_proven and not self.dialects
 
     def ready_replica(self) -> Replica:
         """Any ready replica. Raises `BackendUnavailable`, with the reason, if there is none."""

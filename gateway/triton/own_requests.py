@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
-from gateway.errors import BackendTimeout, GatewayError, InvalidRequest, PromptTooLong
+from gateway.errors import BackendTimeout, GatewayError, InvalidRequest, Overloaded, PromptTooLong
 from gateway.request import Adapter, Ids, Pooling, Request, Rules
 from gateway.tokenizer.model_config import context_size
 from gateway.triton.dialects.base import BackendRequest, Chunk, Dialect, EncodedRequest
@@ -17,6 +17,7 @@ Start = Callable[[EncodedRequest, Listener, Metadata], Rpc]
 # The least length of the prompt whose refusal tells the context size. It is above most contexts,
 # also those that were extended, so that the backend seldom has to compute it.
 LONG_PROMPT_TOKENS = 2**18
+RETRY_AFTER_S = (1, 10, 60)
 
 
 class _Outcome:
@@ -72,7 +73,7 @@ async def _learn_prefix(start: Start, dialect: Dialect, seconds: float) -> Ids |
     Versions of transformers disagree on whether tokenizer_config.json can ask for a BOS.
     """
     tokenizer, prompt = dialect.tokenizer, "Hello"
-    outcome = await _run(start, dialect, _request_for(dialect, prompt), seconds)
+    outcome = await _ask(start, dialect, _request_for(dialect, prompt), seconds)
     own_count = len(tokenizer.encode_prompt(prompt, add_special_tokens=False))
     adds_nothing = not (tokenizer.prefix or tokenizer.suffix)
     if outcome.prompt_tokens == own_count + 1 and adds_nothing and tokenizer.bos_id is not None:
@@ -85,17 +86,27 @@ async def _error_from_long_prompt(
 ) -> GatewayError | None:
     word = _request_for(dialect, " a")
     request = replace(word, prompt_text=" a" * size)
-    error = (await _run(start, dialect, request, seconds)).error
+    error = (await _ask(start, dialect, request, seconds)).error
     if type(error) is InvalidRequest and "embeddings" in dialect.abilities:  # It may only embed.
         ids = array("i", word.prompt_ids[-1:]) * size
         request = replace(word, prompt_ids=ids, pooling=Pooling(None))
-        error = (await _run(start, dialect, request, seconds)).error
+        error = (await _ask(start, dialect, request, seconds)).error
     return error
 
 
 def _request_for(dialect: Dialect, prompt: str) -> Request:
     ids = dialect.tokenizer.encode_prompt(prompt)
     return Request(prompt_ids=ids, prompt_text=prompt, rules=Rules(max_new_tokens=2))
+
+
+async def _ask(start: Start, dialect: Dialect, request: Request, seconds: float) -> _Outcome:
+    """Run a request, and try again a few times if the backend is only too busy to answer it."""
+    for wait_s in RETRY_AFTER_S:
+        outcome = await _run(start, dialect, request, seconds)
+        if not isinstance(outcome.error, Overloaded | BackendTimeout):
+            return outcome
+        await asyncio.sleep(wait_s)
+    return await _run(start, dialect, request, seconds)
 
 
 async def _run(start: Start, dialect: Dialect, request: Request, seconds: float) -> _Outcome:

@@ -120,7 +120,8 @@ class Replica:
             config = await self._ready_config(self._model) or await self._raise_not_ready()
             dialect = self._dialect_for([config, *await self._related_configs(config)])
             self.config = config
-            is_reloaded = dialect.has_facts_to_tell and await self._has_count_started_anew()
+            awaits_reload = dialect.has_facts_to_tell or not self.dialect
+            is_reloaded = awaits_reload and await self._has_count_started_anew()
             if is_reloaded or dialect is not self._loaded:
                 await self._on_load(dialect)
         except SetupError as error:

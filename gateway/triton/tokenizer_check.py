@@ -16,6 +16,7 @@ PARAMETERS = ("tokenizer_dir", "hf_model")  # TensorRT-LLM's, and the CPU engine
 # How far a vocabulary's size may be from the one in config.json, since models of one family pad
 # theirs differently, and how far above the tokenizer's own size if there is no such file.
 MOST_DIFFERENCE, MOST_PADDING = 0.01, 0.05
+WRONG_TOKENIZER = "The tokenizer is not this model's"
 
 
 def named_tokenizer(config: Any) -> str | None:
@@ -27,7 +28,7 @@ def named_tokenizer(config: Any) -> str | None:
 
 
 def wrong_tokenizer(proof: str) -> str:
-    return f"The tokenizer is not this model's: {proof}. Correct --tokenizer."
+    return f"{WRONG_TOKENIZER}: {proof}. Correct --tokenizer."
 
 
 def check_tokenizer(tokenizer: Tokenizer, configs: Iterable[Any], vocab_size: int | None) -> None:
@@ -51,18 +52,21 @@ def vocabulary_sizes(tokenizer: Tokenizer) -> range:
     return range(int(smallest * (1 - MOST_DIFFERENCE)), int(largest * (1 + padding)) + 1)
 
 
-@cache
-def _has_other_vocabulary(folder: Path, own_folder: Path) -> bool:
-    """Whether an id is a different ordinary token in the two. False if `folder` is not readable.
-
-    The comparison is cached, because it parses two large files and is called on the event loop.
-    """
+def _has_other_vocabulary(*folders: Path) -> bool:
+    """Whether an id is a different ordinary token in two tokenizers. False if one is unreadable."""
     with suppress(SetupError, OSError):
-        files = folder / "tokenizer.json", own_folder / "tokenizer.json"
-        if not filecmp.cmp(*files):
-            theirs, own = map(_ordinary_tokens, files)
-            return any(own.get(token_id, token) != token for token_id, token in theirs.items())
+        files = [folder / "tokenizer.json" for folder in folders]
+        return _differ(*files, changed_at=tuple(file.stat().st_mtime_ns for file in files))
     return False
+
+
+@cache
+def _differ(file: Path, own_file: Path, changed_at: tuple[int, ...]) -> bool:
+    """Cached until a file changes, because parsing both is slow and happens on the event loop."""
+    if filecmp.cmp(file, own_file):
+        return False
+    theirs, own = _ordinary_tokens(file), _ordinary_tokens(own_file)
+    return any(own.get(token_id, token) != token for token_id, token in theirs.items())
 
 
 def _ordinary_tokens(file: Path) -> dict[int, str]:

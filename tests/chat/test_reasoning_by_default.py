@@ -3,7 +3,7 @@
 import pytest
 
 from tests.chat.families import SPECIAL_TOKENS, agent_folder
-from tests.support.gateway import events_of, running_gateway
+from tests.support.gateway import events_of, running_gateway, shared_tokenizer
 
 pytestmark = pytest.mark.slow
 
@@ -67,6 +67,20 @@ async def test_the_parser_none_gives_the_raw_text(chat):
     assert texts_in(reply) == (None, "<think>Hm</think>Yes.")
 
 
+async def test_the_parser_none_cannot_leave_reasoning_out(chat):
+    _, reply = await chat(OPTIONAL, "Yes.", {"include_reasoning": False}, reasoning_parser="none")
+    assert (reply.status_code, "include_reasoning" in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(("cut", "texts"), [(0, ("Hm", "Yes.")), (1, (None, "HmYes."))])
+async def test_reasoning_stays_open_unless_truncation_cuts_its_tag_off(chat, cut, texts):
+    prompt, _ = await chat(OPENED, "")
+    size = len(shared_tokenizer(agent_folder(*SPECIAL), ()).encode_prompt(prompt)) - cut
+    fields = {"truncate_prompt_tokens": size, "truncation_side": "right"}
+    _, reply = await chat(OPENED, "Hm</think>Yes.", fields)
+    assert texts_in(reply) == texts
+
+
 @pytest.mark.parametrize("model", ["llmapi", "bls"])
 @pytest.mark.parametrize(
     ("template", "fields", "end_of_prompt"),
@@ -89,7 +103,7 @@ async def test_where_the_tags_are_dropped_only_a_reply_that_must_reason_is_refus
     if end_of_prompt:
         assert (prompt.endswith(end_of_prompt), texts_in(reply)) == (True, (None, "Yes."))
     else:
-        assert (reply.status_code, "reasoning_effort none" in reply.text) == (400, True)
+        assert (reply.status_code, "reasoning_effort" in reply.text) == (400, True)
 
 
 @pytest.mark.parametrize("special", [(), SPECIAL], ids=["tags of text", "special tags"])

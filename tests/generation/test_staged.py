@@ -94,7 +94,6 @@ def chat_with(triton, script):
     async def chat_with(fields, address=None, script=script, **flags):
         flags = {
             "tokenizer": agent_folder(),
-            "reasoning_parser": "auto",
             "tool_parser": "hermes",
         } | flags
         async with running_gateway(address or triton.address, **flags) as gateway:
@@ -179,8 +178,8 @@ async def test_what_cannot_be_served_is_refused_before_any_thinking(chat_with):
         with pytest.raises(openai.BadRequestError, match="response_format is not supported"):
             await chat.create()
         assert script.journal() == []
-    async with chat_with({"thinking_token_budget": 9}, reasoning_parser=None) as chat:
-        with pytest.raises(openai.BadRequestError, match="--reasoning-parser auto"):
+    async with chat_with({"thinking_token_budget": 9}, reasoning_parser="none") as chat:
+        with pytest.raises(openai.BadRequestError, match="--reasoning-parser none"):
             await chat.create()
 
 
@@ -226,7 +225,7 @@ async def test_under_a_response_format_the_model_may_call_instead(chat_with, par
 async def test_an_answer_that_calls_no_tool_is_guided(chat_with, parser, free, then):
     answer = '{"city": "<tool_call>", "name": "time", "arguments": {}}'
     async with chat_with(
-        FORMAT | {"tools": TOOLS}, tool_parser=parser, reasoning_parser=None
+        FORMAT | {"tools": TOOLS}, tool_parser=parser, reasoning_parser="none"
     ) as chat:
         chat.says(free, guided=answer, then=then, guided_then="end")
         assert await chat.reply() == ("", answer, [], "stop", chat.count(answer))
@@ -258,16 +257,19 @@ async def test_strict_arguments_that_do_not_fit_are_generated_again(
         assert (await chat.reply())[2:] == ([], "length", chat.count(text) + 2)
 
 
-async def test_a_backend_with_no_guides_serves_strict_tools_unchecked(chat_with):
+async def test_a_backend_with_no_guides_returns_a_strict_call_only_if_it_fits(chat_with):
     async with chat_with({"tools": STRICT}, model="llmapi") as chat:
         chat.says(written("hermes", [("weather", {})]))
-        assert (await chat.reply())[2] == [("weather", "{}")]
+        with pytest.raises(openai.APIError, match="do not fit the strict tool 'weather'"):
+            await chat.reply()
+        chat.says(written("hermes", [("weather", json.loads(ARGUMENTS))]))
+        assert (await chat.reply())[2] == CALLS[:1]
 
 
 @pytest.mark.parametrize("model", ["tensorrt_llm", "vllm"])
 async def test_gpt_oss_is_guided_on_its_final_channel(chat_with, model):
     thought = "<|channel|>analysis<|message|>Hm<|end|>"
-    flags = {"tool_parser": "gpt_oss", "reasoning_parser": None, "model": model}
+    flags = {"tool_parser": "gpt_oss", "reasoning_parser": "none", "model": model}
     tokenizer = agent_folder(*SPECIAL_TOKENS["gpt_oss"])
     async with chat_with(FORMAT | {"tools": TOOLS}, tokenizer=tokenizer, **flags) as chat:
         so_far, header = [thought, "<|start|>assistant"], "<|channel|>final<|message|>"
@@ -298,7 +300,7 @@ async def test_a_required_tool_may_refer_to_any_place_in_its_own_schema(chat_wit
     ports = {"from": {"$anchor": "port", "type": "integer"}, "to": {"$ref": reference}}
     moor = {"name": "moor", "parameters": {"$id": "urn:moor", "properties": ports}}
     fields = {"tools": [{"type": "function", "function": moor}], "tool_choice": "required"}
-    async with chat_with(fields, reasoning_parser=None) as chat:
+    async with chat_with(fields, reasoning_parser="none") as chat:
         chat.says('[{"name": "moor", "arguments": {"to": 4}}]')
         assert (await chat.reply())[2] == [("moor", '{"to": 4}')]
         chat.says('[{"name": "moor", "arguments": {"to": "x"}}]')
@@ -314,7 +316,7 @@ async def test_a_streamed_call_that_breaks_off_is_not_offered_to_be_run(chat_wit
 
 
 async def test_long_reasoning_can_end_in_a_call_with_no_reasoning_parser(chat_with):
-    async with chat_with(FORMAT | {"tools": TOOLS}, reasoning_parser=None) as chat:
+    async with chat_with(FORMAT | {"tools": TOOLS}, reasoning_parser="none") as chat:
         thought = f"<think>{'So. ' * 400}</think>"
         chat.says(thought + GAP + BOTH["hermes"])
         chat.says(BOTH["hermes"], after=[thought, GAP])

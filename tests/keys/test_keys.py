@@ -17,7 +17,7 @@ from tests.support.triton import eventually
 pytestmark = pytest.mark.slow
 
 COUNT = " one two three"
-CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+CHAT = {"messages": [{"role": "user", "content": "Hey"}], "max_tokens": 1}
 
 
 async def test_any_of_a_keys_secrets_opens_it_and_a_digest_is_no_secret(triton):
@@ -57,17 +57,17 @@ async def test_a_key_sees_only_its_own_models_on_every_route(triton, tmp_path):
         assert [m["name"] for m in (await team.get("/info")).json()["models"]] == ["own"]
         assert (await team.post("/v1/chat/completions", json=CHAT)).json()["model"] == "own"
         for model, status in ("own", 200), ("hidden", 404):
-            named, text = {"model": model}, {"inputs": "Hi", "max_tokens": 1}
+            named, text = {"model": model}, {"inputs": "Hey", "max_tokens": 1}
             bodies = {
                 "/generate": {"requests": [text, text | named]},
-                "/tokenize": {"inputs": "Hi"} | named,
+                "/tokenize": {"inputs": "Hey"} | named,
                 "/detokenize": {"tokens": [5]} | named,
-                "/v1/completions": {"prompt": "Hi"} | named,
+                "/v1/completions": {"prompt": "Hey"} | named,
                 "/v1/chat/completions": CHAT | named,
                 "/v1/messages": CHAT | named,
                 "/v1/messages/count_tokens": CHAT | named,
-                "/v1/responses": {"input": "Hi"} | named,
-                f"/v2/models/{model}/generate": {"text_input": "Hi", "max_tokens": 1},
+                "/v1/responses": {"input": "Hey"} | named,
+                f"/v2/models/{model}/generate": {"text_input": "Hey", "max_tokens": 1},
             }
             replies = [await team.post(path, json=body) for path, body in bodies.items()]
             paths = [f"/v1/models/{model}", f"/v2/models/{model}", f"/v2/models/{model}/config"]
@@ -90,7 +90,7 @@ async def test_a_key_at_its_max_streams_holds_up_no_other(triton, script):
             stream.task.cancel()
 
         async def too_many_is_no_longer_a_429():
-            reply = await a.post("/v1/completions", json={"prompt": "Hi", "n": 3})
+            reply = await a.post("/v1/completions", json={"prompt": "Hey", "n": 3})
             return reply.status_code == 400
 
         await eventually(too_many_is_no_longer_a_429)

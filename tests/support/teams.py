@@ -39,8 +39,9 @@ def config_text(triton, top="", **tables):
 
 @asynccontextmanager
 async def serving_file(file, *flags):
-    with command("serve", "--config", file, *flags) as served:
+    with command("serve", "--config", file, "--metrics-port", 0, *flags) as served:
         async with Client(await served.url()) as client:
+            client.metrics_url = (await served.says(r"Metrics are at (\S+),"))[1]
             client.headers["connection"] = "close"  # So that each call may reach another worker.
             await client.get("/live")
             yield served, client

@@ -27,7 +27,7 @@ print(json.dumps({
     "pieces": [vocab.piece(i).hex() for i in range(vocab.vocab_size)],
     "facts": [sorted(vocab.special_ids), vocab.end_ids, bool(vocab.decoding_error)],
     "mid_text": [vocab.encode(text) for text in texts],
-    "chats": [vocab.encode_chat(text, add_special_tokens=True) for text in texts],
+    "chats": [vocab.without_suffix(vocab.encode_prompt(text)) for text in texts],
     "located": [vocab.locate(text, add_special_tokens=True) for text in texts],
     "decoded": [vocab.decode(vocab.encode_prompt(text)) for text in texts],
 }))

@@ -9,7 +9,7 @@ import pytest
 from tritonclient.grpc.aio import InferenceServerClient
 
 from gateway.cpu.server import running_triton
-from gateway.triton import own_requests
+from gateway.triton import errors, own_requests
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import folder, ids
 from tests.support.triton import Repository, eventually
@@ -57,6 +57,14 @@ async def test_a_backend_that_does_not_tell_is_served_and_not_asked_again(triton
             unsafe = await gateway.generate(played, inputs="Go", min_new_tokens=2)
     assert (at_start, asked.call_count) == (2, 2)
     assert (unsafe.status_code, "--max-total-tokens" in unsafe.text) == (422, True)
+
+
+async def test_a_backend_that_is_only_busy_is_asked_again(triton, script, monkeypatch):
+    monkeypatch.setattr(own_requests, "RETRY_AFTER_S", (0, 0, 0))
+    reported, busy = errors.reported, ["Exceeds maximum queue size"] * 2
+    monkeypatch.setattr(errors, "reported", lambda text: reported(busy.pop() if busy else text))
+    async with running_gateway(triton.address, model="vllm") as gateway:
+        assert (await context_of(gateway), busy) == (2048, [])
 
 
 async def test_the_context_is_learnt_again_when_triton_reloads_the_model(tmp_path):

@@ -38,10 +38,8 @@ async def test_info_and_the_log_say_why_a_wrapper_does_not_stream(triton, caplog
         info = await info_of(gateway)
     [warning] = info["warnings"]
     assert "streaming" not in info["abilities"]
-    assert ("decodes each token alone" in warning, "(--model tensorrt_llm)" in warning) == (
-        True,
-        True,
-    )
+    assert "decodes each token alone" in warning
+    assert "set --model to the engine" in warning
     assert warning in caplog.text
 
 
@@ -149,7 +147,7 @@ async def test_a_wrapper_has_guides_only_if_its_engine_has(triton, script, model
             played, inputs="Go", grammar={"type": "regex", "value": ".*"}
         )
     assert reply.status_code == (200 if has_guides else 422)
-    assert has_guides or "'unguided' does not set guided_decoding_backend" in reply.text
+    assert has_guides or "does not set guided_decoding_backend" in reply.text
 
 
 async def test_an_llm_api_without_the_fix_is_not_asked_to_stream(triton, script, caplog):

@@ -4,11 +4,15 @@ import json
 import shutil
 
 import pytest
+from tritonclient.grpc.aio import InferenceServerClient
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway.cpu.server import running_triton
+from gateway.errors import SetupError
+from gateway.triton.tokenizer_check import check_tokenizer
 from tests.support.gateway import running_gateway
-from tests.support.tokenizers import folder
-from tests.support.triton import Repository
+from tests.support.tokenizers import folder, tokenizer
+from tests.support.triton import Repository, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +24,7 @@ async def refusal_of(gateway):
     if reply.is_success:
         return None
     assert reply.status_code == 503
+    assert (await gateway.post("/tokenize", json={"inputs": "Go"})).json() == reply.json()
     assert reply.json()["error"] in (await gateway.get("/info")).json()["models"][0]["warnings"]
     return reply.json()["error"]
 
@@ -93,3 +98,25 @@ async def test_an_id_beyond_any_padding_ends_the_serving_of_the_model(triton, sc
         assert (await gateway.generate(script([5, 60_000]))).status_code == 503
         await gateway.model.fleet.replicas[0]._probe()
         assert "generated the id 60000" in await refusal_of(gateway)
+
+
+def test_a_tokenizer_that_is_replaced_on_disk_is_compared_again(tmp_path):
+    config = ModelConfig(parameters={"tokenizer_dir": {"string_value": str(tmp_path)}})
+    shutil.copyfile(folder("gpt2") / "tokenizer.json", tmp_path / "tokenizer.json")
+    with pytest.raises(SetupError, match="another vocabulary"):
+        check_tokenizer(tokenizer("smollm2"), [config], None)
+    shutil.copyfile(folder("smollm2") / "tokenizer.json", tmp_path / "tokenizer.json")
+    check_tokenizer(tokenizer("smollm2"), [config], None)
+
+
+async def test_a_refused_model_is_served_again_once_triton_has_reloaded_it(own_repository):
+    flags = ["--model-control-mode=explicit", "--load-model=tensorrt_llm"]
+    with running_triton(own_repository.models, flags=flags) as triton:
+        async with running_gateway(triton.address) as gateway:
+            await gateway.generate(own_repository.script([5, 60_000]))
+            await eventually(lambda: gateway.model.fleet.replicas[0]._requests_served)
+            assert await gateway.is_unhealthy()
+            (own_repository.models / "tensorrt_llm" / "1" / "new weights").touch()
+            async with InferenceServerClient(triton.address) as client:
+                await client.load_model("tensorrt_llm")
+            await eventually(gateway.is_healthy)

@@ -110,6 +110,7 @@ class MessagesParams(ConversationParams):
             thinking_budget=None if is_thinking_off else self.thinking.budget_tokens,
             add_generation_prompt=not is_prefill,
             continue_final_message=is_prefill,
+            include_reasoning=self.include_reasoning,
             template_kwargs=switch | self.chat_template_kwargs,
         )
 

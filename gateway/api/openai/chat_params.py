@@ -70,6 +70,7 @@ class ChatParams(OpenAiParams):
             verbosity=self.verbosity,
             add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
+            include_reasoning=self.include_reasoning,
             template_kwargs=self.chat_template_kwargs,
         )
 

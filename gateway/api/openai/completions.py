@@ -106,7 +106,10 @@ class CompletionResponder(OpenAiResponder):
                 f"The number of prompts multiplied by n must be at most {MAX_GENERATIONS}."
             )
         requests = params.requests(model, only_scores_prompt=only_scores)
-        echoes = [model.text_of(prompt) if params.echo else "" for prompt in params.prompt]
+        echoes = [
+            model.echo_of(prompt, request) if params.echo else ""
+            for prompt, request in zip(params.prompt, requests, strict=True)
+        ]
         check_echo_size("echo", params.n * sum(map(len, echoes)))
         if params.return_token_ids:
             tokens = params.n * sum(len(request.prompt_ids) for request in requests)

@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -120,16 +119,14 @@ class GenerationParams(Params):
             is_chat=chat is not None,
             truncation=(truncation := self.prompt_truncation()),
         )
-        if chat and chat.thinking == "open" and truncation == (len(prompt_ids), "right"):
-            chat = replace(chat, thinking="may_open")  # The opening tag was cut off the prompt.
+        if chat and truncation and truncation.side == "right":
+            chat = chat.cut_to(prompt_text or "")
         limit = self._output_limit(model, len(prompt_ids))
         if top_logprobs and self.max_new_tokens is None:
             limit = min(limit, model.max_scored_tokens or limit)
         rules, names = self._rules(model, limit), self._field_names(prompt, grammar)
         if chat and chat.has_special_tags:
-            names["special_tokens"] = (
-                "Reasoning (see reasoning_effort none, and --reasoning-parser)"
-            )
+            names["special_tokens"] = 'Reasoning, which reasoning_effort "none" turns off,'
         return Request(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,

@@ -39,8 +39,8 @@ def read_structured_outputs(options: dict[str, Any], field_name: str) -> Grammar
     keys = {key for key, value in options.items() if value not in (None, False)}
     if others := keys - {*VLLM_TYPES, "json_object", *BACKEND_OPTIONS}:
         raise InvalidRequest(
-            f"{field_name} needs one of {', '.join(VLLM_TYPES)} or json_object, "
-            f"not {quoted(min(others))}."
+            f"{field_name} does not support {quoted(min(others))}. It takes one of "
+            f"{', '.join(VLLM_TYPES)} or json_object."
         )
     grammars = [
         read_grammar(kind, options[key], f"{field_name}.{key}")

@@ -125,6 +125,7 @@ class ResponsesParams(ConversationParams):
             reasoning_effort=self.reasoning.effort,
             verbosity=self.text.verbosity,
             thinking_budget=self.thinking_token_budget,
+            include_reasoning=self.include_reasoning,
             template_kwargs=self.chat_template_kwargs,
         )
 

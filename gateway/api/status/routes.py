@@ -12,7 +12,7 @@ from gateway.api.http.context import AppContext
 from gateway.api.http.router import Router
 from gateway.errors import BackendUnavailable, Unauthorized
 from gateway.model.model import Model
-from gateway.model.registry import ModelRegistry
+from gateway.model.registry import NO_MODEL_YET, ModelRegistry
 from gateway.observability import metrics
 
 # Probes are polled constantly, so they are left out of traces and of the request log.
@@ -81,7 +81,7 @@ def _probe_router(context: AppContext) -> Router:
         if name is None and any(r.is_ready for m in context.models for r in m.fleet.replicas):
             return {"status": "ok"}
         if name is None and context.keyring:
-            raise BackendUnavailable("The model is not ready. GET /info says why.")
+            raise BackendUnavailable("No model is ready. The gateway's log says why.")
         authenticate(request)
         context.models.named(name).fleet.ready_replica()
         return {"status": "ok"}
@@ -105,15 +105,15 @@ def _info_router(context: AppContext) -> Router:
         if not caller.is_operator.get():
             raise Unauthorized(
                 "/metrics shows every key's usage, so a named key does not open it. Send an "
-                "--api-key, or read it on --metrics-port."
+                "--api-key value, or start the gateway with --metrics-port and read it there."
             )
         return metrics_response(context)
 
     @router.get("/info")
     async def info() -> Info:
         """The gateway's version, and each model's backend, token limits and supported features."""
-        context.models.named(None)  # With no model yet, this raises the reason.
-        models = context.models
+        if not (models := context.models):
+            raise BackendUnavailable(NO_MODEL_YET)
         return {"version": __version__, "models": [_model_info(model, models) for model in models]}
 
     return router

@@ -26,7 +26,10 @@ class BatchItem:
         self.model = model = models.named(params.model, params.lora_name)
         self.request = params.to_request(model, streamed=streamed)
         self.generation, self._position = Generation(model, self.request), position
-        self.prefix = model.text_of(params.inputs) if params.return_full_text else ""
+        self.prefix = ""
+        if params.return_full_text:  # As in TGI, that is the whole text, even if it was truncated.
+            inputs = params.inputs
+            self.prefix = inputs if isinstance(inputs, str) else model.echo_of(inputs, self.request)
         self._lists_tokens = params.details or params.logprobs or params.top_n_tokens
         self._tokens_sent = 0
 

@@ -13,11 +13,19 @@ from gateway.api.http.router import Router
 from gateway.api.v2.metadata import check_is_newest, model_config, model_metadata
 from gateway.api.v2.params import body_schema
 from gateway.api.v2.responder import Output, TritonResponder, model_for
+from gateway.model.model import Model
 
 
 def routers(context: AppContext) -> list[Router]:
     # A model's name may contain slashes, so the metadata route fits any path and must come last.
     return [_generate_router(context), _readiness_router(context), _metadata_router(context)]
+
+
+async def _model_in_path(context: AppContext, request: Request) -> Model:
+    model = model_for(context.models, request.path_params["name"])
+    if "version" in request.path_params:
+        await check_is_newest(model, str(request.path_params["version"]))
+    return model
 
 
 def _generate_router(context: AppContext) -> Router:
@@ -37,7 +45,7 @@ def _generate_router(context: AppContext) -> Router:
     async def reply(request: Request, name: str, stream: bool) -> Response:
         version = str(request.path_params.get("version", 1))
         if "version" in request.path_params:
-            await check_is_newest(model_for(context.models, name), version)
+            await _model_in_path(context, request)
         return await context.reply(
             request, partial(TritonResponder, name=name, version=version, stream=stream)
         )
@@ -72,9 +80,9 @@ def _readiness_router(context: AppContext) -> Router:
 
     @router.get("/{name:path}/ready", response_class=Response, responses=errors)
     @router.get("/{name:path}/versions/{version:int}/ready", include_in_schema=False)
-    async def model_ready(name: str) -> Response:
+    async def model_ready(request: Request, name: str) -> Response:
         """200 with an empty body if the model has a ready replica. Otherwise 503."""
-        model_for(context.models, name).fleet.ready_replica()
+        (await _model_in_path(context, request)).fleet.ready_replica()
         return Response()
 
     return router
@@ -92,16 +100,16 @@ def _metadata_router(context: AppContext) -> Router:
 
     @router.get("/models/{name:path}/config", responses=errors)
     @router.get("/models/{name:path}/versions/{version:int}/config", include_in_schema=False)
-    async def config(name: str) -> dict[str, Any]:
+    async def config(request: Request, name: str) -> dict[str, Any]:
         """The config of the Triton model behind the gateway, without its parameters."""
-        return model_config(model_for(context.models, name), name)
+        return model_config(await _model_in_path(context, request), name)
 
     @router.get("/models/{name:path}", responses=errors)
     @router.get("/models/{name:path}/versions/{version:int}", include_in_schema=False)
-    async def metadata(name: str) -> dict[str, Any]:
+    async def metadata(request: Request, name: str) -> dict[str, Any]:
         """The versions and tensors of the Triton model behind the gateway."""
         if name.endswith(("/generate", "/generate_stream")):
             raise HTTPException(405, headers={"allow": "POST"})
-        return await model_metadata(model_for(context.models, name), name)
+        return await model_metadata(await _model_in_path(context, request), name)
 
     return router

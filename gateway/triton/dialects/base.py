@@ -334,8 +334,7 @@ class Dialect(ABC):
         if self.signature.decoupled:
             return None
         return Problem(
-            f"Triton's model {self.signature.model!r} is not decoupled, so each reply comes in one "
-            "burst",
+            "Triton's model is not decoupled, so each reply comes in one burst",
             "To stream, set decoupled to true in its config.",
         )
 

@@ -47,11 +47,11 @@ class Ensemble(Dialect):
         signature = self.signature
         if signature.platform != "ensemble" and signature.is_set("accumulate_tokens"):
             return super()._why_no_streaming()
-        engine = f" (--model {signature.engine.model})" if signature.engine else ""
         return Problem(
-            f"Triton's model {signature.model!r} is asked for each reply whole, because in a "
-            "stream it decodes each token alone, which loses spaces and breaks characters",
-            f"To stream, serve the engine model behind it{engine}, or BLS with accumulate_tokens.",
+            "Triton's model is asked for each reply whole, because in a stream it "
+            "decodes each token alone, which loses spaces and breaks characters",
+            "To stream, set --model to the engine model behind it, or to BLS with "
+            "accumulate_tokens.",
             is_by_design=True,
         )
 

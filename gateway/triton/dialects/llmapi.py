@@ -29,7 +29,7 @@ class LlmApi(Dialect):
         is_fixed = "lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed
         if not is_fixed:
             return Problem(
-                f"Triton's model {self.signature.model!r} lacks the streaming fix of TensorRT-LLM "
+                "Triton's model lacks the streaming fix of TensorRT-LLM "
                 "pull request 14079, so each reply comes in one burst; asking it to stream can "
                 "crash Triton",
                 "Use a release after 1.2.1, or pass streaming=streaming to generate_async in its "

@@ -36,12 +36,10 @@ def is_filled_in(parameter: str) -> bool:
 def why_no_guides(engine: Signature) -> str | None:
     """The reason that an engine model has no guided decoding, or None if it has."""
     if "guided_decoding_guide_type" not in engine.inputs:
-        return f"the Triton model {engine.model!r} has no input guided_decoding_guide_type"
+        return "the engine model's Triton config has no input guided_decoding_guide_type"
     # The inputs are declared even when guided decoding is off, which only this parameter shows.
     if not is_filled_in(engine.parameters.get("guided_decoding_backend", "xgrammar")):
-        return (
-            f"the config of the Triton model {engine.model!r} does not set guided_decoding_backend"
-        )
+        return "the engine model's Triton config does not set guided_decoding_backend"
     return None
 
 

@@ -192,7 +192,7 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
         ({"min_tokens": 17}, "min_tokens (17)"),
         ({"response_format": {"type": "json_schema"}}, "json_schema.schema"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "guided_regex and guided_choice"),
-        ({"structured_outputs": {"choices": ["a"]}}, "not 'choices'"),
+        ({"structured_outputs": {"choices": ["a"]}}, "not support 'choices'"),
         ({"grammar": {"type": "json"}}, "grammar"),
         ({"guided_regex": "("}, "guided_regex cannot be enforced: the regex has"),
     ],
@@ -280,3 +280,11 @@ async def test_a_schema_in_tgis_form_is_enforced(gateway, script):
 async def test_a_prompt_that_leaves_too_little_room_has_the_words_that_clients_know(gateway):
     reply = await gateway.post("/v1/completions", json={"prompt": "a b", "max_tokens": 8191})
     assert "prompt is too long" in reply.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(("side", "kept"), [("left", " three four"), ("right", "one two")])
+async def test_echo_repeats_only_what_truncation_kept(gateway, script, side, kept):
+    script(" five", prompt=kept)
+    body = {"prompt": "one two three four", "truncate_prompt_tokens": 2, "truncation_side": side}
+    reply = await gateway.post("/v1/completions", json=body | {"echo": True})
+    assert reply.json()["choices"][0]["text"] == f"{kept} five"

@@ -166,3 +166,8 @@ async def test_a_text_field_that_looks_like_json_stays_text(gateway, key):
 async def test_a_version_that_would_not_be_the_one_to_answer_is_refused(gateway):
     reply = await gateway.post("/v2/models/ensemble/versions/2/generate", json={"text_input": "a"})
     assert (reply.status_code, "Only version 1" in reply.text) == (404, True)
+
+
+@pytest.mark.parametrize("route", ["", "/ready", "/config"])
+async def test_only_the_newest_version_is_described(gateway, route):
+    assert (await gateway.get(f"/v2/models/ensemble/versions/2{route}")).status_code == 404
