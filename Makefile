@@ -16,7 +16,7 @@ test: .venv/dev-installed browser redis
 
 # For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
 test-fast: .venv/dev-installed
-	$(BIN)/pytest -m "not slow" --ignore tests/cpu --ignore tests/guides --ignore tests/grammar_check $(FLAGS)
+	$(BIN)/pytest -m "not slow" --ignore tests/cpu --ignore tests/guides --ignore tests/grammar $(FLAGS)
 
 # For the playground's test: the machine's Chromium, or Debian's if we are root, or Playwright's.
 browser: .venv/dev-installed

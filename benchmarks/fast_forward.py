@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from gateway.cpu.engine import Engine
+from gateway.config.settings import DEFAULT_HF_MODEL
+from gateway.cpu.engine import CpuEngine
 from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import EngineConfig, Inputs
-from gateway.settings import DEFAULT_HF_MODEL
 from gateway.stream import Tokenizer
 
 PROMPT = "Ada, 36, is a paying customer in London who wants no newsletter. Her record in JSON:\n"
@@ -66,7 +66,7 @@ def measure(runner: CountingRunner, name: str, inputs: Inputs, fast_forward: boo
     # With no prefix cache, so that every run computes its prompt.
     config = EngineConfig(runner.vocab_size, size, size - 1, True, False, 1, fast_forward, 0, 32)
     seconds = []
-    with closing(Engine(runner, GuideCompiler(DEFAULT_HF_MODEL), config, print)) as engine:
+    with closing(CpuEngine(runner, GuideCompiler(DEFAULT_HF_MODEL), config, print)) as engine:
         for _ in range(4):
             runner.passes, sender, start = 0, Sender(), time.perf_counter()
             engine.submit(name, inputs, sender)

@@ -9,9 +9,10 @@ from typing import Any, get_origin
 
 from pydantic.fields import FieldInfo
 
-from gateway import __version__, commands, config_loader, logs
-from gateway.errors import SetupError
-from gateway.settings import (
+from gateway import __version__, commands, logs
+from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.config import loader
+from gateway.config.settings import (
     ONLY_IN_FILE,
     CheckSettings,
     CommandSettings,
@@ -19,6 +20,7 @@ from gateway.settings import (
     DemoSettings,
     Settings,
 )
+from gateway.errors import SetupError
 
 COMMANDS: dict[str, tuple[type[CommandSettings], Callable[..., None]]] = {
     "serve": (Settings, commands.serve),
@@ -27,6 +29,10 @@ COMMANDS: dict[str, tuple[type[CommandSettings], Callable[..., None]]] = {
     "demo": (DemoSettings, commands.demo),
 }
 ACTIONS: dict[Any, Any] = {bool: argparse.BooleanOptionalAction, list: "append"}
+CHOICES = {
+    "tool_parser": ["auto", *TOOL_PARSERS],
+    "reasoning_parser": ["auto", "none", *REASONING_PARSERS],
+}
 
 
 def main() -> None:
@@ -38,10 +44,10 @@ def main() -> None:
     try:
         if unknown:
             raise _unknown_argument(name, settings_type, unknown[0])
-        settings = config_loader.load(settings_type, flags)
+        settings = (load := partial(loader.load, settings_type, flags, choices=CHOICES))()
         logs.configure(getattr(settings[0], "log_format", "text"))
         if command is commands.serve:
-            command = partial(command, parse=partial(config_loader.load, Settings, flags))
+            command = partial(command, parse=load)
         command(*settings)
     except SetupError as error:
         sys.exit(f"triton-gateway: {error}")
@@ -53,8 +59,8 @@ def _unknown_argument(
     if not argument.startswith("-"):  # Do not print the value, because it could be an API key.
         return SetupError("A value has no flag before it. For several values, repeat the flag.")
     flag = argument.partition("=")[0]
-    known = [config_loader.flag(name) for name in _flag_fields(settings_type)]
-    nearest = config_loader.nearest(flag, known)
+    known = [loader.flag(name) for name in _flag_fields(settings_type)]
+    nearest = loader.nearest(flag, known)
     return SetupError(f"{command} has no flag {flag}; the nearest is {nearest}.")
 
 
@@ -69,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, (settings_type, command) in COMMANDS.items():
-        example = config_loader.variable(settings_type, "some_flag")
+        example = loader.variable(settings_type, "some_flag")
         subparser = subparsers.add_parser(
             name,
             help=command.__doc__,
@@ -84,8 +90,10 @@ def _parser() -> argparse.ArgumentParser:
             kind = get_origin(field.annotation) or field.annotation
             default = "".join(field.default) if kind is list else field.default
             note = f" (default: {default})" if default else ""
+            if field_name in CHOICES:
+                note = f" (one of {', '.join(CHOICES[field_name])}){note}"
             subparser.add_argument(
-                config_loader.flag(field_name),
+                loader.flag(field_name),
                 dest=field_name,
                 action=ACTIONS.get(kind, "store"),
                 help=f"{field.description}{note}",

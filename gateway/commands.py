@@ -5,9 +5,9 @@ import logging
 import signal
 import sys
 
-from gateway.server.config_file import ConfigFile, Parse
+from gateway.config.file import ConfigFile, Parse
+from gateway.config.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
 from gateway.server.sockets import address_of, listen
-from gateway.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
 
 log = logging.getLogger(__name__)
 

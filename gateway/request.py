@@ -1,7 +1,7 @@
 """A validated generation request, with its defaults filled in and no trace of its wire format."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, Literal, NamedTuple, Self
@@ -64,6 +64,8 @@ class ReasoningTags(NamedTuple):
     after_close: str = ""  # What the family writes between its reasoning and whatever follows.
     # Set for a family that writes messages on channels: the header of the answer's message.
     answer_header: str = ""
+    # The family's own `ReasoningSplitter` class, if a pair of tags does not describe its output.
+    splitter: Callable[..., Any] | None = None
 
     @property
     def has_channels(self) -> bool:

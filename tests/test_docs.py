@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from gateway import cli
-from gateway.api.http.errors import ERROR_KINDS
+from gateway.api.common.errors import ERROR_KINDS
 from gateway.api.tgi.params import NORMALIZER, GenerateParams
-from gateway.config_loader import load
-from gateway.settings import ONLY_IN_FILE, Settings
+from gateway.config.loader import load
+from gateway.config.settings import ONLY_IN_FILE, Settings
 from tests.chat.families import agent_folder
 from tests.support.gateway import running_gateway
 

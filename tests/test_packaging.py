@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,7 @@ import yaml
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from gateway.settings import Settings
+from gateway.config.settings import Settings
 from gateway.triton.dialects import dialect_for
 from gateway.triton.tensors import Signature
 from tests.support.tokenizers import tokenizer
@@ -69,3 +71,9 @@ def test_compose_sets_only_variables_that_the_gateway_reads(file):
     compose = yaml.load(file.read_text(), yaml.BaseLoader)
     ours = {name for name in compose["services"]["gateway"]["environment"] if "GATEWAY" in name}
     assert set() < ours <= {f"GATEWAY_{name.upper()}" for name in Settings.model_fields}
+
+
+def test_no_two_classes_have_the_same_name():
+    sources = "\n".join(file.read_text() for file in (ROOT / "gateway").rglob("*.py"))
+    names = Counter(re.findall(r"^class (\w+)", sources, re.MULTILINE))
+    assert [name for name, count in names.items() if count > 1] == []

@@ -6,11 +6,11 @@ Searching the template's source would be brittle, since it can build a delimiter
 from contextlib import suppress
 from typing import Any
 
-from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
-from gateway.chat.parts import ToolCall
+from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.prompt.template import PROBE_TOOL, ChatTemplate
+from gateway.chat.reply.parts import ToolCall
+from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.request import Message
-from gateway.chat.template import PROBE_TOOL, ChatTemplate
-from gateway.chat.tool_parser import ToolCallParser
 from gateway.chat.tool_use import ToolUse
 from gateway.errors import InvalidRequest
 

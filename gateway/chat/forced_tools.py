@@ -3,13 +3,13 @@
 `named` and `required` return the JSON schema to enforce, and the format that reads the result.
 """
 
-from gateway.chat.syntax.json_calls import read_json_arguments, read_json_call
-from gateway.chat.syntax.reader import Reader, Reading
-from gateway.chat.tool_format import CallBuilder, ToolFormat
+from gateway.chat.reply.syntax.json_calls import read_json_arguments, read_json_call
+from gateway.chat.reply.syntax.reader import Reader, Reading
+from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
 from gateway.errors import InvalidRequest, quoted
-from gateway.guides.compiling import GuideError
-from gateway.guides.references import SchemaDocument
-from gateway.json_schema import Schema
+from gateway.grammar.compiling import GuideError
+from gateway.grammar.references import SchemaDocument
+from gateway.grammar.schemas import Schema
 
 # Keywords that can allow properties which the schema's own `properties` does not list.
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}

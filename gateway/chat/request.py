@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from gateway.chat.parts import ToolCall
+from gateway.chat.reply.parts import ToolCall
 from gateway.request import Grammar
 
 Role = Literal["system", "developer", "user", "assistant", "tool"]

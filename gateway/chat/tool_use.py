@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from gateway.chat import forced_tools
+from gateway.chat.reply.tool_format import ToolFormat
 from gateway.chat.request import ChatRequest, NamedTool
-from gateway.chat.tool_format import ToolFormat
 from gateway.errors import InvalidRequest, quoted
-from gateway.guides.references import SchemaDocument
-from gateway.json_schema import Schema
+from gateway.grammar.references import SchemaDocument
+from gateway.grammar.schemas import Schema
 from gateway.request import Grammar
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from gateway.check.client import ReplicaClient
 from gateway.check.findings import CHECKS, Outcome
+from gateway.config.settings import CheckSettings
 from gateway.errors import GatewayError
 from gateway.model.discovery import completed
-from gateway.settings import CheckSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.catalog import Undecided
 from gateway.triton.fleet import Fleet

@@ -10,8 +10,8 @@ from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.lora import AdapterCache
 from gateway.cpu.model_runner import ModelRunner, Segment
 from gateway.cpu.prefix_cache import PrefixCache
-from gateway.cpu.request import EngineConfig, Inputs, InvalidInputs, Request
-from gateway.cpu.sequence import ResponseSender, Sequence
+from gateway.cpu.request import EngineConfig, EngineRequest, Inputs, InvalidInputs
+from gateway.cpu.sequence import ResponseSender, RunningSequence
 
 MAX_RUNNING = 64
 # Chunked prefill: a long prompt is spread over many passes, so other streams keep moving.
@@ -20,7 +20,7 @@ TOKENS_PER_PASS = 128
 MAX_FORCED_TOKENS = 512
 
 
-class Engine:
+class CpuEngine:
     """Schedules requests and runs the model, on a thread of its own."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Engine:
         log: Callable[[str], None],
     ) -> None:
         self._runner, self._guides, self._config, self._log = runner, guides, config, log
-        self._sequences: list[Sequence] = []
+        self._sequences: list[RunningSequence] = []
         self._prefixes = PrefixCache(config.prefix_cache_bytes, config.tokens_per_block)
         self._adapters = AdapterCache(runner.lora, config.cached_adapters)
         self._changed = threading.Condition()
@@ -41,14 +41,14 @@ class Engine:
 
     def submit(self, request_id: str, inputs: Inputs, sender: ResponseSender) -> None:
         try:
-            request = Request.read(inputs, self._config)
+            request = EngineRequest.read(inputs, self._config)
             adapter = self._adapters.for_request(inputs)
         except InvalidInputs as refusal:
             sender.fail(str(refusal))
             return
         guide = self._guides.new(request.grammar) if request.grammar else None
         with self._changed:
-            self._sequences.append(Sequence(request_id, request, sender, guide, adapter))
+            self._sequences.append(RunningSequence(request_id, request, sender, guide, adapter))
         if guide:
             guide.add_done_callback(lambda _: self._wake())
         self._wake()
@@ -81,7 +81,7 @@ class Engine:
                     with suppress(RuntimeError):  # torch raises this if memory is short.
                         sequence.keep_cache(self._prefixes)
 
-    def _wait_for_sequences(self) -> list[Sequence]:
+    def _wait_for_sequences(self) -> list[RunningSequence]:
         """Block until some sequences are ready to run. Returns none once the engine is closed."""
         with self._changed:
             self._sequences = [sequence for sequence in self._sequences if not sequence.ended]
@@ -92,7 +92,7 @@ class Engine:
                 [] if self._closed else [sequence for sequence in self._sequences if sequence.ready]
             )
 
-    def _start_or_stop(self, sequence: Sequence) -> None:
+    def _start_or_stop(self, sequence: RunningSequence) -> None:
         if sequence.stop_requested or sequence.sender.is_cancelled():
             cause = "stopped" if sequence.stop_requested else "cancelled"
             count = len(sequence.generated())
@@ -101,7 +101,7 @@ class Engine:
         elif not sequence.begun:
             sequence.begin(self._prefixes, self._config.fast_forward)
 
-    def _step(self, sequences: list[Sequence]) -> None:
+    def _step(self, sequences: list[RunningSequence]) -> None:
         segments = _schedule(sequences)
         scored = {sequence.cache for sequence in segments if sequence.needs_all_logits}
         try:
@@ -119,7 +119,7 @@ class Engine:
 
 
 @contextmanager
-def _failing_alone(sequence: Sequence) -> Iterator[None]:
+def _failing_alone(sequence: RunningSequence) -> Iterator[None]:
     """Fail only this sequence on an exception, such as a bad grammar or no allowed token."""
     try:
         yield
@@ -127,9 +127,9 @@ def _failing_alone(sequence: Sequence) -> Iterator[None]:
         sequence.fail(f"The request cannot continue: {error!r}")
 
 
-def _schedule(sequences: list[Sequence]) -> dict[Sequence, Segment]:
+def _schedule(sequences: list[RunningSequence]) -> dict[RunningSequence, Segment]:
     """The next pass's tokens. The shortest inputs go first, so no stream waits for a prompt."""
-    segments: dict[Sequence, Segment] = {}
+    segments: dict[RunningSequence, Segment] = {}
     room = TOKENS_PER_PASS
     for sequence in sorted(sequences, key=lambda sequence: len(sequence.uncached())):
         ids = sequence.uncached()

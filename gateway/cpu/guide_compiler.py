@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from gateway.grammar_check.checker import GrammarChecker
+from gateway.grammar.checker import GrammarChecker
 from gateway.guides import Guide, GuideError
 from gateway.guides.guide import compile_guide
 from gateway.request import Grammar, GrammarEngine

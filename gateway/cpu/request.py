@@ -42,7 +42,7 @@ class EngineConfig:
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     """One generation request to the CPU engine, with TensorRT-LLM's defaults filled in."""
 
     prompt: list[int]

@@ -5,7 +5,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from gateway.cpu.request import Request
+from gateway.cpu.request import EngineRequest
 
 MIN_TEMPERATURE = 1e-6  # Dividing the logits by a lower temperature would overflow.
 
@@ -13,7 +13,7 @@ MIN_TEMPERATURE = 1e-6  # Dividing the logits by a lower temperature would overf
 class Sampler:
     """Applies one request's bias, temperature, penalties and bans, and samples with its seed."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: EngineRequest) -> None:
         self._request = request
         self._random = torch.Generator().manual_seed(request.seed)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from gateway.cpu.lora import LoadedAdapter
 from gateway.cpu.model_runner import KvCache
 from gateway.cpu.prefix_cache import PrefixCache
-from gateway.cpu.request import Request
+from gateway.cpu.request import EngineRequest
 from gateway.cpu.sampling import Sampler
 from gateway.guides import FastForward, Guide, GuideLogitsProcessor
 
@@ -26,13 +26,13 @@ class ResponseSender(Protocol):
     def is_cancelled(self) -> bool: ...
 
 
-class Sequence:
+class RunningSequence:
     """One request's tokens, KV cache, sampler and guide."""
 
     def __init__(
         self,
         request_id: str,
-        request: Request,
+        request: EngineRequest,
         sender: ResponseSender,
         guide: Future[Guide] | None,
         adapter: LoadedAdapter | None,

@@ -4,12 +4,12 @@ import asyncio
 from collections import Counter
 from functools import partial
 
+from gateway.config.settings import KeySettings, ServerSettings
 from gateway.errors import BackendUnavailable, GatewayError, InvalidRequest, Overloaded, RateLimited
 from gateway.generation.batch import Batch
 from gateway.generation.fair_queue import FairQueue, Waiter
 from gateway.generation.generation import Generation
 from gateway.model.registry import ModelRegistry
-from gateway.settings import KeySettings, ServerSettings
 
 SHUTTING_DOWN = "The gateway is shutting down. Try again."
 GATEWAY_FULL = "The gateway is at its limit of concurrent streams. Try again shortly."

@@ -14,12 +14,12 @@ from gateway.errors import (
     Overloaded,
     ReplicaLost,
 )
+from gateway.lora.uploads import AdapterRpc
 from gateway.model.model import Model
 from gateway.observability import tracing
 from gateway.observability.telemetry import RequestTelemetry
 from gateway.request import Grammar, Request
 from gateway.stream import Stream
-from gateway.triton.adapter_rpc import AdapterRpc
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest
 from gateway.triton.replica import Replica
 from gateway.triton.rpc import Listener, Rpc

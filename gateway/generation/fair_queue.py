@@ -5,10 +5,10 @@ from collections import Counter, deque
 from collections.abc import Hashable, Iterator
 from itertools import chain, count
 
+from gateway.config.settings import KeySettings
 from gateway.errors import GatewayError
 from gateway.generation.batch import Batch
 from gateway.observability import metrics
-from gateway.settings import KeySettings
 
 
 class Waiter:

@@ -3,7 +3,7 @@
 It is built on llguidance, and does not need torch.
 """
 
-from gateway.guides.compiling import GuideError
+from gateway.grammar.compiling import GuideError
 from gateway.guides.guide import Guide, IllegalToken
 from gateway.guides.instructions import Generate, Write
 from gateway.guides.processors import BatchLogitsProcessor, FastForward, GuideLogitsProcessor

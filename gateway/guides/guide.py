@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
 
-from gateway.guides.compiling import GuideError, check, compile_matcher
+from gateway.grammar.compiling import GuideError, check, compile_matcher
 from gateway.guides.instructions import Generate, Write
 from gateway.guides.vocabulary import vocabulary_of
 from gateway.request import Grammar

@@ -2,10 +2,10 @@
 
 from hashlib import sha256
 
+from gateway.config.settings import KeySettings, Settings
 from gateway.errors import SetupError
 from gateway.model.registry import ModelRegistry
 from gateway.observability.metrics import KeyMetrics
-from gateway.settings import KeySettings, Settings
 
 UNNAMED = "api-key"  # The name that all the values of --api-key share.
 

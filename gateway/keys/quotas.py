@@ -11,9 +11,9 @@ from functools import partial
 from limits import RateLimitItem, RateLimitItemPerMinute
 from limits.aio.strategies import FixedWindowRateLimiter
 
+from gateway.config.settings import KeySettings
 from gateway.errors import RateLimited
 from gateway.keys.store import LimitsStore
-from gateway.settings import KeySettings
 
 NAMESPACE = "triton-gateway"
 REQUESTS, TOKENS = "requests_per_minute", "tokens_per_minute"

@@ -1,1 +1,1 @@
-"""LoRA adapters: reading their folders as the two tensors that TensorRT-LLM's engine takes."""
+"""LoRA adapters: reading and checking their folders, and sending their weights to an engine."""

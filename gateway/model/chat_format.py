@@ -3,11 +3,11 @@
 import logging
 
 from gateway.chat import detection
-from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
-from gateway.chat.prompt import ChatFormat
-from gateway.chat.template import ChatTemplate
+from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.prompt.format import ChatFormat
+from gateway.chat.prompt.template import ChatTemplate
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import chat_templates, tokenizer_config
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gateway.config.settings import DEFAULT_TRITON_MODEL, BackendSettings
 from gateway.errors import SetupError
-from gateway.settings import DEFAULT_TRITON_MODEL, BackendSettings
 from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
 from gateway.triton.catalog import Catalog, Undecided, catalog_of
 from gateway.triton.dialects import is_servable, wrapped_models

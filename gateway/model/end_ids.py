@@ -3,8 +3,8 @@
 import logging
 
 from gateway.chat import detection
-from gateway.chat.template import ChatTemplate
-from gateway.settings import Settings
+from gateway.chat.prompt.template import ChatTemplate
+from gateway.config.settings import Settings
 from gateway.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

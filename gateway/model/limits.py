@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
+from gateway.config.settings import Settings
 from gateway.errors import InvalidRequest, PromptTooLong
-from gateway.settings import Settings
 from gateway.tokenizer.model_config import context_size
 from gateway.triton.engine_build import EngineBuild
 
@@ -18,7 +18,7 @@ INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Limits:
+class TokenLimits:
     """The context size and the longest prompt, in tokens. None means that no limit is known."""
 
     max_total_tokens: int | None

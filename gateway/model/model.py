@@ -8,18 +8,18 @@ from os.path import normpath
 from pathlib import Path
 from typing import Any, Self
 
-from gateway.chat.prompt import ChatFormat
-from gateway.grammar_check.checker import GrammarChecker
+from gateway.chat.prompt.format import ChatFormat
+from gateway.config.settings import ONLY_IN_FILE, ServerSettings, Settings
+from gateway.grammar.checker import GrammarChecker
 from gateway.lora import weights
-from gateway.model.adapters import load_adapter
+from gateway.lora.loading import load_adapter
 from gateway.model.chat_format import load_chat_format
 from gateway.model.end_ids import with_end_of_turn
-from gateway.model.limits import Limits
+from gateway.model.limits import TokenLimits
 from gateway.model.logits_budget import LogitsBudget
 from gateway.model.prompt_encoder import PromptEncoder, check_ids
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Adapter, Request
-from gateway.settings import ONLY_IN_FILE, ServerSettings, Settings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
 from gateway.triton.dialects.base import Dialect
@@ -49,7 +49,7 @@ class Model:
         )
         self.loaded_tokenizer = tokenizer  # As its files have it, for a reload to use again.
         build = EngineBuild.read(settings.engine_config)
-        self._limits = Limits.load(settings, tokenizer.folder, build)
+        self._limits = TokenLimits.load(settings, tokenizer.folder, build)
         self._chat = load_chat_format(settings, tokenizer)
         self._chat_without_special_tokens = replace(self._chat, shows_special_tokens=False)
         self.tokenizer = with_end_of_turn(settings, tokenizer, self._chat.template)
@@ -92,7 +92,7 @@ class Model:
         return min(filter(None, limits), default=None)
 
     @property
-    def limits(self) -> Limits:
+    def limits(self) -> TokenLimits:
         """The token limits, with the smallest context that a replica has reported, if any has."""
         sizes = [size for r in self.fleet.replicas if (size := r.facts.context_size)]
         return replace(self._limits, max_total_tokens=min(sizes)) if sizes else self._limits

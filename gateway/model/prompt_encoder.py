@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from gateway import caller
 from gateway.errors import InvalidRequest, PromptTooLong
-from gateway.model.limits import Limits
+from gateway.model.limits import TokenLimits
 from gateway.request import Truncation
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import escaped_again, for_text_backend, unescaped
@@ -22,7 +22,7 @@ class PromptEncoder(NamedTuple):
     """`text_backend` is the model's dialect if that takes text, and tokenizes it again itself."""
 
     tokenizer: Tokenizer
-    limits: Limits
+    limits: TokenLimits
     text_backend: Dialect | None
 
     def encode(
@@ -68,7 +68,7 @@ class PromptEncoder(NamedTuple):
                 f"The prompt is too long to count: it has more than {most} tokens. Shorten it.",
                 limit=limit,
             )
-        ids, _ = self._replace(limits=Limits(None, None)).encode(
+        ids, _ = self._replace(limits=TokenLimits(None, None)).encode(
             prompt, add_special_tokens=add_special_tokens, is_chat=True, truncation=truncation
         )
         return ids

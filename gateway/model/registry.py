@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
+from gateway.config.settings import Settings
 from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, UnknownModel
 from gateway.model.model import Model, sources
 from gateway.observability import request_record
-from gateway.settings import Settings
 
 NO_MODEL_YET = "The gateway is waiting for Triton to say what to serve. Its own log says why."
 

@@ -1,1 +1,1 @@
-"""Running the process: sockets, workers, the FastAPI app and graceful shutdown."""
+"""Running the process: sockets, the HTTP protocol, workers, the FastAPI app and shutdown."""

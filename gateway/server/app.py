@@ -13,23 +13,23 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from gateway import __version__, api
-from gateway.api.http.auth import with_security
-from gateway.api.http.budget import BodyBudget
-from gateway.api.http.context import AppContext
-from gateway.api.http.middleware import RequestMiddleware
-from gateway.api.http.router import Router, envelope_for
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.auth import with_security
+from gateway.api.common.budget import BodyBudget
+from gateway.api.common.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
+from gateway.config.file import ConfigFile
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.observability.telemetry import record_refusal
-from gateway.server.config import Config
-from gateway.server.config_file import ConfigFile
 from gateway.server.docs_page import add_docs_page
 from gateway.server.lifespan import lifespan
 from gateway.server.metrics_port import MetricsPort
+from gateway.server.middleware import RequestMiddleware
+from gateway.server.served import Served
 
 
 def create_app(
-    config: Config, file: ConfigFile | None = None, metrics_port: int | None = None
+    config: Served, file: ConfigFile | None = None, metrics_port: int | None = None
 ) -> FastAPI:
     """The app. If `file` is given, it follows that config file's changes."""
     context, settings = AppContext(config.settings, config.models, config.keyring), config.settings

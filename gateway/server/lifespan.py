@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from typing import Any
 
-from gateway.api.http.connections import CONNECTIONS, Connections
-from gateway.api.http.context import AppContext
+from gateway.api.common.app_context import AppContext
+from gateway.config.file import ConfigFile
+from gateway.config.reload import keep_fixed_settings, reloading
 from gateway.model.running import RunningModels
 from gateway.observability import tracing
 from gateway.server import log_queue, open_files
 from gateway.server.announcement import announce, announce_when_ready
-from gateway.server.config import Config
-from gateway.server.config_file import ConfigFile
-from gateway.server.reload import keep_fixed_settings, reloading
+from gateway.server.connections import CONNECTIONS, Connections
+from gateway.server.served import Served
 from gateway.server.shutdown import drain_on_signal
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def lifespan(
-    context: AppContext, config: Config, file: ConfigFile | None
+    context: AppContext, config: Served, file: ConfigFile | None
 ) -> AsyncIterator[dict[str, Any]]:
     """Keep the models connected, and apply each reload. Yields the state that connections share."""
     loop, running = asyncio.get_running_loop(), RunningModels()
     connections = Connections(open_files.allow_connections(context.settings))
 
-    async def apply(new: Config, is_reload: bool) -> None:
+    async def apply(new: Served, is_reload: bool) -> None:
         settings = keep_fixed_settings(context.settings, new.settings)
         await running.start(new.models.base_models)
         replaced = set(context.all_models.base_models) - set(new.models)
@@ -42,7 +42,7 @@ async def lifespan(
             served = {"models": [m.names[0] for m in new.models], "keys": new.keyring.names}
             log.info("Reloaded the config.", extra={"fields": served})
 
-    def apply_from_thread(new: Config, is_reload: bool) -> None:
+    def apply_from_thread(new: Served, is_reload: bool) -> None:
         asyncio.run_coroutine_threadsafe(apply(new, is_reload), loop).result()
 
     drain_on_signal(context.admission, context.settings.shutdown_grace)
@@ -55,5 +55,5 @@ async def lifespan(
         for model in context.all_models.base_models:
             if not model.fleet.dialects:
                 stack.callback(asyncio.create_task(announce_when_ready(model)).cancel)
-        stack.enter_context(reloading(file, config, apply_from_thread))
+        stack.enter_context(reloading(file, config, Served.load, apply_from_thread))
         yield {CONNECTIONS: connections}

@@ -3,7 +3,7 @@
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from gateway.api.http.context import AppContext
+from gateway.api.common.app_context import AppContext
 from gateway.api.status.routes import metrics_response
 
 

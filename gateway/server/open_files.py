@@ -4,7 +4,7 @@ import logging
 import resource
 from contextlib import suppress
 
-from gateway.settings import ServerSettings
+from gateway.config.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 

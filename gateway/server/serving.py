@@ -19,19 +19,19 @@ import uvicorn
 from fastapi import FastAPI
 
 from gateway import logs
-from gateway.api.http.protocol import HttpProtocol
 from gateway.call_batcher import CallBatcher
+from gateway.config.file import ConfigFile, WorkersCopy
+from gateway.config.reload import keep_fixed_settings, reloading
+from gateway.config.settings import Settings
 from gateway.model import discovery
 from gateway.observability.metrics import SHARED_FOLDER
 from gateway.server import log_queue
 from gateway.server.announcement import announce, dialect_at_start
 from gateway.server.app import create_app
-from gateway.server.config import Config
-from gateway.server.config_file import ConfigFile, WorkersCopy
-from gateway.server.reload import keep_fixed_settings, reloading
+from gateway.server.protocol import HttpProtocol
+from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
-from gateway.settings import Settings
 from gateway.triton.catalog import TritonDown
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def serve(
 ) -> None:
     """Serve until a signal ends it. `all_settings` has one entry for each model."""
     # Load the models before starting workers, so that a bad setting is reported only once.
-    config, settings = Config.load(all_settings), all_settings[0]
+    config, settings = Served.load(all_settings), all_settings[0]
     listeners, metrics_port = [listener], None
     if settings.metrics_port is not None:
         listeners.append(listen(settings.host, settings.metrics_port, flag="--metrics-port"))
@@ -73,7 +73,12 @@ def serve(
         if file:
             copy = WorkersCopy(file, Path(folder))
             stack.enter_context(
-                reloading(file, config, lambda _, is_reload: copy.update() if is_reload else None)
+                reloading(
+                    file,
+                    config,
+                    Served.load,
+                    lambda _, is_reload: copy.update() if is_reload else None,
+                )
             )
             open_copy = partial(ConfigFile, copy.path, file.parse)
         del config  # The parent needs the models only to check a reload.
@@ -112,12 +117,12 @@ def _worker_app(
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent handles it.
     discovery.FOUND.update(found)
     file = open_config() if open_config else None
-    config = Config.load(file.settings() if file else all_settings)
+    config = Served.load(file.settings() if file else all_settings)
     config = config._replace(settings=keep_fixed_settings(started, config.settings))
     return _app(config, file, metrics_port)
 
 
-def _app(config: Config, file: ConfigFile | None, metrics_port: int | None) -> FastAPI:
+def _app(config: Served, file: ConfigFile | None, metrics_port: int | None) -> FastAPI:
     app = create_app(config, file, metrics_port)
     # Run the cycle collector rarely. Requests are freed by reference counting, and a collection
     # pauses every stream.
@@ -127,7 +132,7 @@ def _app(config: Config, file: ConfigFile | None, metrics_port: int | None) -> F
     return app
 
 
-def _announce(config: Config, listener: socket.socket) -> None:
+def _announce(config: Served, listener: socket.socket) -> None:
     url, models = f"http://{address_of(listener)}", config.models.base_models
     dialects = list(map(dialect_at_start, models))
     for model, dialect in zip(models, dialects, strict=True):

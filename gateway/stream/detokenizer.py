@@ -1,7 +1,6 @@
 """Turning one stream's tokens into text, reasoning and markers, and finding its stops."""
 
 from gateway.request import Rules
-from gateway.stream.channels import ChannelSplitter
 from gateway.stream.events import NO_ID, Marker, PlacedMarkers, Token
 from gateway.stream.markers import MarkerTable, symbols_of
 from gateway.stream.reasoning import Piece, ReasoningSplitter, TagSplitter
@@ -21,8 +20,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self._splitter: ReasoningSplitter | None = None
-        if rules.thinking and rules.reasoning_tags.has_channels:
-            self._splitter = ChannelSplitter(tokenizer, rules.thinking)
+        if rules.thinking and rules.reasoning_tags.splitter:
+            self._splitter = rules.reasoning_tags.splitter(tokenizer, rules.thinking)
         elif rules.thinking:
             self._splitter = TagSplitter(rules.reasoning_tags, rules.thinking)
         self._markers = MarkerTable(tokenizer, rules.marked_ids) if rules.marked_ids else None

@@ -7,9 +7,9 @@ from typing import Any
 import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from gateway.config.settings import BackendSettings
 from gateway.errors import SetupError
-from gateway.settings import BackendSettings
-from gateway.triton import channels
+from gateway.triton import grpc_channels
 from gateway.triton.dialects import related_models
 
 TIMEOUT_S = 2.0
@@ -64,9 +64,9 @@ class Catalog:
 @contextmanager
 def catalog_of(settings: BackendSettings) -> Iterator[Catalog]:
     """The catalog of the first replica that answers."""
-    tls = channels.credentials(settings)
+    tls = grpc_channels.credentials(settings)
     for name in settings.triton:
-        with channels.open_blocking_channel(name, tls) as channel:
+        with grpc_channels.open_blocking_channel(name, tls) as channel:
             if (catalog := Catalog(channel)).is_live():
                 yield catalog
                 return

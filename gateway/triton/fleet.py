@@ -10,10 +10,10 @@ from typing import Any
 from tritonclient.grpc import model_config_pb2
 
 from gateway import caller
+from gateway.config.settings import CheckSettings, Settings
 from gateway.errors import BackendUnavailable
-from gateway.settings import CheckSettings, Settings
 from gateway.tokenizer import Tokenizer
-from gateway.triton import channels, routing
+from gateway.triton import grpc_channels, routing
 from gateway.triton.dialects import dialect_for, is_engine, wrapped_models
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.engine_build import EngineBuild
@@ -36,7 +36,7 @@ class Fleet:
         tokenizer: Tokenizer,
         build: EngineBuild | None = None,
     ) -> None:
-        self._model, self._tls = settings.model, channels.credentials(settings)
+        self._model, self._tls = settings.model, grpc_channels.credentials(settings)
         self._token_timeout = settings.token_timeout
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
         self.unresolved: set[str] = set()
@@ -135,7 +135,7 @@ class Fleet:
             self._retiring.add(retiring := asyncio.create_task(replica.retire()))
             retiring.add_done_callback(self._retiring.discard)
         for address in sorted(wanted.keys() - {replica.address for replica in kept}):
-            channel = channels.open_channel(wanted[address], address, self._tls)
+            channel = grpc_channels.open_channel(wanted[address], address, self._tls)
             kept.append(
                 Replica(address, channel, self._model, self.dialect_for, self._token_timeout)
             )
@@ -144,7 +144,7 @@ class Fleet:
     async def _resolve(self, name: str) -> None:
         """Look up a name. On failure keep its old addresses: DNS may be down while Triton is up."""
         try:
-            self._addresses[name] = await channels.resolve(name)
+            self._addresses[name] = await grpc_channels.resolve(name)
             self.unresolved.discard(name)
         except (OSError, UnicodeError):
             if name not in self.unresolved:

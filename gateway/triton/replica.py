@@ -10,13 +10,13 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.call_batcher import OverloadBatcher
+from gateway.config.settings import DEFAULT_TRITON_MODEL
 from gateway.errors import BackendUnavailable, GatewayError, SetupError
-from gateway.settings import DEFAULT_TRITON_MODEL
-from gateway.triton.adapter_rpc import AdapterUploads
+from gateway.lora.uploads import AdapterUploads
+from gateway.triton.circuit_breaker import CircuitBreaker
 from gateway.triton.dialects import is_engine, related_models
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.facts import Facts
-from gateway.triton.health import CircuitBreaker
 from gateway.triton.own_requests import error_from_prompt, learn_facts
 from gateway.triton.rpc import Listener, Metadata, Rpc, serialize
 

@@ -19,8 +19,8 @@ import grpc
 from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError, InternalError
 from gateway.triton import errors
+from gateway.triton.circuit_breaker import CircuitBreaker
 from gateway.triton.dialects.base import Chunk, EncodedRequest
-from gateway.triton.health import CircuitBreaker
 from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ import io
 import pytest
 from PIL import ExifTags, Image
 
-from gateway.chat.images import LEFT_OUT
+from gateway.chat.prompt.images import LEFT_OUT
 from gateway.errors import SetupError
 from tests.support.gateway import running_gateway
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from gateway.chat.parts import ToolCall
+from gateway.chat.prompt.template import ChatTemplate
+from gateway.chat.prompt.turns import TurnOrder
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
-from gateway.chat.template import ChatTemplate
-from gateway.chat.turns import TurnOrder
 from tests.chat.families import ARGUMENTS, CALLS, TEMPLATE
 from tests.support.agents import CHAT_TOOLS, MESSAGES_TOOLS, THINKS_AND_CALLS, agent_gateway
 

@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
-from gateway.chat.parsers import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.config.settings import Settings
 from gateway.model.chat_format import load_chat_format
-from gateway.settings import Settings
 from tests.chat.families import SYNTAX, written
 from tests.support.tokenizers import tokenizer
 

@@ -3,8 +3,8 @@
 import pytest
 
 from gateway.api.openai.chat_params import ChatParams
-from gateway.chat.prompt import ChatFormat
-from gateway.chat.template import JINJA, ChatTemplate
+from gateway.chat.prompt.format import ChatFormat
+from gateway.chat.prompt.template import JINJA, ChatTemplate
 from gateway.errors import InvalidRequest
 from gateway.request import THINK_TAGS
 from tests.chat.families import TOOLS

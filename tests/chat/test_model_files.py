@@ -7,8 +7,8 @@ import pytest
 import tokenizers
 import transformers
 
-from gateway.model.limits import Limits
-from gateway.settings import Settings
+from gateway.config.settings import Settings
+from gateway.model.limits import TokenLimits
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import chat_templates
 from gateway.triton.engine_build import EngineBuild
@@ -87,7 +87,8 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 80}
 def test_rope_scaling_lengthens_the_context_once(tmp_path, config, context):
     (tmp_path / "config.json").write_text(json.dumps({"max_position_embeddings": 100} | config))
     assert (
-        Limits.load(Settings(tokenizer="any"), tmp_path, EngineBuild()).max_total_tokens == context
+        TokenLimits.load(Settings(tokenizer="any"), tmp_path, EngineBuild()).max_total_tokens
+        == context
     )
 
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chat.output import OutputParser
-from gateway.chat.parts import Reasoning, Text, ToolCall
+from gateway.chat.reply.parser import ReplyParser
+from gateway.chat.reply.parts import Reasoning, Text, ToolCall
 from gateway.chat.request import ChatRequest, Message
+from gateway.config.settings import Settings
 from gateway.model.model import Model
-from gateway.settings import Settings
 from gateway.stream import Rules, Stream, Tokenizer
 from gateway.stream.events import Marker
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, SPECIAL_TOKENS, TOOLS, agent_folder
@@ -55,9 +55,7 @@ def steps_of(model, chat, token_ids, stop=(), max_tokens=1000):
 def reply(model, token_ids, parallel_tool_calls=True, streamed=True, template=None, **rules):
     """As (reasoning, text, calls, finish reason)."""
     chat = prepared(model, parallel_tool_calls=parallel_tool_calls, template_kwargs=template or {})
-    parser = OutputParser(
-        chat.tool_use, streamed=streamed, tag_in_prompt=chat.closing_tag_in_prompt
-    )
+    parser = ReplyParser(chat.tool_use, streamed=streamed, tag_in_prompt=chat.closing_tag_in_prompt)
     steps = list(steps_of(model, chat, token_ids, **rules))
     parts = [part for step in steps for token in step.tokens for part in parser.feed(token)]
     parts += parser.flush(steps[-1].ending)

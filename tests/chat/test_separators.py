@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gateway.chat.parts import ToolCall
+from gateway.chat.prompt.template import ChatTemplate
+from gateway.chat.prompt.user_text import UserText
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
-from gateway.chat.template import ChatTemplate
-from gateway.chat.user_text import UserText
 from gateway.stream.separators import SeparatorFilter
 from gateway.tokenizer.escaping import BREAK, Spellings, for_text_backend, separators_in
 from tests.chat.families import TOOLS

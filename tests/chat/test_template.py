@@ -2,9 +2,9 @@ import openai
 import pytest
 
 from gateway.chat.request import ChatRequest, Message
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.model.model import Model
-from gateway.settings import Settings
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import folder, transformers_tokenizer
 

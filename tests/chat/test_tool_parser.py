@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.chat.parsers import TOOL_PARSERS
-from gateway.chat.parts import CallArguments, CallStart, Text, ToolCall
-from gateway.chat.tool_parser import ToolCallParser
+from gateway.chat.families import TOOL_PARSERS
+from gateway.chat.reply.parts import CallArguments, CallStart, Text, ToolCall
+from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.tool_use import ToolUse
 from tests.chat.families import SYNTAX, as_json, written
 

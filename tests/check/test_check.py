@@ -5,7 +5,7 @@ import pytest
 
 from gateway.check.findings import COUNTING, STORY
 from gateway.check.report import report
-from gateway.settings import CheckSettings
+from gateway.config.settings import CheckSettings
 from tests.support.gateway import command
 from tests.support.tokenizers import HUB, folder, ids
 

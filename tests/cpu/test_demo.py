@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from gateway.config.settings import DEFAULT_HF_MODEL
 from gateway.cpu import launch
 from gateway.errors import SetupError
-from gateway.settings import DEFAULT_HF_MODEL
 from tests.support.gateway import Client, command, events_of, texts
 from tests.support.triton import eventually
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from gateway.cpu.engine import Engine
+from gateway.cpu.engine import CpuEngine
 from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import EngineConfig
@@ -53,7 +53,7 @@ def ask(tiny_text_model, passes, request):
     config = EngineConfig(
         runner.vocab_size, 1000, 999, True, False, 1, getattr(request, "param", True), 0, 32
     )
-    engine = Engine(runner, GuideCompiler(tiny_text_model), config, print)
+    engine = CpuEngine(runner, GuideCompiler(tiny_text_model), config, print)
 
     async def ask(guide=PATTERN, kind="regex", **more):
         inputs = {"input_ids": [5], "request_output_len": [500], "end_id": [2], "streaming": [True]}

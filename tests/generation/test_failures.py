@@ -7,7 +7,7 @@ from gateway.api.openai.responder import OpenAiResponder
 from gateway.api.tgi.responder import BatchItem
 from gateway.cpu.server import running_triton
 from gateway.generation.failover import Failover
-from gateway.grammar_check.checker import GrammarChecker
+from gateway.grammar.checker import GrammarChecker
 from gateway.stream import Stream
 from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import ids

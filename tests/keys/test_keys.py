@@ -6,9 +6,9 @@ import time
 
 import pytest
 
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.server.config import Config
-from gateway.settings import Settings
+from gateway.server.served import Served
 from tests.support.gateway import running_gateway
 from tests.support.teams import as_team, config_text, key, serving_file, teams_of
 from tests.support.tokenizers import folder
@@ -40,7 +40,7 @@ async def test_any_of_a_keys_secrets_opens_it_and_a_digest_is_no_secret(triton):
 def test_keys_that_contradict_the_rest_are_refused(keys, sentence):
     settings = Settings(tokenizer=str(folder("smollm2")), model="m", served_name="llama", keys=keys)
     with pytest.raises(SetupError, match=sentence) as raised:
-        Config.load([settings])
+        Served.load([settings])
     assert "a-secret" not in str(raised.value)
 
 

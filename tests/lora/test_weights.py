@@ -5,12 +5,12 @@ import json
 import numpy as np
 import pytest
 
-from gateway.config_loader import load
+from gateway.config.loader import load
+from gateway.config.settings import Settings
+from gateway.config.value_types import Lora
 from gateway.errors import SetupError
+from gateway.lora.loading import load_adapter
 from gateway.lora.weights import PLAIN_INITIALIZATIONS, read_weights
-from gateway.model.adapters import load_adapter
-from gateway.setting_types import Lora
-from gateway.settings import Settings
 from gateway.triton.engine_build import EngineBuild
 from tests.support.adapters import matrices, write_adapter
 from tests.support.tokenizers import folder

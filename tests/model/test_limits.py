@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.model.limits import Limits
-from gateway.settings import Settings
+from gateway.model.limits import TokenLimits
 from gateway.triton.engine_build import EngineBuild
 from tests.support.tokenizers import folder
 
@@ -29,7 +29,7 @@ def test_limits_come_from_flags_then_the_engine_then_the_model(
 ):
     (tmp_path / "config.json").write_text(json.dumps({"build_config": built}), encoding="utf-8-sig")
     settings = Settings(tokenizer="any", engine_config=built and tmp_path, **flags)
-    loaded = Limits.load(settings, folder(name), EngineBuild.read(settings.engine_config))
+    loaded = TokenLimits.load(settings, folder(name), EngineBuild.read(settings.engine_config))
     assert (loaded.max_total_tokens, loaded.max_input_tokens) == limits
 
 

@@ -65,12 +65,12 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
 NEW_API = """
 from fastapi import Request
 
-from gateway.api.http.encoding import event
-from gateway.api.http.errors import ErrorEnvelope
-from gateway.api.http.responder import Responder
-from gateway.api.http.router import Router
-from gateway.api.params.generation import GenerationParams
-from gateway.api.params.normalize import Normalizer
+from gateway.api.common.encoding import event
+from gateway.api.common.errors import ErrorEnvelope
+from gateway.api.common.responder import Responder
+from gateway.api.common.router import Router
+from gateway.api.common.params.generation import GenerationParams
+from gateway.api.common.params.normalize import Normalizer
 from gateway.chat.request import ChatRequest, Message
 from gateway.generation.chat import chat_generation
 
@@ -119,7 +119,7 @@ async def test_a_new_api_is_one_folder_and_a_new_family_one_file(triton, script,
     copy = shutil.copytree(Path(__file__).parents[2] / "gateway", tmp_path / "gateway")
     (copy / "api" / "parts").mkdir()
     (copy / "api" / "parts" / "routes.py").write_text(NEW_API)
-    (copy / "chat" / "parsers" / "brackets.py").write_text(NEW_FAMILY)
+    (copy / "chat" / "families" / "brackets.py").write_text(NEW_FAMILY)
     flags = ["--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0]
     flags += ["--reasoning-parser", "brackets", "--api-key", "k"]
     with command("serve", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as served:

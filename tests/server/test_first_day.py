@@ -2,11 +2,11 @@
 
 import pytest
 
+from gateway.config.settings import Settings
 from gateway.cpu.server import running_triton
 from gateway.errors import SetupError
 from gateway.model import discovery
 from gateway.model.discovery import completed
-from gateway.settings import Settings
 from gateway.triton.catalog import Undecided
 from tests.support.gateway import Client, command
 from tests.support.teams import free_port

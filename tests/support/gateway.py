@@ -17,11 +17,11 @@ import psutil
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from gateway.config.settings import Settings
 from gateway.server.app import create_app
-from gateway.server.config import Config
+from gateway.server.served import Served
 from gateway.server.serving import server_config
 from gateway.server.sockets import address_of, listen
-from gateway.settings import Settings
 from gateway.tokenizer import Tokenizer
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
@@ -112,7 +112,7 @@ async def running_gateway(triton, **settings):
         | settings
     )
     with patch.object(Tokenizer, "load", shared_tokenizer):
-        config = Config.load([settings])
+        config = Served.load([settings])
     with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as for_metrics:
         app = partial(create_app, config, metrics_port=for_metrics.getsockname()[1])
         server = uvicorn.Server(server_config(settings, app))

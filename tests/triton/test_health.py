@@ -8,7 +8,7 @@ import pytest
 
 from gateway.cpu.server import running_triton
 from gateway.errors import EngineDead
-from gateway.triton.health import CircuitBreaker
+from gateway.triton.circuit_breaker import CircuitBreaker
 from gateway.triton.replica import CANARY_PROMPT
 from tests.generation.test_failover import ready, starts
 from tests.support.gateway import running_gateway
@@ -96,7 +96,7 @@ async def test_canaries_back_off_and_survive_an_exception(monkeypatch):
 
     breaker = CircuitBreaker("replica", canary)
     with monkeypatch.context() as patch:
-        patch.setattr("gateway.triton.health.asyncio.sleep", sleep)
+        patch.setattr("gateway.triton.circuit_breaker.asyncio.sleep", sleep)
         breaker.record(EngineDead("dead"))
         await asyncio.wait([breaker._canaries])
     assert (waits, breaker.state) == ([1, 2, 4, 8, 16, 30, 30], "healthy")

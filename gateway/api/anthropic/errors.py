@@ -4,7 +4,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from gateway.api.http.errors import ERROR_KINDS, ErrorEnvelope
+from gateway.api.common.errors import ERROR_KINDS, ErrorEnvelope
 from gateway.errors import GatewayError, PromptTooLong, UnknownRoute
 
 ERROR_TYPES = {

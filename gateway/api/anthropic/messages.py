@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from gateway.chat import images
-from gateway.chat.parts import ToolCall
+from gateway.chat.prompt import images
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
 

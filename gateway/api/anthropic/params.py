@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from gateway.api.anthropic.messages import read_message, read_system
-from gateway.api.params import fields, grammars
-from gateway.api.params.conversation import ConversationParams
+from gateway.api.common.params import fields, grammars
+from gateway.api.common.params.conversation import ConversationParams
+from gateway.chat.prompt.turns import merge_assistant_messages
 from gateway.chat.request import ChatRequest, Message, NamedTool, Tool, ToolChoice, function_tool
-from gateway.chat.turns import merge_assistant_messages
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar

@@ -8,9 +8,9 @@ from gateway.api.anthropic import shapes
 from gateway.api.anthropic.errors import AnthropicEnvelope, AnthropicError
 from gateway.api.anthropic.params import MessagesParams
 from gateway.api.anthropic.responder import MessagesResponder
-from gateway.api.http.context import AppContext
-from gateway.api.http.encoding import json_response
-from gateway.api.http.router import Router
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.encoding import json_response
+from gateway.api.common.router import Router
 
 # Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/messages", "/v1/v1/messages", "/messages")

@@ -5,9 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from gateway.api.common.params import fields
 from gateway.api.openai.messages import read_message
 from gateway.api.openai.params import OpenAiParams
-from gateway.api.params import fields
 from gateway.chat.request import ChatRequest, NamedTool, ToolChoice
 from gateway.errors import InvalidRequest
 from gateway.model.limits import INT32_MAX

@@ -3,19 +3,27 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from gateway.api.http.encoding import json_list
-from gateway.api.http.responder import Result
+from gateway.api.common.encoding import json_list
+from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.responder import (
-    Choice,
+    ChoiceRenderer,
     OpenAiResponder,
     ScoredToken,
     finish_reason,
     stop_reason,
     token_ids,
 )
-from gateway.chat.parts import CallArguments, CallBreak, CallStart, Part, Reasoning, Text, ToolCall
+from gateway.chat.reply.parts import (
+    CallArguments,
+    CallBreak,
+    CallStart,
+    Part,
+    Reasoning,
+    Text,
+    ToolCall,
+)
 from gateway.errors import InvalidRequest
 from gateway.generation.chat import ChatGeneration, chat_generation
 from gateway.generation.leg import Ending
@@ -46,7 +54,7 @@ class ChatResponder(OpenAiResponder):
             prompt_logprobs=params.prompt_logprobs,
         )
         choices = [
-            ChatChoice(index, chat_generation(model, its_request, chat), params)
+            ChatRenderer(index, chat_generation(model, its_request, chat), params)
             for index, its_request in enumerate(params.for_each_choice([request]))
         ]
         super().__init__(model, params, choices)
@@ -63,7 +71,7 @@ class ChatResponder(OpenAiResponder):
         return body
 
 
-class ChatChoice(Choice):
+class ChatRenderer(ChoiceRenderer):
     """One assistant message, rendered as a stream of deltas or as a whole."""
 
     generation: ChatGeneration
@@ -90,7 +98,7 @@ class ChatChoice(Choice):
 
     def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
         parts = [part for output in self.generation.take_output() for part in output.parts]
-        message: shapes.Message = {"role": "assistant"}
+        message: shapes.ChatMessage = {"role": "assistant"}
         reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
         if reasoning and self._includes_reasoning:
             message["reasoning_content"] = reasoning
@@ -102,8 +110,8 @@ class ChatChoice(Choice):
         choice["message"] = choice.pop("delta")
         return choice
 
-    def _delta(self, parts: Iterable[Part]) -> shapes.Message:
-        delta: shapes.Message = {}
+    def _delta(self, parts: Iterable[Part]) -> shapes.ChatMessage:
+        delta: shapes.ChatMessage = {}
         for part in parts:
             if isinstance(part, Text):
                 delta["content"] = (delta.get("content") or "") + part.text
@@ -150,7 +158,7 @@ class ChatChoice(Choice):
         return answer
 
     def _choice(
-        self, delta: shapes.Message, tokens: list[Token] | None, finish: Finish | None = None
+        self, delta: shapes.ChatMessage, tokens: list[Token] | None, finish: Finish | None = None
     ) -> shapes.ChatChoice:
         reason = finish_reason(finish) if finish else None
         if reason == "stop" and self._calls and not self._has_broken_call:
@@ -177,7 +185,7 @@ def _scored(token: ScoredToken) -> shapes.TopLogprob:
     return {"token": token.name, "logprob": token.logprob, "bytes": list(token.data)}
 
 
-def _tool_call(call: ToolCall | CallStart) -> shapes.ToolCall:
+def _tool_call(call: ToolCall | CallStart) -> shapes.ChatToolCall:
     arguments = call.arguments if isinstance(call, ToolCall) else ""
     function: shapes.Function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}

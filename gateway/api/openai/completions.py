@@ -8,18 +8,18 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
+from gateway.api.common.params import fields
+from gateway.api.common.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import (
-    Choice,
+    ChoiceRenderer,
     OpenAiResponder,
     ScoredToken,
     finish_reason,
     stop_reason,
     token_ids,
 )
-from gateway.api.params import fields
-from gateway.api.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
@@ -115,13 +115,13 @@ class CompletionResponder(OpenAiResponder):
             tokens = params.n * sum(len(request.prompt_ids) for request in requests)
             check_echo_size("return_token_ids", tokens, "tokens")
         choices = [
-            TextChoice(model, index, request, params, echoes[index // params.n])
+            TextRenderer(model, index, request, params, echoes[index // params.n])
             for index, request in enumerate(params.for_each_choice(requests))
         ]
         super().__init__(model, params, choices)
 
 
-class TextChoice(Choice):
+class TextRenderer(ChoiceRenderer):
     """One completion, rendered as a stream of chunks or as a whole."""
 
     def __init__(

@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field
 
-from gateway.api.http.encoding import json_list
-from gateway.api.http.responder import Responder, Result
+from gateway.api.common.encoding import json_list
+from gateway.api.common.params import fields
+from gateway.api.common.params.normalize import Normalizer
+from gateway.api.common.params.params import Params
+from gateway.api.common.params.v1 import UNSUPPORTED_EVERYWHERE
+from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
-from gateway.api.params import fields
-from gateway.api.params.normalize import Normalizer
-from gateway.api.params.params import Params
-from gateway.api.params.v1 import UNSUPPORTED_EVERYWHERE
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending

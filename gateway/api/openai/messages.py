@@ -4,8 +4,8 @@ from typing import Any, get_args
 
 import orjson
 
-from gateway.chat import images
-from gateway.chat.parts import ToolCall
+from gateway.chat.prompt import images
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message, Role
 from gateway.errors import InvalidRequest, quoted
 

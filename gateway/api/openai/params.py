@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from gateway.api.params import fields, grammars
-from gateway.api.params.v1 import V1Params
+from gateway.api.common.params import fields, grammars
+from gateway.api.common.params.v1 import V1Params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
-from gateway.api.http.encoding import event, json_list
-from gateway.api.http.responder import Responder, Result
+from gateway.api.common.encoding import event, json_list
+from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.generation.generation import Generation
@@ -30,7 +30,7 @@ class ScoredToken(NamedTuple):
     name: str  # What `logprobs` calls the token: its text, or its id if the request asks for that.
 
 
-class Choice(ABC):
+class ChoiceRenderer(ABC):
     """Renders one generation as an entry of the reply's `choices`."""
 
     def __init__(self, index: int, generation: Generation, params: OpenAiParams) -> None:
@@ -111,7 +111,9 @@ class OpenAiResponder(Responder):
     whole_object: ClassVar[str]  # The value of `object` in an unstreamed reply.
     chunk_object: ClassVar[str]  # The value of `object` in a streamed chunk.
 
-    def __init__(self, model: Model, params: OpenAiParams, choices: Sequence[Choice]) -> None:
+    def __init__(
+        self, model: Model, params: OpenAiParams, choices: Sequence[ChoiceRenderer]
+    ) -> None:
         self.stream = params.stream
         self.generations = [choice.generation for choice in choices]
         self._model, self._choices, self._choices_per_prompt = model, choices, params.n

@@ -4,9 +4,9 @@ import time
 
 from fastapi import Request, Response
 
-from gateway.api.http import openapi
-from gateway.api.http.context import AppContext
-from gateway.api.http.router import Router
+from gateway.api.common import openapi
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.router import Router
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.chat_responder import ChatResponder

@@ -93,7 +93,7 @@ class Function(TypedDict):
     arguments: str
 
 
-class ToolCall(TypedDict):
+class ChatToolCall(TypedDict):
     """A tool call. A streamed one has an `index`, and may be followed by more of its arguments."""
 
     index: NotRequired[int]
@@ -102,21 +102,21 @@ class ToolCall(TypedDict):
     function: Function
 
 
-class Message(TypedDict, total=False):
+class ChatMessage(TypedDict, total=False):
     """An assistant's message, or the new part of one."""
 
     role: Literal["assistant"]
     content: str | None
     reasoning_content: str
-    tool_calls: list[ToolCall]
+    tool_calls: list[ChatToolCall]
 
 
 class ChatChoice(TypedDict):
     """An assistant's reply: `message` when whole, or `delta` when streamed."""
 
     index: int
-    message: NotRequired[Message]
-    delta: NotRequired[Message]
+    message: NotRequired[ChatMessage]
+    delta: NotRequired[ChatMessage]
     logprobs: ChatLogprobs | None
     token_ids: NotRequired[list[int]]
     finish_reason: FinishReason | None

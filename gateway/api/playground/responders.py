@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from gateway.api.http.encoding import event
-from gateway.api.http.responder import Responder, Result
+from gateway.api.common.encoding import event
+from gateway.api.common.responder import Responder, Result
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import read_params
-from gateway.chat.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
+from gateway.chat.reply.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
 from gateway.generation.chat import chat_generation
 from gateway.generation.generation import Generation
 from gateway.generation.leg import Ending
@@ -14,7 +14,7 @@ from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish, Token
 
 
-class PromptResponder(Responder):
+class PlaygroundResponder(Responder):
     """Streams a `/generate` body: an event for each token, and one for the ending."""
 
     stream = True
@@ -59,7 +59,7 @@ class SeededChatParams(ChatParams):
     reports_seed = True
 
 
-class ChatResponder(PromptResponder):
+class PlaygroundChatResponder(PlaygroundResponder):
     """Streams a `/v1/chat/completions` body in the same way."""
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:

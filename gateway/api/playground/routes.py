@@ -5,9 +5,9 @@ from pathlib import Path
 from fastapi import Request, Response
 from fastapi.responses import FileResponse
 
-from gateway.api.http.context import AppContext
-from gateway.api.http.router import Router
-from gateway.api.playground.responders import ChatResponder, PromptResponder
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.router import Router
+from gateway.api.playground.responders import PlaygroundChatResponder, PlaygroundResponder
 
 ASSETS = ("style.css", "app.js", "conversation.js", "dom.js", "drawing.js", "gateway.js")
 FILES = {"/": "index.html"} | {f"/playground/{name}": name for name in ASSETS}
@@ -40,10 +40,10 @@ def _stream_router(context: AppContext) -> Router:
 
     @router.post("/playground/stream")
     async def stream(request: Request) -> Response:
-        return await context.reply(request, PromptResponder)
+        return await context.reply(request, PlaygroundResponder)
 
     @router.post("/playground/chat")
     async def chat(request: Request) -> Response:
-        return await context.reply(request, ChatResponder)
+        return await context.reply(request, PlaygroundChatResponder)
 
     return router

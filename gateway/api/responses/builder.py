@@ -4,7 +4,7 @@ import secrets
 import time
 from typing import Any
 
-from gateway.api.http.blocks import Block
+from gateway.api.common.block_responder import Block
 from gateway.api.responses import shapes
 from gateway.api.responses.params import ResponsesParams
 from gateway.api.responses.tools import custom_input

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from gateway.api.http.encoding import EVENT_STREAM_HEADERS
+from gateway.api.common.encoding import EVENT_STREAM_HEADERS
 from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.errors import GatewayError, InvalidRequest, PromptTooLong
 

@@ -5,8 +5,8 @@ import re
 from typing import Any
 
 from gateway.api.responses.tools import Toolbox, function_name
-from gateway.chat import images
-from gateway.chat.parts import ToolCall
+from gateway.chat.prompt import images
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
 

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from gateway.api.params import fields
-from gateway.api.params.conversation import ConversationParams
+from gateway.api.common.params import fields
+from gateway.api.common.params.conversation import ConversationParams
 from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import read_item
 from gateway.api.responses.tools import Toolbox
+from gateway.chat.prompt.turns import merge_assistant_messages
 from gateway.chat.request import ChatRequest, Message, without_earlier_reasoning
-from gateway.chat.turns import merge_assistant_messages
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry

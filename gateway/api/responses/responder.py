@@ -3,8 +3,8 @@
 from itertools import count
 from typing import Any
 
-from gateway.api.http.blocks import Block, BlockResponder
-from gateway.api.http.encoding import typed_event
+from gateway.api.common.block_responder import Block, BlockResponder
+from gateway.api.common.encoding import typed_event
 from gateway.api.responses import shapes
 from gateway.api.responses.builder import ResponseBuilder, content_part, final_status
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow

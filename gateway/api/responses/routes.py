@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from gateway.api.http.context import AppContext
-from gateway.api.http.encoding import json_response
-from gateway.api.http.router import Router
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.encoding import json_response
+from gateway.api.common.router import Router
 from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope
 from gateway.api.responses.params import ResponsesParams

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from gateway.api.params.fields import MAX_TOOLS
+from gateway.api.common.params.fields import MAX_TOOLS
 from gateway.chat.request import NamedTool, Tool, ToolChoice, function_tool
 from gateway.errors import InvalidRequest, quoted
 

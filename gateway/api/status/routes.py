@@ -7,9 +7,9 @@ from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
 from gateway import __version__, caller
-from gateway.api.http.auth import authenticate
-from gateway.api.http.context import AppContext
-from gateway.api.http.router import Router
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.auth import authenticate
+from gateway.api.common.router import Router
 from gateway.errors import BackendUnavailable, Unauthorized
 from gateway.model.model import Model
 from gateway.model.registry import NO_MODEL_YET, ModelRegistry
@@ -25,7 +25,7 @@ class Status(TypedDict):
     status: Literal["ok"]
 
 
-class Limits(TypedDict):
+class LimitsInfo(TypedDict):
     """A model's token limits. Null means that none is known."""
 
     max_total_tokens: int | None
@@ -45,7 +45,7 @@ class ModelInfo(TypedDict):
     tokenizer: str | None
     dialect: str | None
     release: str | None
-    limits: Limits
+    limits: LimitsInfo
     eos_token_ids: list[int]
     sampling_defaults: dict[str, Any]
     tool_parser: str | None

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import Field
 
-from gateway.api.params import fields, grammars
-from gateway.api.params.generation import GenerationParams
-from gateway.api.params.normalize import Normalizer, Sent
+from gateway.api.common.params import fields, grammars
+from gateway.api.common.params.generation import GenerationParams
+from gateway.api.common.params.normalize import Normalizer, Sent
 from gateway.errors import InvalidRequest, quoted
 from gateway.model.model import Model
 from gateway.request import Grammar, Request

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from gateway.api.http.encoding import event, json_list
-from gateway.api.http.errors import DEFAULT_ENVELOPE
-from gateway.api.http.responder import Responder, Result
-from gateway.api.params.fields import MAX_GENERATIONS, check_echo_size
+from gateway.api.common.encoding import event, json_list
+from gateway.api.common.errors import DEFAULT_ENVELOPE
+from gateway.api.common.params.fields import MAX_GENERATIONS, check_echo_size
+from gateway.api.common.responder import Responder, Result
 from gateway.api.tgi import shapes
 from gateway.api.tgi.params import GenerateParams, read_params
 from gateway.errors import InvalidRequest, UnknownModel
@@ -78,7 +78,7 @@ class BatchItem:
             for token_id, logprob in zip(self.request.prompt_ids, logprobs, strict=True)
         ]
 
-    def _top_tokens(self, token: Token) -> list[shapes.Token]:
+    def _top_tokens(self, token: Token) -> list[shapes.TgiToken]:
         special_ids = self.model.tokenizer.special_ids
         return [
             {"id": i, "text": self._spelling(i), "logprob": logprob, "special": i in special_ids}
@@ -157,5 +157,5 @@ class GenerateResponder(Responder):
         return [body] if self._in_list else body
 
 
-def _token(token: Token) -> shapes.Token:
+def _token(token: Token) -> shapes.TgiToken:
     return {"id": token.id, "text": token.text, "logprob": token.logprob, "special": token.special}

@@ -4,11 +4,11 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from gateway.api.http import openapi
-from gateway.api.http.context import AppContext
-from gateway.api.http.errors import Error
-from gateway.api.http.router import Router
-from gateway.api.params.fields import MAX_GENERATIONS
+from gateway.api.common import openapi
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.errors import Error
+from gateway.api.common.params.fields import MAX_GENERATIONS
+from gateway.api.common.router import Router
 from gateway.api.tgi import shapes
 from gateway.api.tgi.params import body_schema
 from gateway.api.tgi.responder import GenerateResponder

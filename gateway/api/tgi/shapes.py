@@ -4,11 +4,11 @@ from typing import NotRequired
 
 from typing_extensions import TypedDict
 
-from gateway.api.http.errors import Error
+from gateway.api.common.errors import Error
 from gateway.request import FinishReason
 
 
-class Token(TypedDict):
+class TgiToken(TypedDict):
     """A generated token. `text` is the text that it released, which may include held-back text."""
 
     id: int
@@ -34,8 +34,8 @@ class Details(TypedDict):
     input_length: int
     seed: int | None
     prefill: list[PrefillToken]
-    tokens: list[Token]
-    top_tokens: NotRequired[list[list[Token]]]
+    tokens: list[TgiToken]
+    top_tokens: NotRequired[list[list[TgiToken]]]
 
 
 class Generated(TypedDict):
@@ -55,8 +55,8 @@ class Event(TypedDict):
     """One streamed token. Only a generation's last event has `generated_text` and `details`."""
 
     index: int
-    token: Token
+    token: TgiToken
     generated_text: str | None
     details: Details | None
-    top_tokens: NotRequired[list[Token]]
+    top_tokens: NotRequired[list[TgiToken]]
     request: NotRequired[int]

@@ -7,12 +7,12 @@ from fastapi import Request, Response
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from gateway.api.http import openapi
-from gateway.api.http.context import AppContext
-from gateway.api.http.encoding import json_response
-from gateway.api.http.router import Router
+from gateway.api.common import openapi
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.encoding import json_response
+from gateway.api.common.params.generation import GenerationParams
+from gateway.api.common.router import Router
 from gateway.api.openai.chat_params import ChatParams
-from gateway.api.params.generation import GenerationParams
 from gateway.api.tgi.params import body_schema, read_params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model

@@ -2,7 +2,7 @@
 
 from gateway.chat.prepared import PreparedChat
 from gateway.generation.chat.plain import ChatGeneration
-from gateway.generation.chat.staged import StagedGeneration
+from gateway.generation.stages import StagedGeneration
 from gateway.model.model import Model
 from gateway.request import Request
 

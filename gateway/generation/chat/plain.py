@@ -4,9 +4,9 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from gateway.chat.output import OutputParser
-from gateway.chat.parts import Part
 from gateway.chat.prepared import PreparedChat
+from gateway.chat.reply.parser import ReplyParser
+from gateway.chat.reply.parts import Part
 from gateway.chat.tool_use import ToolUse
 from gateway.errors import InternalError
 from gateway.generation.generation import Generation
@@ -50,9 +50,9 @@ class ChatGeneration(Generation):
     def _run(self) -> None:
         self._leg.start(self._telemetry, self._on_tokens)
 
-    def _new_parser(self, tool_use: ToolUse | None) -> OutputParser:
+    def _new_parser(self, tool_use: ToolUse | None) -> ReplyParser:
         streamed = self.request.streamed
-        return OutputParser(
+        return ReplyParser(
             tool_use,
             streamed=streamed,
             streams_arguments=streamed and self.model.settings.stream_tool_arguments,

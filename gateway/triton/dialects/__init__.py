@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from gateway.config.settings import BackendSettings
 from gateway.errors import InvalidRequest, SetupError
-from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.dialects.engine import Engine

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from numpy.typing import NDArray
 
+from gateway.config.settings import BackendSettings, ModelSettings
 from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, quoted
 from gateway.lora.weights import read_weights
 from gateway.request import (
@@ -21,7 +22,6 @@ from gateway.request import (
     TokenScore,
     TopLogprobs,
 )
-from gateway.settings import BackendSettings, ModelSettings
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import for_text_backend
 from gateway.triton.facts import Facts

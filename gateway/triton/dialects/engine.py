@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from gateway.config.settings import BackendSettings
 from gateway.errors import InvalidRequest, SetupError
 from gateway.request import GrammarEngine, Ids, Request
-from gateway.settings import BackendSettings
 from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk, spellings

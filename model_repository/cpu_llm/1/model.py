@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from gateway.cpu.engine import Engine
+from gateway.cpu.engine import CpuEngine
 from gateway.cpu.guide_compiler import GuideCompiler
 from gateway.cpu.model_runner import ModelRunner
 from gateway.cpu.request import ARRAYS, EngineConfig
@@ -80,7 +80,9 @@ class TritonPythonModel:
             cached_adapters=int(given["cached_adapters"]),
         )
         self._tokens_per_block = config.tokens_per_block
-        self._engine = Engine(runner, GuideCompiler(given["hf_model"]), config, pb.Logger.log_info)
+        self._engine = CpuEngine(
+            runner, GuideCompiler(given["hf_model"]), config, pb.Logger.log_info
+        )
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:

@@ -5,7 +5,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
-from gateway.chat.images import NOT_TEXT
+from gateway.chat.prompt.images import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, WEATHER
 from tests.support.agents import (
     ASK,

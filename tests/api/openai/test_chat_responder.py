@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.api.openai.chat_params import ChatParams
-from gateway.api.openai.chat_responder import ChatChoice
+from gateway.api.openai.chat_responder import ChatRenderer
 from gateway.generation.chat import ChatGeneration
 from gateway.request import Request, Rules
 from tests.chat.families import BOTH
@@ -38,7 +38,7 @@ def test_a_streamed_message_joins_to_the_unstreamed_one(parser, data, limit):
             generation = ChatGeneration(model, request, chat)
         generation.start(lambda *_: None)
         _, deliver = leg.return_value.start.call_args.args
-        choice = ChatChoice(0, generation, ChatParams(messages=[{}]))
+        choice = ChatRenderer(0, generation, ChatParams(messages=[{}]))
         for step in steps:
             deliver(step.tokens, step.ending)
             chunks += choice.chunks(step.tokens, step.ending) if streamed else []

@@ -6,7 +6,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from openresponses_types.types import ResponseResource
 from pydantic import TypeAdapter
 
-from gateway.chat.images import NOT_TEXT
+from gateway.chat.prompt.images import NOT_TEXT
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, TOOLS, WEATHER, written
 from tests.support.agents import ASK, RESPONSES_TOOLS, THINKS_AND_CALLS, agent_gateway, typed_events
 from tests.support.gateway import running_gateway
@@ -249,7 +249,7 @@ async def test_any_other_error_before_the_first_token_has_its_status(agent):
 
 
 async def test_a_silent_stream_is_kept_alive_by_events(agent, monkeypatch):
-    monkeypatch.setattr("gateway.api.http.reply.KEEP_ALIVE_AFTER_S", 0.05)
+    monkeypatch.setattr("gateway.api.common.reply.KEEP_ALIVE_AFTER_S", 0.05)
     played, kinds = await agent.says("Hi", gate_at=0), []
     async with agent.sdk.responses.stream(model="tensorrt_llm", input=ASK) as stream:
         async for event in stream:

@@ -1,0 +1,1 @@
+"""What every API shares: authentication, reading a body, running a reply, and errors."""

@@ -1,0 +1,119 @@
+"""Reading a JSON request body within limits, without blocking the running streams."""
+
+import asyncio
+import codecs
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+import numpy as np
+import orjson
+from starlette.requests import Request
+
+from gateway import caller
+from gateway.api.common.budget import BODY_CLAIM, Claim
+from gateway.api.common.disconnects import watching_for_disconnect
+from gateway.errors import InvalidRequest, TooLarge, quoted
+
+T = TypeVar("T")
+
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 64
+# Parsing millions of these would hold the GIL for long, and so stall every stream. Each limit is on
+# the marks that start such things, outside strings.
+MAX_COUNTS = {
+    "arrays and objects": (b"[{", 250_000),
+    "keys": (b":", 250_000),
+    "values": (b",", 2_000_000),
+}
+NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}:,')
+DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
+# A body up to this size is handled on the event loop, since a thread would cost as much.
+INLINE_BYTES = 2048
+# Tokenizing needs about 175 bytes of memory for each byte of text, so few bodies are handled
+# at once. Those over this size have threads of their own, and hold up no shorter ones.
+LONG_BYTES = 256 * 1024
+LONG_AT_ONCE, OTHERS_AT_ONCE = 2, 4
+
+
+class BodyReader:
+    """Parses and translates request bodies, on a thread if that could take long."""
+
+    def __init__(self) -> None:
+        self._long_threads = ThreadPoolExecutor(LONG_AT_ONCE)
+        self._other_threads = ThreadPoolExecutor(OTHERS_AT_ONCE)
+
+    async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
+        """Receive the body, parse it as a JSON object, and return `translate` of that object."""
+        body = await _receive(request)
+        if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, content := _parse(body)):
+            return translate(content)
+
+        def work() -> T:
+            caller.has_left.set(leaving.done)
+            caller.raise_if_left()
+            content = _parse(body)
+            body.clear()
+            caller.raise_if_left()
+            result = translate(content)
+            caller.raise_if_left()
+            return result
+
+        threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
+        with watching_for_disconnect(request.receive) as leaving:
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, copy_context().run, work
+            )
+
+
+def _is_slow_to_translate(body: bytearray, content: dict[str, Any]) -> bool:
+    """Whether a short body is slow to set up: it asks for many generations, or has an image."""
+    lists = any(isinstance(content.get(name), list) for name in ("requests", "prompt", "input"))
+    return lists or content.get("n") not in (None, 1) or b"base64" in body
+
+
+async def _receive(request: Request) -> bytearray:
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        raise InvalidRequest(
+            f"Bodies must be uncompressed, and this one has Content-Encoding {quoted(encoding)}."
+        )
+    claim: Claim = request.scope[BODY_CLAIM]
+    _check_size(announced := int(request.headers.get("content-length", 0)))
+    claim.check(announced)
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        _check_size(len(body))
+        claim.resize(len(body))
+    return body
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise TooLarge(f"The body is over the limit of {MAX_BODY_BYTES // 2**20} MiB. Send less.")
+
+
+def check_json_limits(body: bytes | bytearray) -> None:
+    """Refuse JSON that is nested too deeply or has too many parts, before it is parsed."""
+    if len(body) <= LONG_BYTES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, NOT_STRUCTURE), np.uint8)
+    structure = marks[~np.logical_xor.accumulate(marks == ord('"'))]
+    if DEPTH_CHANGE[structure].cumsum(dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise InvalidRequest(f"The body's JSON is nested more than {MAX_DEPTH} deep.")
+    for name, (starts, limit) in MAX_COUNTS.items():
+        if sum(np.count_nonzero(structure == mark) for mark in starts) > limit:
+            raise InvalidRequest(f"The body's JSON has more than {limit} {name}.")
+
+
+def _parse(body: bytearray) -> dict[str, Any]:
+    check_json_limits(body)
+    try:
+        content = orjson.loads(body.removeprefix(codecs.BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}.") from error
+    if not isinstance(content, dict):
+        raise InvalidRequest("The body must be a JSON object. GET /docs has an example of each.")
+    return content

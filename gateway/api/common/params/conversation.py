@@ -1,0 +1,79 @@
+"""What the request bodies of the Responses and Messages APIs share."""
+
+from abc import abstractmethod
+from typing import Any
+
+from pydantic import Field
+
+from gateway.api.common.params import fields
+from gateway.api.common.params.v1 import UNSUPPORTED_IN_GENERATION, V1Params
+from gateway.chat.request import ChatRequest
+from gateway.errors import InvalidRequest, PromptTooLong
+from gateway.generation.chat import ChatGeneration, chat_generation
+from gateway.model.limits import INT32_MAX
+from gateway.model.model import Model
+
+# The fields of /v1/chat/completions that these APIs lack, each with its neutral values.
+CHAT_ONLY: dict[str, list[Any]] = {
+    "add_generation_prompt": [True],
+    "best_of": [1],
+    "continue_final_message": [False],
+    "documents": [[]],
+    "echo": [False],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "logprobs": [False],
+    "n": [1],
+    "prompt_logprobs": [],
+    "structured_outputs": [{}],
+    "top_logprobs": [0],
+}
+
+
+class ConversationParams(V1Params):
+    """The base class of a request body that asks for one reply to a conversation."""
+
+    default_max_tokens = INT32_MAX  # A reply may use all the room left in the context.
+    unsupported = UNSUPPORTED_IN_GENERATION | CHAT_ONLY
+
+    tools: list[Any] = Field(
+        [],
+        max_length=fields.MAX_TOOLS,
+        description="Tools that the model may call. Those that a server would run are skipped.",
+    )
+    chat_template_kwargs: dict[str, Any] = Field(
+        {}, description="Variables to pass to the chat template, such as enable_thinking."
+    )
+    include_reasoning: bool = Field(
+        True, description="If false, the model may still reason, but the reply leaves that out."
+    )
+
+    @abstractmethod
+    def to_chat_request(self, model: Model) -> ChatRequest:
+        """Validate the conversation and the tools, and translate them for the chat layer."""
+
+    def generation(self, model: Model) -> ChatGeneration:
+        chat = model.chat.prepare(self.to_chat_request(model))
+        try:
+            request = self.request_for_chat(model, chat)
+        except PromptTooLong as error:
+            # Agents decide from the count how much history to drop.
+            error.tokens = error.tokens or self._count(model, chat.prompt)
+            raise
+        return chat_generation(model, request, chat)
+
+    def count_tokens(self, model: Model) -> int:
+        """The input tokens that a reply to this body would report."""
+        request = self.to_chat_request(model)
+        if model.chat.has_images(request):
+            raise InvalidRequest(
+                "A conversation with images cannot be counted, because only the backend knows how "
+                "many tokens they take. The usage of a reply to it has the count."
+            )
+        tokens = self._count(model, model.chat.prompt(request))
+        return min(tokens, self.truncate or tokens)
+
+    def _count(self, model: Model, prompt: str) -> int:
+        return len(model.prompts.chat_ids(prompt, add_special_tokens=self.add_special_tokens))

@@ -1,0 +1,134 @@
+"""Turning a request body's fields, as callers spell them, into validated parameters."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic import ValidationError
+
+from gateway.api.common.params.params import Params
+from gateway.errors import InvalidRequest, quoted
+
+P = TypeVar("P", bound=Params)
+
+
+class Sent(NamedTuple):
+    """A field's value, with the name under which the caller sent it."""
+
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class Normalizer(Generic[P]):
+    """One API's rules for the names and special values of its fields. `null` means absent."""
+
+    params_type: type[P]
+    # Alternative field names, each mapped to the field's canonical name.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    # Fields that the gateway cannot honour, each with its neutral values: those that ask for
+    # nothing. A neutral value is accepted, and any other is refused. A field inside an object is
+    # named with a dot, such as `reasoning.mode`.
+    unsupported: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    # For a field, a special value and what it stands for, such as -1 for "no limit".
+    sentinels: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
+    ignored: Collection[str] = ()  # Fields that never change the answer.
+    # Fields that belong to another route or level, each with the error message to give.
+    misplaced: Mapping[str, str] = field(default_factory=dict)
+    containers: Collection[str] = ()  # Fields that hold other fields, to suggest after a typo.
+    ignores_unknown: bool = False
+    # Whether to refuse a field that has two different values, such as under two aliases. If false,
+    # the later value wins.
+    refuses_conflicts: bool = False
+
+    def normalize(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Sent]:
+        """The fields in these name-value pairs, by their canonical names."""
+        fields: dict[str, Sent] = {}
+        for name, value in pairs:
+            canonical = self.aliases.get(name, name)
+            if isinstance(value, dict):
+                for inner in self._unsupported_within.get(name, ()):
+                    self._check_is_neutral(f"{name}.{inner}", value.get(inner))
+            if value is None or not self._is_used(name, canonical, value):
+                continue
+            if canonical in self.sentinels and value == self.sentinels[canonical][0]:
+                value = self.sentinels[canonical][1]
+            earlier = fields.get(canonical)
+            if self.refuses_conflicts and earlier and earlier.value != value:
+                names = " and ".join(dict.fromkeys([earlier.name, name]))
+                raise InvalidRequest(f"There are two different values for {names}. Give one.")
+            fields[canonical] = Sent(name, value)
+        return fields
+
+    def validate(self, fields: Mapping[str, Sent]) -> P:
+        """Check the fields' types and ranges. An error names a field as the caller sent it."""
+        values = {canonical: sent.value for canonical, sent in fields.items()}
+        sent_as = {canonical: sent.name for canonical, sent in fields.items()}
+        try:
+            params = self.params_type.model_validate(values, strict=True)
+        except ValidationError as errors:
+            raise _first_problem(errors, sent_as, values) from errors
+        params.remember_names(sent_as)
+        return params
+
+    def json_schema_properties(self) -> dict[str, Any]:
+        """The JSON schema of each field and each alias, for the OpenAPI page."""
+        fields: dict[str, Any] = self.params_type.model_json_schema()["properties"]
+        return fields | {
+            alias: fields[canonical] | {"title": alias, "description": f"An alias of {canonical}."}
+            for alias, canonical in self.aliases.items()
+        }
+
+    @cached_property
+    def _field_names(self) -> set[str]:
+        return {info.alias or name for name, info in self.params_type.model_fields.items()}
+
+    @cached_property
+    def _unsupported_within(self) -> dict[str, list[str]]:
+        """For each field that is an object, its own fields that are unsupported."""
+        within = defaultdict(list)
+        for outer, inner in (name.split(".") for name in self.unsupported if "." in name):
+            within[outer].append(inner)
+        return within
+
+    def _check_is_neutral(self, name: str, value: Any) -> None:
+        if value is not None and value not in self.unsupported[name]:
+            raise InvalidRequest(f"{name} is not supported. Leave it out.")
+
+    def _is_used(self, name: str, canonical: str, value: Any) -> bool:
+        """Whether a field is a parameter to keep. Raises if the field has to be refused."""
+        if canonical in self._field_names:
+            return True
+        if name in self.misplaced:
+            raise InvalidRequest(self.misplaced[name])
+        if name in self.unsupported:
+            self._check_is_neutral(name, value)
+        elif not (name in self.ignored or self.ignores_unknown):
+            known = [*self._field_names, *self.aliases, *self.unsupported, *self.ignored]
+            known += self.containers
+            [nearest] = get_close_matches(name[:100].lower(), known, n=1, cutoff=0)
+            raise InvalidRequest(
+                f"Unknown parameter {quoted(name)}. The nearest known one is {nearest}."
+            )
+        return False
+
+
+def _first_problem(
+    errors: ValidationError, sent_as: Mapping[str, str], sent_values: Mapping[str, Any]
+) -> InvalidRequest:
+    error = errors.errors(include_url=False)[0]
+    canonical, *path = error["loc"]
+    name = sent_as.get(str(canonical), canonical)
+    if error["type"] == "missing":
+        return InvalidRequest(f"{name} is required.")
+    index = "".join(f"[{step}]" for step in path if isinstance(step, int))
+    if len(path) == 1 and isinstance(parent := sent_values.get(str(canonical)), dict):
+        index = f".{path[0]}" if path[0] in parent else ""
+    problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
+    problem = problem.partition(" or instance of ")[0]  # The rest names a class of ours.
+    if not isinstance(error["input"], list | dict):
+        problem += f", not {quoted(error['input'])}"
+    return InvalidRequest(f"{name}{index}: {problem[0].lower()}{problem[1:]}.")

@@ -1,0 +1,67 @@
+"""The interface that a wire format implements to answer one HTTP request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from gateway.api.common.encoding import event
+from gateway.errors import GatewayError
+from gateway.generation.generation import Generation
+from gateway.generation.leg import Ending
+from gateway.stream import Token
+
+
+class Result(NamedTuple):
+    """All the tokens of one generation, and how it ended."""
+
+    tokens: list[Token]
+    ending: Ending
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+
+class Responder(ABC):
+    """Holds the generations that one HTTP request asks for, and renders their output.
+
+    A `position` is an index into `generations`. Running them and writing to the client is the job
+    of `Reply`.
+    """
+
+    generations: Sequence[Generation]
+    stream: bool
+    # If true, one generation's error cancels the others and becomes the whole request's error.
+    fails_fast = True
+
+    def error_context(self, position: int) -> AbstractContextManager[None]:
+        """A context manager that prefixes a validation error with its generation's position."""
+        return nullcontext()
+
+    @abstractmethod
+    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+        """The server-sent events for a generation's new tokens. Its last tokens come with `ending`.
+
+        If the ending is an error, `error_event` is called next to report it.
+        """
+
+    def error_event(self, position: int, body: Any) -> bytes:
+        """The event that reports a generation's error. `body` is in the router's envelope."""
+        return event(body)
+
+    def streams_early_error(self, error: GatewayError) -> bool:
+        """Whether to report an error before the first token as an event, not as an HTTP status."""
+        return False
+
+    def keep_alive(self) -> bytes:
+        """What to send on a silent stream, so that neither a proxy nor the client times it out."""
+        return b": waiting\n\n"
+
+    def closing_events(self, endings: list[Ending]) -> bytes:
+        """The events that close the stream, once its last generation has finished normally."""
+        return b""
+
+    @abstractmethod
+    def body(self, results: list[Result]) -> Any:
+        """The JSON of an unstreamed reply. Results can be errors only if `fails_fast` is false."""

@@ -1,1 +1,0 @@
-"""HTTP plumbing that every API shares: auth, body limits, replies, errors and middleware."""

@@ -1,0 +1,32 @@
+"""DeepSeek 3.1 writes its tool calls in a section.
+
+`<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{…}<｜tool▁call▁end｜>`
+
+V3 and R1 write `function` before the separator, and after it the name and fenced JSON.
+"""
+
+from gateway.chat.reply.syntax.json_calls import read_json_arguments
+from gateway.chat.reply.syntax.reader import Reader, Reading
+from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
+
+SEPARATOR, FENCE = "<｜tool▁sep｜>", "```"
+
+
+def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
+    name = yield from reader.name()
+    yield from reader.expect(SEPARATOR)
+    if is_fenced := name == "function" and not (yield from reader.peek("{")):
+        name = yield from reader.name()
+        yield from reader.expect(f"{FENCE}json", FENCE)
+    call.start(name)
+    yield from read_json_arguments(reader, call.write)
+    if is_fenced:
+        yield from reader.expect(FENCE)
+
+
+TOOL_FORMAT = ToolFormat(
+    read_call,
+    openers=("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"),
+    closers=("<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),
+    inner_delimiters=(SEPARATOR,),
+)

@@ -1,0 +1,128 @@
+"""gpt-oss writes its reasoning, its answer and each tool call as a message on a channel.
+
+A message is `HEADER<|message|>BODY<|end|>`. The header names the channel and, for a call, the tool.
+`ChannelSplitter` takes the messages apart, and passes a call on to `read_call` in the form that the
+chat template gives it: ` to=functions.NAME<|channel|>commentary json<|message|>{…}`.
+"""
+
+import re
+from typing import Literal
+
+from gateway.chat.reply.syntax.json_calls import read_json_arguments
+from gateway.chat.reply.syntax.reader import Reader, Reading
+from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
+from gateway.request import ReasoningTags, ThinkingMode
+from gateway.stream.events import NO_ID
+from gateway.stream.reasoning import Piece, ReasoningSplitter
+from gateway.stream.scanner import Scanner
+from gateway.tokenizer import Tokenizer
+
+CHANNEL, MESSAGE = "<|channel|>", "<|message|>"
+BODY_START = MESSAGE.encode()
+HEADER_STARTS = (b"<|start|>", b"<|channel|>", b"<|constrain|>", BODY_START, b"to=")
+BODY_ENDS = (b"<|end|>", b"<|call|>", b"<|return|>")
+RECIPIENT = re.compile(rb"\bto=[^\s<]+")
+LONGEST_HEADER = 512  # In bytes. A header that runs on past this is text.
+
+
+class ChannelSplitter(ReasoningSplitter):
+    """Keeps the `analysis` channel as reasoning, and drops the headers.
+
+    A message that has a recipient is a tool call. It is passed on with a header in one fixed form,
+    for the tool parser.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, mode: ThinkingMode) -> None:
+        super().__init__()
+        special = tokenizer.special_by_piece
+        self._end_ids = {special[end] for end in BODY_ENDS if end in special}
+        self.is_in_reasoning, self.is_past_reasoning = mode == "open", mode == "closed"
+        self._state: Literal["header", "body"] = "body" if mode == "open" else "header"
+        self._held = b""  # A header so far, or the end of a body that may begin a delimiter.
+        self._end_scanner = Scanner(BODY_ENDS)
+
+    def awaits_tag(self, data: bytes) -> bool:
+        return data in BODY_ENDS or data in HEADER_STARTS
+
+    def split(self, piece: Piece) -> list[Piece]:
+        self.last_was_reasoning = self.is_in_reasoning
+        if not piece.data:  # A token that has no text may be a stop id.
+            return [] if self.is_in_reasoning else [piece]
+        answer: list[Piece] = []
+        while piece.data:
+            read = self._read_header if self._state == "header" else self._read_body
+            piece = piece._replace(data=read(piece, answer))
+            self.last_was_reasoning |= self.is_in_reasoning
+        return answer
+
+    def flush(self) -> list[Piece]:
+        held, self._held = self._held, b""
+        if self.is_in_reasoning:
+            self._reasoning.add(held)
+        self._released += self._reasoning.flush()[0]
+        is_header = self._state == "header" and held.lstrip().startswith(HEADER_STARTS)
+        return [] if self.is_in_reasoning or is_header or not held else [Piece(NO_ID, held, True)]
+
+    def _read_header(self, piece: Piece, answer: list[Piece]) -> bytes:
+        """Read bytes as a header. Returns those that belong to the body."""
+        text, self._held = self._held + piece.data, b""
+        header, is_whole, body = text.partition(BODY_START)
+        visible = text.lstrip()
+        is_header = len(header) <= LONGEST_HEADER and any(
+            visible.startswith(start) or start.startswith(visible) for start in HEADER_STARTS
+        )
+        if is_header and not is_whole:
+            self._held = text
+            return b""
+        self._state, self._end_scanner = "body", Scanner(BODY_ENDS)
+        if is_header and (recipient := RECIPIENT.search(header)):
+            call_header = b" %b<|channel|>commentary json%b" % (recipient[0], BODY_START)
+            answer.append(Piece(NO_ID, call_header, piece.may_stop))
+        elif is_header and b"<|channel|>analysis" in header:
+            self.is_in_reasoning = True
+        self.is_past_reasoning |= not self.is_in_reasoning
+        return body if is_header else text
+
+    def _read_body(self, piece: Piece, answer: list[Piece]) -> bytes:
+        """Read bytes as a message's body. Returns those that come after its end."""
+        text, rest, ends = self._held + piece.data, b"", []
+        # If the delimiters are special tokens, ordinary tokens that spell one are text.
+        if not self._end_ids or piece.token_id in self._end_ids or piece.token_id == NO_ID:
+            ends = self._end_scanner.feed(piece.data, first=True)
+        if ends:
+            end, delimiter = ends[0]
+            text, rest = text[: len(self._held) + end - len(delimiter)], piece.data[end:]
+        ready = len(text) - (0 if ends else self._end_scanner.undecided)
+        text, self._held = text[:ready], text[ready:]
+        if self.is_in_reasoning:
+            self._reasoning.add(text)
+            self._released += self._reasoning.release(hold=0, final=bool(ends))[0]
+        else:
+            answer.append(piece._replace(data=text))
+        if ends:
+            self._state, self.is_in_reasoning, self.is_past_reasoning = "header", False, True
+        return rest
+
+
+def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
+    name = yield from reader.name()
+    yield from reader.expect(CHANNEL)
+    yield from reader.until((MESSAGE,), lambda _: None)
+    yield from reader.expect(MESSAGE)
+    call.start(name)
+    yield from read_json_arguments(reader, call.write)
+
+
+REASONING_TAGS = ReasoningTags(
+    f"{CHANNEL}analysis{MESSAGE}",
+    "<|end|>",
+    after_close="<|start|>assistant",
+    answer_header=f"{CHANNEL}final{MESSAGE}",
+    splitter=ChannelSplitter,
+)
+TOOL_FORMAT = ToolFormat(
+    read_call,
+    openers=("to=functions.",),
+    inner_delimiters=(CHANNEL, MESSAGE),
+    required_tags=REASONING_TAGS,
+)

@@ -1,0 +1,1 @@
+"""Turning a conversation into the prompt that one model's chat template makes of it."""

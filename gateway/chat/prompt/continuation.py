@@ -1,0 +1,83 @@
+"""The prompt of a later request in a staged reply: the chat's prompt, and the reply so far."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from os.path import commonprefix
+from typing import Self
+
+from gateway.chat.reply.parser import ReplyParser
+from gateway.chat.reply.parts import ToolCall
+from gateway.request import ReasoningTags, Request, ThinkingMode
+from gateway.stream.events import NO_ID
+from gateway.tokenizer import Tokenizer
+from gateway.tokenizer.escaping import Spellings
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A prompt in both forms that backends take, and the thinking mode in which it ends."""
+
+    tokenizer: Tokenizer
+    tags: ReasoningTags
+    protected_tokens: Spellings  # The tokens that the model's own text must not turn into.
+    ids: Sequence[int]
+    text: str | None
+    thinking: ThinkingMode | None
+
+    @classmethod
+    def of(cls, request: Request, tokenizer: Tokenizer, protected_tokens: Spellings) -> Self:
+        rules, ids, text = request.rules, request.prompt_ids, request.prompt_text
+        return cls(tokenizer, rules.reasoning_tags, protected_tokens, ids, text, rules.thinking)
+
+    def after_reasoning(self, thought: str, generated: Sequence[int], *, is_cut: bool) -> Self:
+        """This prompt with closed reasoning. `generated` has the reasoning's ids, if known.
+
+        `is_cut` says that the model did not write the closing tag itself.
+        """
+        closing = ("\n" if is_cut else "") + self.tags.close + self.tags.after_close
+        text = self._opening + self.protected_tokens.escape(thought) + closing
+        known = [token_id for token_id in generated if token_id != NO_ID]
+        ids = self._closed_ids(known, closing, is_cut) if thought and known else None
+        return self._extended(text, "closed", ids)
+
+    def at_answer(self) -> Self:
+        """This prompt, up to where the answer's own text starts, as a guide needs it."""
+        return self._extended(self.tags.answer_header if self.thinking else "", None)
+
+    def before_arguments(self, call: ToolCall, parser: ReplyParser) -> Self:
+        """This prompt, and the reply that `parser` read up to the arguments of one of its calls."""
+        text = parser.text_before_arguments(call, self.protected_tokens.escape)
+        if parser.ended_in_reasoning:
+            return self._extended(self._opening + text, None)
+        has_thought = parser.thought or self.thinking == "open"
+        context = self.after_reasoning(parser.thought, [], is_cut=False) if has_thought else self
+        return context._extended(text, None)
+
+    @property
+    def _opening(self) -> str:
+        return "" if self.thinking == "open" else self.tags.open
+
+    def _extended(
+        self, text: str, thinking: ThinkingMode | None, ids: Sequence[int] | None = None
+    ) -> Self:
+        return replace(
+            self,
+            ids=(*self.ids, *(ids or self.tokenizer.encode(text))),
+            text=None if self.text is None else self.text + text,
+            thinking=thinking,
+        )
+
+    def _closed_ids(self, ids: list[int], closing: str, is_cut: bool) -> list[int]:
+        """The reasoning's ids and `closing`. The model's own ids are kept, so its cache is hit.
+
+        Only a last token that runs on past the closing tag is tokenized again.
+        """
+        pieces = list(map(self.tokenizer.piece, ids))
+        output = b"".join(pieces)
+        thought = output if is_cut else output.rpartition(self.tags.close.encode())[0]
+        wanted = thought + closing.encode()
+        ends = [0, *accumulate(map(len, pieces))]
+        kept = bisect_right(ends, len(commonprefix([output, wanted]))) - 1  # noqa: RUF071
+        return ids[:kept] + self.tokenizer.encode(wanted[ends[kept] :].decode(errors="ignore"))

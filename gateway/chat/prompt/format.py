@@ -1,0 +1,266 @@
+"""Turning a `ChatRequest` into a prompt, and into the settings with which to generate the reply."""
+
+import secrets
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from gateway.chat import detection
+from gateway.chat.prepared import PreparedChat
+from gateway.chat.prompt import images
+from gateway.chat.prompt.template import ChatTemplate
+from gateway.chat.prompt.turns import TurnOrder
+from gateway.chat.prompt.user_text import UserText
+from gateway.chat.reply.tool_format import ToolFormat
+from gateway.chat.request import ChatRequest
+from gateway.chat.tool_use import choose_tool_use
+from gateway.errors import InvalidRequest
+from gateway.request import Grammar, ReasoningTags, ThinkingMode
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatFormat:
+    """One model's chat conventions: its template, and how it writes tool calls and reasoning."""
+
+    template: ChatTemplate
+    special_tokens: Mapping[bytes, int] = field(default_factory=dict)
+    protected_tokens: Collection[str] = ()  # The tokens that a request's text must not turn into.
+    tool_format: ToolFormat | None = None
+    reasoning_tags: ReasoningTags | None = None  # The tags by which replies are split.
+    template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
+    default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    max_images: int = 0
+    shows_special_tokens: bool = True  # Whether the backend's output can have special tokens.
+    tool_parser: str | None = None  # The names of the two parsers, for the operator.
+    reasoning_parser: str | None = None
+
+    def prepare(self, request: ChatRequest) -> PreparedChat:
+        """Everything needed to generate a reply. Raises if this model cannot serve the request."""
+        request = self._with_usable_images(request)
+        prompt = self._checked_prompt(request)
+        tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
+        grammar = (tool_use and tool_use.grammar) or request.response_format
+        may_choose_a_tool = bool(tool_use and not tool_use.grammar)
+        tags = (tool_use and tool_use.format.required_tags) or self.reasoning_tags
+        if grammar and may_choose_a_tool:
+            # Reasoning that was left in the text would be mistaken for the start of an answer.
+            tags = tags or self.template_tags
+        self._check(request, prompt, grammar, tags)
+        thinking = _thinking_after(prompt, tags)
+        is_closed = tags and not thinking
+        is_guided_at_once = grammar and request.thinking_budget is None and not may_choose_a_tool
+        if request.continue_final_message:
+            thinking = _thinking_within(request.messages[-1].content, tags)
+        elif is_guided_at_once and thinking == "may_open" and not self._may_reason(request):
+            thinking = None
+        if thinking == "may_open" and self.is_reasoning_invisible:
+            thinking = None if self._is_reasoning_off(request, prompt) else thinking
+        return PreparedChat(
+            prompt=prompt,
+            messages=request.messages,
+            images=self._images(request, prompt),
+            protected_tokens=self._user_text.protected,
+            grammar=grammar,
+            tool_use=tool_use,
+            thinking=thinking,
+            thinking_budget=request.thinking_budget,
+            reasoning_tags=tags,
+            has_special_tags=bool(thinking and tags and self._has_special_tokens(tags)),
+            closing_tag_in_prompt=tags.close if tags and is_closed and not grammar else None,
+        )
+
+    def prompt(self, request: ChatRequest) -> str:
+        """The text that the model is given for a request, escaped for `Tokenizer`."""
+        return self._checked_prompt(self._with_usable_images(request))
+
+    def has_images(self, request: ChatRequest) -> bool:
+        return bool(self.max_images) and any(images.END in m.content for m in request.messages)
+
+    def _with_usable_images(self, request: ChatRequest) -> ChatRequest:
+        usable = images.keep_usable(request.messages, self.max_images)
+        return request if usable is request.messages else replace(request, messages=usable)
+
+    def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
+        """The request's images, in the prompt's order. The backend needs a place for each."""
+        if not self.has_images(request):
+            return ()
+        found = self.template.images_in(request.messages, self._variables(request))
+        if (places := prompt.count(self.template.image_placeholder)) != len(found):
+            raise InvalidRequest(
+                f"This model's chat template made places for {places} images, but the conversation "
+                f"has {len(found)}. Put each image in a user's message."
+            )
+        return found
+
+    def _checked_prompt(self, request: ChatRequest) -> str:
+        prompt = self._render(request)
+        if request.offered_tools and not self._shows_tools(request, prompt):
+            if self._lists_tools:
+                raise InvalidRequest(
+                    "This model's chat template ignores tools in a conversation like this one, so "
+                    "the model would not know of them. Check that it has a user's message."
+                )
+            raise InvalidRequest(
+                "This model's chat template ignores tools, so the model would not know of them. "
+                "Start the gateway with a --chat-template that lists them."
+            )
+        if request.documents and self._ignores(request, prompt, documents=None):
+            raise InvalidRequest(
+                "This model's chat template ignores documents. Put their text in a message."
+            )
+        if not self._is_reasoning_off(request, prompt):
+            return prompt
+        prompt += self._empty_reasoning(request, prompt)
+        if self.reasoning_tags and self.is_reasoning_invisible and request.add_generation_prompt:
+            prompt += self.reasoning_tags.answer_header  # Or its words would start the answer.
+        return prompt
+
+    def _is_reasoning_off(self, request: ChatRequest, prompt: str) -> bool:
+        """Whether the request turns reasoning off, or leaves it optional where it is invisible."""
+        switch, tags = self._variables(request).get("enable_thinking"), self.reasoning_tags
+        if switch is not None or not (tags and self.is_reasoning_invisible):
+            return switch is False
+        is_optional = not tags.has_channels and _thinking_after(prompt, tags) != "open"
+        return is_optional and tags == self.template_tags and request.thinking_budget is None
+
+    @cached_property
+    def is_reasoning_invisible(self) -> bool:
+        """Whether the backend drops the reasoning tags, and so joins reasoning to the answer."""
+        tags = self.reasoning_tags
+        return bool(tags and not self.shows_special_tokens and self._has_special_tokens(tags))
+
+    @cached_property
+    def turn_order(self) -> TurnOrder:
+        return TurnOrder.detect(self.template)
+
+    @cached_property
+    def _lists_tools(self) -> bool:
+        return detection.lists_tools(self.template)
+
+    @cached_property
+    def _user_text(self) -> UserText:
+        return UserText(self.protected_tokens, self.reasoning_tags or self.template_tags)
+
+    def _check(
+        self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None
+    ) -> None:
+        """Refuse a prefill or a demand on the reasoning that could not be honoured."""
+        if request.continue_final_message and grammar:
+            raise InvalidRequest(
+                f"A prefill (continue_final_message) cannot be combined with {grammar.field_name}: "
+                "structured output cannot continue a partial message."
+            )
+        has_budget = request.thinking_budget is not None
+        needs_parser = has_budget or not request.include_reasoning
+        if needs_parser and not tags and _thinking_after(prompt, self.template_tags):
+            asked = "A thinking budget" if has_budget else "include_reasoning: false"
+            raise InvalidRequest(
+                f"{asked} cannot be honoured, because the gateway was started with "
+                "--reasoning-parser none."
+            )
+
+    def _has_special_tokens(self, tags: ReasoningTags) -> bool:
+        both = (tags.open + tags.close).encode()
+        return any(token in both for token in self.special_tokens)
+
+    def _variables(self, request: ChatRequest) -> dict[str, Any]:
+        """The template's variables. A request's kwargs override its fields and the defaults."""
+        variables: dict[str, Any] = {
+            "add_generation_prompt": request.add_generation_prompt,
+            "tools": request.offered_tools or None,
+        }
+        if request.documents:
+            variables["documents"] = request.documents
+        if request.verbosity:
+            variables["verbosity"] = request.verbosity
+        if effort := request.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        return {**self.default_template_kwargs, **variables, **request.template_kwargs}
+
+    def _render(self, request: ChatRequest, **overrides: Any) -> str:
+        variables = {
+            # A template gets copies, because it may change them. The defaults are the operator's.
+            name: deepcopy(value)
+            if value is self.default_template_kwargs.get(name)
+            else self._user_text.escape(value)
+            for name, value in (self._variables(request) | overrides).items()
+        }
+        if not request.continue_final_message:
+            return self.template.render(request.messages, variables, self._user_text)
+        # Mark the end of the last message, to cut off whatever the template writes after it.
+        *earlier, last = request.messages
+        mark = secrets.token_hex()
+        marked = [*earlier, replace(last, content=last.content + mark)]
+        prompt, found, _ = self.template.render(marked, variables, self._user_text).rpartition(mark)
+        if not found:
+            raise InvalidRequest(
+                "A prefill (continue_final_message) needs the last message's text, which this "
+                "model's chat template leaves out."
+            )
+        return prompt
+
+    def _shows_tools(self, request: ChatRequest, prompt: str) -> bool:
+        """Whether the prompt lists the tools. The first test nearly always spares a rendering."""
+        match request.offered_tools[0]:
+            case {"function": {"name": str(name)}} if self._lists_tools and name in prompt:
+                return True
+        return not self._ignores(request, prompt, tools=None)
+
+    def _is_changed_by_thinking(self, request: ChatRequest, *, enable_thinking: bool) -> bool:
+        """Whether this value would change the prompt. A short conversation shows that cheaply."""
+        short = replace(
+            request, messages=[detection.QUESTION], tools=(), continue_final_message=False
+        )
+        with suppress(InvalidRequest):
+            return not self._ignores(short, self._render(short), enable_thinking=enable_thinking)
+        return not self._ignores(request, self._render(request), enable_thinking=enable_thinking)
+
+    def _ignores(self, request: ChatRequest, prompt: str, **overrides: Any) -> bool:
+        """Whether the prompt stays the same with other values for these variables."""
+        try:
+            return prompt == self._render(request, **overrides)
+        except InvalidRequest:  # A template that fails without a variable does use it.
+            return False
+
+    def _empty_reasoning(self, request: ChatRequest, prompt: str) -> str:
+        """The text to add that turns reasoning off, for a template that has no switch for it."""
+        tags = self.reasoning_tags or self.template_tags
+        if tags is None:
+            return ""
+        closing, thinking = f"\n{tags.close}{tags.after_close}", _thinking_after(prompt, tags)
+        if thinking == "open":
+            return closing
+        may_open = thinking and tags == self.template_tags and request.add_generation_prompt
+        if may_open and not self._is_changed_by_thinking(request, enable_thinking=True):
+            return tags.open + closing
+        return ""
+
+    def _may_reason(self, request: ChatRequest) -> bool:
+        """Whether the model is expected to open the reasoning tag itself."""
+        if self.reasoning_tags == self.template_tags:
+            return True
+        # A template that reacts to `enable_thinking` is for a model that reasons by default.
+        return self._is_changed_by_thinking(request, enable_thinking=False)
+
+
+def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | None:
+    """Whether the prompt has opened the reasoning tag or leaves that to the model.
+
+    None if the prompt has closed the tag, or the model does not reason.
+    """
+    end = prompt.rstrip()
+    if tags is None or (end.endswith(tags.close) and not tags.has_channels):
+        return None
+    return "open" if end.endswith(tags.open.rstrip()) else "may_open"
+
+
+def _thinking_within(text: str, tags: ReasoningTags | None) -> ThinkingMode | None:
+    """The mode in which a reply starts that continues this text of the assistant's."""
+    if tags is None or tags.close in text:
+        return None
+    if text.lstrip().startswith(tags.open):
+        return "open"
+    return None if text.strip() else "may_open"

@@ -1,0 +1,85 @@
+"""Images in a conversation.
+
+An image travels inside its message's text, as a mark that holds its URL. It so keeps its place
+however messages are merged and reordered, and only the chat template has to know of it.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from gateway import caller
+from gateway.chat.prompt.image_files import ImageFile
+from gateway.chat.request import Message
+from gateway.errors import InvalidRequest
+
+# A mark starts with one of these and ends with END. They are lone surrogates, which a request's
+# JSON cannot contain.
+REQUIRED, OPTIONAL, END = "\udffc", "\udffd", "\udffe"
+MARK = re.compile(f"([{REQUIRED}{OPTIONAL}][^{END}]*){END}")
+# What the model reads in place of a tool result's image or file that it cannot be shown. A refusal
+# would end an agent's conversation for good, since the result stays in its history.
+NOT_TEXT = "[Content that is not text was left out: this model reads only text.]"
+LEFT_OUT = "[An image was left out: this model takes no more images, or none of its kind.]"
+
+
+def mark(url: str, *, in_tool_result: bool = False) -> str:
+    """The text that stands for an image in `Message.content`."""
+    return f"{OPTIONAL if in_tool_result else REQUIRED}{url}{END}"
+
+
+def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
+    """The messages, with each image checked and its mark holding bare base64.
+
+    Tool results' images that are unusable or over the limit, the oldest first, become a note.
+    """
+    if not any(END in message.content for message in messages):
+        return messages
+    required = sum(message.content.count(REQUIRED) for message in messages)
+    if required > limit:
+        raise InvalidRequest(
+            f"The conversation has {required} images, and this model takes {limit} (--max-images)."
+            if limit
+            else "This model takes only text. For images, it needs vLLM and --max-images."
+        )
+    room = limit - required
+
+    def checked(marked: str) -> str:
+        nonlocal room
+        caller.raise_if_left()
+        if marked[0] == REQUIRED:
+            return mark(ImageFile(marked[1:]).for_backend())
+        if room > 0:
+            with suppress(InvalidRequest):
+                file = ImageFile(marked[1:])
+                room -= 1  # Even if decoding fails, so that the limit bounds that work too.
+                return mark(file.for_backend())
+        return LEFT_OUT if limit else NOT_TEXT
+
+    def with_checked_images(message: Message) -> Message:
+        pieces = MARK.split(message.content)  # Every second piece is a mark's content.
+        pieces[-2::-2] = map(checked, pieces[-2::-2])
+        return replace(message, content="".join(pieces))
+
+    return [with_checked_images(message) for message in reversed(messages)][::-1]
+
+
+def found_in(text: str) -> list[str]:
+    return [marked[1:] for marked in MARK.findall(text)] if END in text else []
+
+
+def as_parts(text: str) -> list[dict[str, Any]]:
+    """A message's content as the list of parts that the template of a vision model takes."""
+    pieces, parts = MARK.split(text), []
+    for position, piece in enumerate(pieces):
+        if position % 2:
+            parts.append({"type": "image"})
+            continue
+        # Parts were joined by line breaks. Beside an image, the template chooses the spacing.
+        piece = piece.removeprefix("\n") if position else piece
+        piece = piece.removesuffix("\n") if position < len(pieces) - 1 else piece
+        if piece or len(pieces) == 1:
+            parts.append({"type": "text", "text": piece})
+    return parts

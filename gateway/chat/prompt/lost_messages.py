@@ -1,0 +1,79 @@
+"""Finding the system and user messages that a chat template drops, and merging them into others."""
+
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+from gateway.chat.prompt.history import Conversation
+from gateway.chat.request import SYSTEM_ROLES
+from gateway.errors import InvalidRequest
+
+MUST_BE_KEPT = (*SYSTEM_ROLES, "user")
+LABEL = re.compile(r"ProbeMessage(\d{1,9})")
+
+Render = Callable[[Conversation], str]
+
+
+def render_without_loss(conversation: Conversation, render: Render) -> str:
+    """Render a conversation. A system message that would be dropped becomes a user's text.
+
+    What a template drops can depend on the whole conversation: Mistral Nemo's keeps the system
+    message only if the last message is the user's. So this is checked for each prompt.
+    """
+    prompt = render(conversation)
+    if _shows_each_in_order(conversation, prompt) or not (lost := _lost(conversation, render)):
+        return prompt
+    merged = _merged(conversation, lost)
+    if still_lost := _lost(merged, render):
+        raise InvalidRequest(
+            f"This model's chat template would leave out a {merged[min(still_lost)]['role']} "
+            "message of this conversation. Send fewer messages, or start the gateway with a "
+            "--chat-template that keeps them all."
+        )
+    return render(merged)
+
+
+def _must_be_kept(conversation: Conversation) -> list[int]:
+    return [
+        position
+        for position, message in enumerate(conversation)
+        if message["role"] in MUST_BE_KEPT and message["content"].strip()
+    ]
+
+
+def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
+    """A quick test, which spares nearly every request a second rendering."""
+    roles = [message["role"] for message in conversation]
+    if any(role in SYSTEM_ROLES and before not in SYSTEM_ROLES for before, role in pairwise(roles)):
+        return False  # Templates often drop a late system message, and a reply may quote its text.
+    end = 0
+    for position in _must_be_kept(conversation):
+        text = conversation[position]["content"].strip()
+        start = prompt.find(text, end)
+        if start < 0:
+            return False
+        end = start + len(text)
+    return True
+
+
+def _lost(conversation: Conversation, render: Render) -> set[int]:
+    """The positions of the dropped messages. Each is labelled, since a template may edit text."""
+    positions, labelled = _must_be_kept(conversation), list(conversation)
+    for position in positions:
+        message = conversation[position]
+        labelled[position] = message | {"content": f"{message['content']} ProbeMessage{position}"}
+    return set(positions) - set(map(int, LABEL.findall(render(labelled))))
+
+
+def _merged(conversation: Conversation, lost: set[int]) -> Conversation:
+    """The conversation with each lost message as the user's, merged with an adjacent one."""
+    groups: list[Conversation] = []
+    for position, message in enumerate(conversation):
+        if position in lost:
+            message = message | {"role": "user"}
+        is_beside_loss = position in lost or position - 1 in lost
+        if is_beside_loss and groups and groups[-1][0]["role"] == message["role"] == "user":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [group[-1] | {"content": "\n\n".join(m["content"] for m in group)} for group in groups]

@@ -1,0 +1,1 @@
+"""Reading a chat reply's tokens as text, reasoning and tool calls."""

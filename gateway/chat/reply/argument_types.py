@@ -1,0 +1,55 @@
+"""The JSON types that a tool's schema allows for an argument, for formats that write raw text."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.grammar.compiling import GuideError
+from gateway.grammar.references import SchemaDocument
+from gateway.grammar.schemas import Schema
+
+TYPES = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+
+
+def json_type(value: Any) -> str:
+    return TYPES.get(type(value), "number")
+
+
+def argument_types(document: SchemaDocument, key: str) -> set[str]:
+    """The types that are named for an argument, with integers as `number`. Empty if none is."""
+    try:
+        schemas = [s for tool in _branches(document, [document.root]) for s in _for_key(tool, key)]
+        types = {name for schema in _branches(document, schemas) for name in _named_types(schema)}
+    except GuideError:  # The schema of a tool that is not strict need not be valid.
+        return set()
+    return {"number" if name == "integer" else name for name in types}
+
+
+def _branches(document: SchemaDocument, schemas: list[Any]) -> Iterator[Schema]:
+    """These schemas, and all that they reach through `$ref`, `allOf`, `anyOf` and `oneOf`."""
+    seen: set[int] = set()
+    while schemas:
+        expanded, schemas = document.expand(schemas), []
+        for schema in expanded:
+            if isinstance(schema, dict) and id(schema) not in seen:
+                seen.add(id(schema))
+                schemas += _listed(schema.get("anyOf")) + _listed(schema.get("oneOf"))
+                yield schema
+
+
+def _for_key(schema: Schema, key: str) -> list[Any]:
+    properties = schema.get("properties")
+    if isinstance(properties, dict) and key in properties:
+        return [properties[key]]
+    return _listed(schema.get("additionalProperties"))
+
+
+def _named_types(schema: Schema) -> list[str]:
+    values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
+    nullable = ["null"] if schema.get("nullable") else []  # OpenAPI's spelling.
+    return [*map(str, _listed(schema.get("type"))), *map(json_type, values), *nullable]
+
+
+def _listed(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,0 +1,223 @@
+"""Finding tool calls in a streamed answer, for any model family's format."""
+
+from collections.abc import Callable
+
+from gateway.chat.reply.parts import (
+    CallArguments,
+    CallBreak,
+    CallStart,
+    Part,
+    Text,
+    ToolCall,
+    new_call_id,
+)
+from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, TextEnding
+from gateway.chat.tool_use import ToolUse
+from gateway.grammar.references import SchemaDocument
+from gateway.stream.events import Marker
+
+# Going back after a malformed call copies the unread text, so a long segment is fed in slices.
+SLICE_CHARS = 4096
+# After a malformed call, reading goes back to the next opener. Once this much has been read again,
+# it goes back only to the last one, so that many malformed calls do not take quadratic time.
+MAX_REREAD_CHARS = 2000
+SEPARATORS = (",", ";", "]")  # What may come between two calls, or end a list of them.
+
+
+class ToolCallParser:
+    """Splits one answer into text and tool calls, however it is cut into segments.
+
+    A call is held until it is complete, because a malformed one is returned as text. With
+    `streams_arguments`, a call to a tool that is not strict is passed on as it comes.
+    """
+
+    def __init__(self, tool_use: ToolUse, *, streams_arguments: bool = False) -> None:
+        self._tool_use, self._format = tool_use, tool_use.format
+        self._streams_arguments = streams_arguments
+        self._reader = Reader(tool_use.special_markers)
+        self._reading = self._read_answer()
+        self._parts: list[Part] = []
+        # Whitespace is held back, and dropped if it turns out to be next to a tool call.
+        self._whitespace: list[str] = []
+        self._after_call = self._awaits_closer = False
+        self._transcript: list[str] = []  # Every piece of text that was cut from the reader.
+        # For each call, how many pieces of the transcript precede it, and precede its arguments.
+        self._places: dict[ToolCall, tuple[int, int]] = {}
+        self._reread_chars = 0
+        self._new_arguments: list[str] = []  # Streamed arguments that are not yet in `_parts`.
+        self.is_in_call = False
+
+    def feed(self, segment: str | Marker) -> list[Part]:
+        if isinstance(segment, str) and len(segment) > SLICE_CHARS:
+            slices = (segment[n : n + SLICE_CHARS] for n in range(0, len(segment), SLICE_CHARS))
+            return [part for text in slices for part in self.feed(text)]
+        self._reader.add(segment)
+        return self._resume()
+
+    def flush(self, ending: TextEnding) -> list[Part]:
+        """End the answer, and return what was still held.
+
+        The last call may lack its closer, because callers often send the closer as a stop. If the
+        answer was cut short by the token limit or an error, such a call is returned as text.
+        """
+        self._reader.ending = ending
+        parts = self._resume()
+        if (whitespace := "".join(self._whitespace)) and not self._after_call:
+            parts.append(Text(whitespace))
+        return parts
+
+    def text_before_call(self, call: ToolCall) -> str:
+        return self._reader.spelled("".join(self._transcript[: self._places[call][0]]))
+
+    def text_before_arguments(self, call: ToolCall, escape: Callable[[str], str]) -> str:
+        """The answer up to one call's arguments, with `escape` applied to all but its markers."""
+        pieces = self._transcript[: self._places[call][1]]
+        return self._reader.spelled(escape("".join(pieces)))
+
+    def _resume(self) -> list[Part]:
+        next(self._reading, None)
+        self._pass_on_arguments()
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _read_answer(self) -> Reading[None]:
+        reader, openers = self._reader, self._format.openers
+        if (bare_start := self._format.bare_start) is not None:
+            self._add_text((yield from reader.space()))
+            if not bare_start or (yield from reader.peek(*openers, bare_start)) == bare_start:
+                yield from self._read_calls()
+        while found := (yield from reader.until(openers + self._format.closers, self._add_text)):
+            if found in openers:
+                yield from self._read_calls()
+                continue
+            yield from reader.accept(found)
+            if not (self._after_call or self._awaits_closer):
+                self._add_text(found)
+            self._awaits_closer = False
+
+    def _read_calls(self) -> Reading[None]:
+        """Read an opener and the calls after it, until a closer, another opener, or other text."""
+        reader, openers = self._reader, self._format.openers
+        start = self._cut()
+        self._awaits_closer = False
+        while (yield from reader.accept(*openers)):  # A section's opener, and then a call's.
+            yield from reader.space()
+        yield from reader.accept("[")
+        while True:
+            call = _Call(self._tool_use, self._start_call, self._new_arguments.append)
+            self.is_in_call = True
+            try:
+                yield from self._format.read_call(reader, call)
+                closer, space = yield from self._read_end_of_call()
+            except Malformed:
+                self._return_as_text(call, start)
+                return
+            finally:
+                self.is_in_call = False
+            end = self._cut()
+            if call.is_known:
+                self._finish_call(call, start)
+                self._awaits_closer = not closer
+                self._add_text("" if closer else space)
+            else:
+                self._add_text(reader.spelled("".join(self._transcript[start:])))
+            if closer or (yield from reader.peek(*openers)) or reader.ends_before(openers):
+                return
+            start = end
+
+    def _read_end_of_call(self) -> Reading[tuple[str | None, str]]:
+        """Read separators and a closer, if any. Returns that closer, and the last whitespace."""
+        reader, closers = self._reader, self._format.closers
+        space = yield from reader.space()
+        while (yield from reader.accept(*SEPARATORS)):
+            space = yield from reader.space()
+        closer = yield from reader.accept(*closers)
+        if closers and not closer and reader.ending == "cut_short" and reader.ends_before(closers):
+            raise Malformed
+        return closer, space
+
+    def _cut(self) -> int:
+        """Add what has been read to the transcript, and return the position of its next piece."""
+        self._transcript.append(self._reader.cut())
+        return len(self._transcript)
+
+    def _start_call(self, call: "_Call") -> None:
+        call.arguments_at = self._cut()
+        # A strict call cannot be streamed, since its arguments may yet have to be corrected.
+        if call.name in self._tool_use.strict:
+            self._streams_arguments = False  # The calls after it wait too, to keep their order.
+        if self._streams_arguments and call.is_known:
+            call.is_streamed = True
+            self._add_call(CallStart(call.name, call.id))
+
+    def _pass_on_arguments(self) -> None:
+        if text := "".join(self._new_arguments):
+            self._parts.append(CallArguments(text))
+        self._new_arguments.clear()
+
+    def _finish_call(self, call: "_Call", start: int) -> None:
+        if call.is_streamed:
+            self._pass_on_arguments()
+        else:
+            whole = ToolCall(call.name, "".join(call.arguments), call.id)
+            self._places[whole] = (start, call.arguments_at)
+            self._add_call(whole)
+
+    def _add_call(self, part: ToolCall | CallStart) -> None:
+        self._whitespace, self._after_call = [], True
+        self._parts.append(part)
+
+    def _return_as_text(self, call: "_Call", start: int) -> None:
+        """Give up on a call, whose text begins with this piece of the transcript."""
+        self._cut()
+        if call.is_streamed:
+            self._pass_on_arguments()
+            self._parts.append(CallBreak())
+            return
+        text = "".join(self._transcript[start:])
+        if self._reader.ending != "cut_short":
+            # An unclosed string, or a mere mention of the opener, must not swallow a later call.
+            whole, to_first = text, self._reread_chars <= MAX_REREAD_CHARS
+            text = self._reader.rewind(self._format.openers, whole, to_first=to_first)
+            self._reread_chars += len(whole) - len(text)
+        self._transcript[start:] = [text]
+        self._add_text(self._reader.spelled(text))
+
+    def _add_text(self, text: str) -> None:
+        if visible := text.rstrip():
+            self._parts.append(Text("".join(self._whitespace) + visible))
+            self._whitespace, self._after_call = [], False
+        if len(visible) < len(text):
+            self._whitespace.append(text[len(visible) :])
+
+
+class _Call:
+    """The `CallBuilder` of the call that is being read."""
+
+    def __init__(
+        self,
+        tool_use: ToolUse,
+        on_start: Callable[["_Call"], None],
+        on_streamed_arguments: Callable[[str], None],
+    ) -> None:
+        self._tool_use, self._on_start = tool_use, on_start
+        self._on_streamed_arguments = on_streamed_arguments
+        self.name = self.id = ""
+        self.arguments: list[str] = []
+        self.arguments_at = 0
+        self.has_started = self.is_known = self.is_streamed = False
+
+    @property
+    def schema(self) -> SchemaDocument:
+        return self._tool_use.schema_document(self.name)
+
+    def start(self, name: str, call_id: str | None = None) -> None:
+        self.name, self.id = name, call_id or new_call_id()
+        self.has_started, self.is_known = True, name in self._tool_use.schemas
+        self._on_start(self)
+
+    def write(self, text: str) -> None:
+        if not self.is_streamed:
+            self.arguments.append(text)
+        elif text:
+            self._on_streamed_arguments(text)

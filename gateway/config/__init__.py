@@ -1,0 +1,1 @@
+"""The settings: their declarations, loading them from flags and a file, and reloading it."""

@@ -1,0 +1,61 @@
+"""A config file that is read again when it changes, or on SIGHUP."""
+
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+from gateway.config.settings import Settings
+from gateway.errors import SetupError
+
+# Gives each model's settings from a config file's content, with the flags and variables applied.
+Parse = Callable[[bytes], list[Settings]]
+
+
+class ConfigFile:
+    """Compares content and not times, so any way of replacing the file works, links included."""
+
+    def __init__(self, path: Path, parse: Parse) -> None:
+        self.path, self.parse = path, parse
+        self.content = self._last_read = self._read()
+        self._got_sighup = False
+
+    def settings(self) -> list[Settings]:
+        if self.content is None:
+            raise SetupError(f"Cannot read {self.path}.")
+        return self.parse(self.content)
+
+    def reload_on_sighup(self) -> None:
+        def note(*_: object) -> None:
+            self._got_sighup = True
+
+        signal.signal(signal.SIGHUP, note)
+
+    def poll(self) -> bool:
+        """Whether to reload. New content must last for two polls, as it may be half written."""
+        got_sighup, self._got_sighup = self._got_sighup, False
+        before, self._last_read = self._last_read, self._read()
+        is_new, is_stable = self._last_read != self.content, self._last_read == before
+        if got_sighup or (is_new and is_stable):
+            self.content = self._last_read
+            return True
+        return False
+
+    def _read(self) -> bytes | None:
+        try:
+            return self.path.read_bytes()
+        except OSError:
+            return None
+
+
+class WorkersCopy:
+    """The last config that loaded. Workers follow this copy, so none starts from a broken file."""
+
+    def __init__(self, original: ConfigFile, folder: Path) -> None:
+        self._original, self.path, self._version = original, folder / "config.toml", 0
+        self.update()
+
+    def update(self) -> None:
+        self._version += 1  # It makes workers reload after a SIGHUP that changed no content.
+        draft = self.path.with_suffix(".draft")
+        draft.write_bytes(b"%b\n# version %d\n" % (self._original.content or b"", self._version))
+        draft.replace(self.path)

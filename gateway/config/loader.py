@@ -1,0 +1,176 @@
+"""Loading settings: a flag overrides an environment variable, which overrides the config file.
+
+A bad value is reported in one sentence that says where the value came from.
+"""
+
+import tomllib
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import EnvSettingsSource
+
+from gateway.config.settings import (
+    ONLY_IN_FILE,
+    BackendSettings,
+    CommandSettings,
+    KeySettings,
+    ModelSettings,
+    ServerSettings,
+)
+from gateway.errors import SetupError
+
+S = TypeVar("S", bound=CommandSettings)
+Given = dict[str, tuple[str, Any]]  # For each setting: where its value came from, and the value.
+
+PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
+SECRETS = {"api_key", "limits_store", "key", "key_sha256"}  # An error never shows their values.
+
+
+def flag(name: str) -> str:
+    return f"--{name.removeprefix('as_').replace('_', '-')}"
+
+
+def variable(settings_type: type[CommandSettings], name: str) -> str:
+    return f"{settings_type.model_config['env_prefix']}{name.upper()}"
+
+
+def nearest(name: str, known: Collection[str]) -> str:
+    return get_close_matches(name, known, n=1, cutoff=0)[0]
+
+
+def load(
+    settings_type: type[S],
+    flags: dict[str, Any],
+    config: bytes | None = None,
+    choices: Mapping[str, Sequence[str]] = {},
+) -> list[S]:
+    """One settings object for each `[[models]]` table, or just one if there are no such tables.
+
+    `config` is the content of the config file, if that has been read already. `choices` has the
+    allowed values of the settings that name a part of the gateway, such as a tool parser.
+    """
+    variables = {
+        k: v for k, v in EnvSettingsSource(settings_type)().items() if k not in ONLY_IN_FILE
+    }
+    if str(variables.get("port")).startswith("tcp://"):
+        # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
+        del variables["port"]
+    given: Given = {name: (variable(settings_type, name), v) for name, v in variables.items()}
+    given |= {name: (flag(name), value) for name, value in flags.items()}
+    models = _read_config(Path(given["config"][1]), config) if "config" in given else [{}]
+    for number, model in enumerate(models, 1):
+        if len(models) > 1 and "tokenizer" not in model | given:
+            raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer.")
+    return [_validated(settings_type, model | given, choices) for model in models]
+
+
+def _read_config(file: Path, content: bytes | None) -> list[Given]:
+    try:
+        top = tomllib.loads((file.read_bytes() if content is None else content).decode("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"Cannot read {file} as TOML: {error}.") from error
+    models, keys = top.pop("models", None) or [{}], top.pop("keys", [])
+    if isinstance(top.get("model"), list | dict) or not _are_tables(models):
+        raise SetupError(f"In {file}, write each model as a [[models]] table.")
+    if not _are_tables(keys):
+        raise SetupError(f"In {file}, write each key as a [[keys]] table.")
+    known = [*PER_MODEL, *ServerSettings.model_fields, "models", "keys"]
+    shared = _entries(top, known, file, str(file))
+    api_keys = [_api_key(table, file, number) for number, table in enumerate(keys, 1)]
+    shared["keys"] = str(file), api_keys
+    return [shared | _model(table, file, number) for number, table in enumerate(models, 1)]
+
+
+def _are_tables(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(table, dict) for table in value)
+
+
+def _model(table: dict[str, Any], file: Path, number: int) -> Given:
+    given = _entries(table, [*PER_MODEL, "max_streams"], file, f"model {number} of {file}")
+    if "max_streams" in given:
+        given["max_model_streams"] = given.pop("max_streams")
+    return given
+
+
+def _api_key(table: dict[str, Any], file: Path, number: int) -> KeySettings:
+    where = f"key {number} of {file}"
+    for name in table:
+        if name.replace("-", "_") not in KeySettings.model_fields:
+            fields = ", ".join(KeySettings.model_fields)
+            raise SetupError(f"{name} in {where} is unknown; a key takes {fields}.")
+    given = _entries(table, KeySettings.model_fields, file, where)
+    try:
+        return KeySettings(**{name: value for name, (_, value) in given.items()})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        if error["type"] == "missing":
+            raise SetupError(f"Give {where} a name.") from None
+        source = given[str(error["loc"][0])][0] if error["loc"] else where
+        raise SetupError(f"{source}: {_problem(error)}.") from None
+
+
+def _entries(table: dict[str, Any], known: Collection[str], file: Path, where: str) -> Given:
+    given: Given = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if name not in known:
+            if name in ServerSettings.model_fields:
+                raise SetupError(
+                    f"{key} in {where} applies to all models: put it above [[models]]."
+                )
+            raise SetupError(
+                f"{key} in {where} is not a setting; the nearest is {nearest(name, known)}."
+            )
+        given[name] = (f"{key} in {where}", _resolve_path(file, name, value))
+    return given
+
+
+def _resolve_path(file: Path, name: str, value: Any) -> Any:
+    """Resolve a relative path in the config file against that file's own folder."""
+    if name == "lora":
+        return _resolve_lora(file, value)
+    if not isinstance(value, str) or name not in PER_MODEL:
+        return value
+    path = file.parent / Path(value).expanduser()
+    is_path = PER_MODEL[name].annotation == Path | None or (name == "tokenizer" and path.is_dir())
+    return str(path) if is_path else value
+
+
+def _resolve_lora(file: Path, value: Any) -> Any:
+    """The same for adapters. A folder that is not here may be on Triton's disk, and so is kept."""
+    try:
+        adapters = ModelSettings(lora=value).lora
+    except ValidationError:
+        return value  # It is reported later, with its source.
+    return [
+        (name, str(path) if folder and (path := file.parent / folder).is_dir() else folder)
+        for name, folder in adapters
+    ]
+
+
+def _validated(settings_type: type[S], given: Given, choices: Mapping[str, Sequence[str]]) -> S:
+    for name in given.keys() & choices.keys():
+        source, value = given[name]
+        if value not in choices[name]:
+            raise SetupError(f"{source}: {value!r} is not one of {', '.join(choices[name])}.")
+    try:
+        return settings_type(**{name: value for name, (_, value) in given.items()})
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        name = str(error["loc"][0])
+        raise SetupError(f"{given[name][0]}: {_problem(error)}.") from None
+
+
+def _problem(error: ErrorDetails) -> str:
+    problem = error["msg"].removeprefix("Value error, ")
+    if error["type"] == "value_error":
+        return problem
+    problem = problem.partition(" after validation")[0]
+    shown = (
+        "" if error["loc"][0] in SECRETS or error["input"] == [] else f", not {error['input']!r}"
+    )
+    return f"{problem[0].lower()}{problem[1:]}{shown}"

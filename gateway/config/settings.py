@@ -1,0 +1,276 @@
+"""Every setting, declared once. Each is a flag, a `GATEWAY_*` variable and a `--config` key."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, Field, model_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from gateway.config.value_types import (
+    Addresses,
+    Count,
+    JsonObject,
+    KeyName,
+    KeySecret,
+    Limit,
+    Loras,
+    Names,
+    OneOrMore,
+    Port,
+    RedisUrl,
+    Seconds,
+    Secrets,
+    Sha256,
+    TokenIds,
+)
+
+DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_TRITON_MODEL = "tensorrt_llm"
+# These have no flag and no variable. A [[models]] table spells the second `max_streams`.
+ONLY_IN_FILE = {"keys", "max_model_streams"}
+
+Grace = Annotated[
+    float,
+    Field(
+        ge=0, allow_inf_nan=False, description="seconds that open streams get to finish at shutdown"
+    ),
+]
+LogitsMib = Annotated[
+    int,
+    Field(
+        ge=0,
+        le=2000,  # gRPC cannot carry a message of 2 GiB.
+        description="the MiB of logits that one generation may fetch from TensorRT-LLM's engine, "
+        "for top and prompt log probabilities; 0 turns those off",
+    ),
+]
+HfModel = Annotated[
+    str, Field(min_length=1, description="the model's name on Hugging Face, or its local folder")
+]
+
+
+class KeySettings(BaseModel, frozen=True):
+    """A `[[keys]]` table: a named API key and its limits. Several secrets let it be rotated."""
+
+    name: KeyName
+    key: Annotated[list[KeySecret], OneOrMore] = []
+    key_sha256: Annotated[list[Sha256], OneOrMore] = []
+    models: Annotated[list[str], Field(min_length=1), OneOrMore] | None = None
+    max_streams: Count | None = None
+    requests_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    priority: int = 0
+
+    @model_validator(mode="after")
+    def _has_a_secret(self) -> Self:
+        if not (self.key or self.key_sha256):
+            raise ValueError("give it a key or a key_sha256")
+        return self
+
+
+class CommandSettings(BaseSettings):
+    """The base class of every command's settings."""
+
+    model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
+
+    @classmethod
+    def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
+        """Skip the environment, which `loader.py` reads so that errors can name a variable."""
+        return (sources["init_settings"],)
+
+
+class BackendSettings(CommandSettings):
+    """Where one model's tokenizer and Triton servers are."""
+
+    tokenizer: str = Field(
+        "",
+        description="the model's name on Hugging Face, or its local folder (default: the one that "
+        "Triton's config names)",
+    )
+    triton: Addresses = Field(
+        ["localhost:8001"],
+        min_length=1,
+        description="HOST:PORT of Triton's gRPC endpoint; repeat the flag for several replicas",
+    )
+    model: str = Field(
+        DEFAULT_TRITON_MODEL,
+        min_length=1,
+        description="the model's name in Triton; if left out and Triton has no tensorrt_llm, its "
+        "only language model",
+    )
+    triton_tls: bool = Field(
+        False, description="connect to Triton over TLS, trusting the default CA certificates"
+    )
+    triton_ca: Path | None = Field(
+        None, description="connect to Triton over TLS, trusting the CA certificate in this PEM file"
+    )
+    triton_cert: Path | None = Field(
+        None, description="the gateway's client certificate (PEM), for mutual TLS with Triton"
+    )
+    triton_key: Path | None = Field(None, description="the private key (PEM) of --triton-cert")
+    llmapi_streaming_fixed: bool = Field(
+        False,
+        description="declare that an LLM API model of TensorRT-LLM 1.2.1 or older has been patched "
+        "to stream",
+    )
+
+
+class ModelSettings(CommandSettings):
+    """How one model is served."""
+
+    served_name: Names = Field(
+        [],
+        description="a model name for clients to use; repeatable (default: the tokenizer's name)",
+    )
+    engine_config: Path | None = Field(
+        None,
+        description="the TensorRT-LLM engine's config.json, for its token limits and KV block size",
+    )
+    max_total_tokens: Count | None = Field(
+        None,
+        description="the maximum number of prompt and output tokens together "
+        "(default: from --engine-config, or else the model's context size)",
+    )
+    max_input_tokens: Count | None = Field(None, description="the maximum number of prompt tokens")
+    eos_token_ids: TokenIds = Field(
+        [],
+        description="a token id that ends the output, in addition to the tokenizer's EOS; "
+        "repeatable (default: the ids in generation_config.json)",
+    )
+    chat_template: Path | None = Field(
+        None, description="a Jinja chat template file (default: the tokenizer's own template)"
+    )
+    chat_template_kwargs: JsonObject = Field(
+        {}, description="default variables for the chat template, as a JSON object"
+    )
+    allow_special_tokens_in_messages: bool = Field(
+        False,
+        description="read text in a chat message that spells a special token as that token, with "
+        "which a message can forge turns",
+    )
+    tool_parser: str = Field(
+        "auto",
+        description="the format in which the model writes tool calls; auto takes the chat "
+        "template's own",
+    )
+    stream_tool_arguments: bool = Field(
+        False,
+        description="stream a tool call's arguments as they are generated; a malformed call can "
+        "then no longer be returned as text",
+    )
+    reasoning_parser: str = Field(
+        "auto",
+        description="the tags in which the model writes its reasoning; auto takes the chat "
+        "template's own, and none leaves reasoning in the text",
+    )
+    lora: Loras = Field(
+        [],
+        description="NAME=FOLDER of a LoRA adapter, which clients choose as the model NAME; "
+        "repeatable. For vLLM, the NAME alone",
+    )
+    max_logits_mib: LogitsMib = 0
+    max_images: Limit = Field(
+        0, description="the most images in one chat, for a vision model on vLLM; 0 refuses images"
+    )
+    on_overrun: Literal["error", "truncate"] = Field(
+        "error",
+        description="what to do if Triton keeps generating after a stop: error, or truncate to "
+        "cut at the stop and finish normally",
+    )
+    token_timeout: Seconds = Field(
+        300, description="seconds to wait for Triton's next response before a stream fails"
+    )
+    routing: Literal["prefix", "least-busy"] = Field(
+        "prefix",
+        description="how to choose a replica: prefix, to keep each conversation where its KV cache "
+        "is, or least-busy",
+    )
+    resume: bool = Field(
+        True, description="if a replica dies in mid-stream, continue the stream on another one"
+    )
+
+
+class ServerSettings(CommandSettings):
+    """The settings of the HTTP server, which all of a gateway's models share."""
+
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: Port = Field(8080, description="the port to listen on; 0 picks a free one")
+    metrics_port: Port | None = Field(
+        None, description="a second port, which serves only /metrics and needs no API key"
+    )
+    workers: Count = Field(1, description="the number of worker processes")
+    max_streams: Count = Field(
+        1024, description="the maximum number of concurrent generations in each worker"
+    )
+    max_queue: Limit = Field(
+        0, description="the maximum number of requests that wait for room in each worker"
+    )
+    queue_timeout: Seconds = Field(30, description="seconds that a request may wait in the queue")
+    limits_store: RedisUrl | None = Field(
+        None,
+        description="the redis:// URL of a Redis or Valkey in which all workers and gateways share "
+        "the keys' per-minute limits (default: each worker counts alone)",
+    )
+    body_budget_mib: Annotated[int, Field(ge=32)] = Field(
+        128, description="the MiB of request bodies that each worker holds at once; at least 32"
+    )
+    api_key: Secrets = Field(
+        [],
+        description="a key that clients must send as a Bearer token or in x-api-key; repeatable",
+    )
+    cors_origin: Names = Field(
+        [], description="a web origin that may call the gateway from a browser (CORS); repeatable"
+    )
+    client_timeout: Seconds = Field(
+        30,
+        description="seconds after which a client is disconnected, if it has not finished sending "
+        "its request or has stopped reading the reply",
+    )
+    keep_alive: Seconds = Field(
+        75,
+        description="seconds for which an idle connection stays open; keep it above the idle "
+        "timeout of any proxy in front",
+    )
+    shutdown_grace: Grace = 20
+    playground: bool = Field(True, description="serve the playground web page at /")
+    log_format: Literal["text", "json"] = Field("text", description="the log format: text or json")
+
+
+class Settings(ServerSettings, ModelSettings, BackendSettings):
+    """All the settings of `serve` that apply to one model: its own, and the HTTP server's."""
+
+    config: Path | None = Field(
+        None, description="a TOML file of these settings, with a [[models]] table for each model"
+    )
+    keys: Annotated[list[KeySettings], NoDecode] = []
+    max_model_streams: Count | None = None
+
+
+class DemoSettings(ServerSettings, ModelSettings):
+    """The settings of `demo`, which starts its own Triton and so needs no address for one."""
+
+    hf_model: HfModel = DEFAULT_HF_MODEL
+    shutdown_grace: Grace = 3
+    max_logits_mib: LogitsMib = 256
+
+    def for_gateway(self, triton: str, model: str) -> Settings:
+        common = self.model_dump(exclude={"hf_model"})
+        return Settings(**common, tokenizer=self.hf_model, triton=[triton], model=model)
+
+
+class CheckSettings(BackendSettings):
+    """The settings of `check`."""
+
+    token_timeout: Seconds = Field(60, description="seconds to wait for each test generation")
+    as_json: bool = Field(False, description="print the findings as JSON")
+
+
+class CpuTritonSettings(CommandSettings):
+    """The settings of `cpu-triton`."""
+
+    # A separate prefix, because GATEWAY_PORT in the same shell is meant for the gateway.
+    model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
+
+    hf_model: HfModel = DEFAULT_HF_MODEL
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: Port = Field(8001, description="the gRPC port to listen on; 0 picks a free one")

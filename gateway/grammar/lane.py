@@ -1,0 +1,90 @@
+"""One subprocess that runs checks, and the queue in which callers take turns for it."""
+
+import asyncio
+import json
+import signal
+import subprocess
+import sys
+from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+from weakref import WeakValueDictionary
+
+from gateway import caller
+
+CACHED_ANSWERS = 128
+# A caller has at most this many checks in the queue, so its others wait behind everyone else's.
+QUEUED_PER_CALLER = 2
+# The signals that kill a check when it exhausts its CPU time or stack.
+TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
+
+Answer = dict[str, Any] | None
+
+
+class Lane:
+    """Runs checks one at a time, and gives each at most `cpu_seconds`."""
+
+    def __init__(self, cpu_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
+        self._thread = ThreadPoolExecutor(1)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._places: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+        self._answers: dict[Hashable, Answer] = {}
+
+    async def ask(self, question: dict[str, Any], cache_key: Hashable = None) -> Answer:
+        """The answer of `worker.answer`, or None if it ran out of CPU time or stack.
+
+        Cancelling this takes the check out of the queue.
+        """
+        with suppress(KeyError):
+            return self._answers[cache_key]
+        places = asyncio.Semaphore(QUEUED_PER_CALLER)
+        async with self._places.setdefault(caller.identity.get(), places):
+            return await asyncio.wrap_future(self._thread.submit(self._answer, question, cache_key))
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+        self._end_process()
+
+    def _answer(self, question: dict[str, Any], cache_key: Hashable) -> Answer:
+        if cache_key in self._answers:  # The same check was ahead in the queue.
+            return self._answers[cache_key]
+        try:
+            answer = self._ask_process(question)
+        except ChildProcessError:  # Something else killed it, such as a shortage of memory.
+            answer = self._ask_process(question)
+        if cache_key is not None:
+            self._answers[cache_key] = answer
+            if len(self._answers) > CACHED_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+        return answer
+
+    def _ask_process(self, question: dict[str, Any]) -> Answer:
+        process = self._process = self._process or subprocess.Popen(
+            [sys.executable, "-P", "-m", "gateway.grammar.worker", str(self._cpu_seconds)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            # Keep Ctrl-C from reaching the worker. It exits when its standard input closes.
+            process_group=0,
+        )
+        assert process.stdin
+        assert process.stdout
+        with suppress(BrokenPipeError):
+            process.stdin.write(json.dumps(question).encode() + b"\n")
+            process.stdin.flush()
+        if not (line := process.stdout.readline()):
+            self._end_process()
+            raise ChildProcessError(f"The grammar worker exited with status {process.returncode}.")
+        answer: dict[str, Any] = json.loads(line)
+        if "exit_status" not in answer:
+            return answer
+        if -answer["exit_status"] not in TOO_COMPLEX_SIGNALS:
+            raise ChildProcessError(f"A grammar check exited with status {answer['exit_status']}.")
+        return None
+
+    def _end_process(self) -> None:
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.communicate()

@@ -1,0 +1,101 @@
+"""Estimating how long xgrammar takes to compile a grammar, which stalls TensorRT-LLM meanwhile.
+
+xgrammar precomputes a token mask for each position in a grammar. The unit of cost is one literal
+character. docs/guides.md gives the compile times behind these numbers.
+"""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gateway.grammar.compiling import GuideError
+from gateway.grammar.rewrite.expressions import (
+    Characters,
+    Expression,
+    Productions,
+    Repeat,
+    RuleReference,
+    children,
+    descendants,
+    rules_that,
+)
+from gateway.request import GrammarEngine
+
+NARROW_CLASS, WIDE_CLASS = 4, 100
+# A class with more characters, or more letters, than this matches much of a vocabulary.
+MAX_NARROW_SIZE, MAX_NARROW_LETTERS = 20, 6
+PROPERTY = ARRAY_ITEM = BRANCH = 20
+NUMBER_BOUND = 300
+
+
+class CostLimits(NamedTuple):
+    """The most that a grammar may cost. A keyword over its limits is left out, not refused."""
+
+    grammar: int
+    all_keywords: int
+    one_keyword: int
+
+
+LIMITS = {
+    GrammarEngine.XGRAMMAR: CostLimits(100_000, 50_000, 12_800),
+    GrammarEngine.OLD_XGRAMMAR: CostLimits(26_000, 4_000, 3_200),
+}
+
+
+def cost_of_rules(rules: Productions, engine: GrammarEngine) -> int:
+    """The cost of a whole regex or GBNF grammar."""
+
+    def has_wide_class(rule: Expression, wide_rules: Collection[str]) -> bool:
+        return any(_is_wide(part, wide_rules) for part in descendants(rule))
+
+    wide_rules = rules_that(has_wide_class, rules)
+    cost = sum(cost_of(rule, wide_rules) for rule in rules.values())
+    if engine is GrammarEngine.OLD_XGRAMMAR:  # Its time also grows with the square of a count.
+        repeats = (p for rule in rules.values() for p in descendants(rule) if isinstance(p, Repeat))
+        cost += sum((repeat.most or repeat.least) ** 2 // 200 for repeat in repeats)
+    return cost
+
+
+def cost_of(expression: Expression, wide_rules: Collection[str] = (), copied: bool = False) -> int:
+    """The cost of an expression, with its counted repetitions written out.
+
+    xgrammar may inline a rule into each copy, so there a reference costs what a class does.
+    """
+    match expression:
+        case Characters() if expression.size > 1:
+            return WIDE_CLASS if _is_wide(expression, wide_rules) else NARROW_CLASS
+        case RuleReference() if copied:
+            return WIDE_CLASS if _is_wide(expression, wide_rules) else NARROW_CLASS
+        case Repeat(item, least, most):
+            copies = most or least + 1
+            return copies * cost_of(item, wide_rules, copied or copies > 2)
+    return sum(cost_of(part, wide_rules, copied) for part in children(expression)) or 1
+
+
+def _is_wide(expression: Expression, wide_rules: Collection[str]) -> bool:
+    if isinstance(expression, Characters):
+        letters = (chr(c).isalpha() for a, b in expression.ranges for c in range(a, b + 1))
+        return expression.size > MAX_NARROW_SIZE or sum(letters) > MAX_NARROW_LETTERS
+    return isinstance(expression, RuleReference) and expression.name in wide_rules
+
+
+class Budget:
+    """The compile cost that one grammar has left."""
+
+    def __init__(self, engine: GrammarEngine) -> None:
+        self._left, self._left_for_keywords, self._keyword_limit = LIMITS[engine]
+
+    def charge(self, cost: int, advice: str) -> None:
+        """Pay for something that cannot be left out, or raise `GuideError`."""
+        self._left -= cost
+        if self._left < 0:
+            raise GuideError(
+                "it is too complex for the backend to compile without stalling other requests; "
+                + advice
+            )
+
+    def affords(self, cost: int) -> bool:
+        """Pay for a schema keyword if it is cheap enough. If not, only the validator gets it."""
+        if cost > min(self._keyword_limit, self._left_for_keywords):
+            return False
+        self._left_for_keywords -= cost
+        return True

@@ -1,1 +1,0 @@
-"""Checks of grammars and of guided output, run in subprocesses."""

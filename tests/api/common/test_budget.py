@@ -1,0 +1,68 @@
+import asyncio
+import gc
+from contextlib import AsyncExitStack
+
+import pytest
+
+from gateway.api.common.budget import BodyBudget
+from tests.support.gateway import running_gateway
+from tests.support.sockets import connection_to, post
+from tests.support.triton import eventually
+
+pytestmark = pytest.mark.slow
+
+MIB = 2**20
+
+
+@pytest.fixture
+async def gateway(triton):
+    async with running_gateway(triton.address, body_budget_mib=32) as gateway:
+        yield gateway
+
+
+async def status_of(gateway, script, mib, chunked=False):
+    async def pieces():
+        yield body
+
+    body = b'{"inputs": %a}%b' % (script(" hi").prompt, b" " * int(mib * MIB))
+    reply = await gateway.post("/generate", content=pieces() if chunked else body)
+    return reply.status_code
+
+
+async def comes_to(status, *arguments):
+    async def has_it():
+        return await status_of(*arguments) == status
+
+    await eventually(has_it)
+
+
+async def test_bytes_that_are_only_announced_hold_nothing(gateway, script):
+    async with AsyncExitStack() as stack:
+        for _ in range(10):
+            await stack.enter_async_context(connection_to(gateway, post({}, missing=15 * MIB)))
+        assert await status_of(gateway, script, 15) == 200
+
+
+async def test_slow_senders_hold_the_budget_only_against_large_bodies(gateway, script):
+    budgets, left = [each for each in gc.get_objects() if type(each) is BodyBudget], 32 * MIB
+    async with AsyncExitStack() as stack:
+        for size in (15 * MIB, 8 * MIB, 4 * MIB):
+            unfinished = post({}, missing=size + 1) + b" " * size
+            await stack.enter_async_context(connection_to(gateway, unfinished))
+            left -= size
+            await eventually(lambda left=left: any(each.left < left + MIB for each in budgets))
+        assert await status_of(gateway, script, 3) == 429
+        assert await status_of(gateway, script, 3, chunked=True) == 429
+        assert await status_of(gateway, script, 2) == 200
+    await comes_to(200, gateway, script, 15.9)
+
+
+async def test_a_body_counts_until_its_reply_ends(gateway, script):
+    played = script(" one two", gate_at=1)
+    body = b'{"inputs": %a}%b' % (played.prompt, b" " * 10 * MIB)
+    calling = asyncio.create_task(gateway.post("/generate", content=body))
+    await played.received()
+    assert await status_of(gateway, script, 15) == 429
+    played.open_gate()
+    assert (await calling).is_success
+    assert await status_of(gateway, script, 15) == 200
