@@ -26,6 +26,18 @@ class InvalidRequest(GatewayError):
     code = "invalid_request"
 
 
+class Unsupported(InvalidRequest):
+    """The model's backend cannot do something that the request asks for.
+
+    `subject` starts the message. If it is the name of an ability, the API that took the request
+    replaces it with the field that the caller sent.
+    """
+
+    def __init__(self, subject: str, problem: str) -> None:
+        super().__init__(f"{subject} {problem}")
+        self.subject, self.problem = subject, problem
+
+
 class PromptTooLong(InvalidRequest):
     """The prompt does not fit in the model's context. Agents compact their history on this error.
 
@@ -106,7 +118,7 @@ class AdapterNotCached(BackendUnavailable):
 
 
 class AdapterRefused(BackendUnavailable):
-    """A replica cannot use a LoRA adapter. Another may."""
+    """A replica cannot use a LoRA adapter, although another replica may be able to."""
 
 
 class BackendTimeout(GatewayError):

@@ -2,17 +2,14 @@
 
 import json
 import logging
-from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any
 
-# The current request's id. Tasks and timers inherit it from the request that created them.
-request_id: ContextVar[str] = ContextVar("request_id", default="")
+from gateway import request_context
 
 
 def configure(log_format: str = "text") -> None:
-    # No format shows a record's source line, thread or process, so do not look them up.
-    logging._srcfile = None
+    # No format shows a record's thread or process, so do not look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
@@ -24,7 +21,7 @@ class _Text(logging.Formatter):
     """Formats a record as one line of text, followed by its fields as name=value."""
 
     def formatMessage(self, record: logging.LogRecord) -> str:
-        tag = f"[{_request_id(record)}] " if _request_id(record) else ""
+        tag = f"[{request_id}] " if (request_id := request_context.current().id) else ""
         # Values are written as JSON, so that none can break the line or imitate another field.
         fields = "".join(f" {name}={_as_json(value)}" for name, value in _fields(record).items())
         return f"{self.formatTime(record)} {record.levelname} {tag}{record.message}{fields}"
@@ -38,7 +35,7 @@ class _Json(logging.Formatter):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "message": record.getMessage(),
-            "request_id": _request_id(record) or None,
+            "request_id": request_context.current().id or None,
             **_fields(record),
         }
         if record.exc_info:
@@ -47,14 +44,10 @@ class _Json(logging.Formatter):
 
 
 def _as_json(value: object) -> str:
-    """Most fields are numbers or null, for which `json.dumps` would cost several times as much."""
+    """A log field as JSON. Numbers and null skip `json.dumps`, which costs several times more."""
     if value is None:
         return "null"
     return repr(value) if type(value) in (int, float) else json.dumps(value)
-
-
-def _request_id(record: logging.LogRecord) -> str:
-    return getattr(record, "request_id", request_id.get())
 
 
 def _fields(record: logging.LogRecord) -> dict[str, Any]:

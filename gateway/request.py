@@ -1,4 +1,7 @@
-"""A validated generation request, with its defaults filled in and no trace of its wire format."""
+"""The validated requests that a model serves: to generate, to score a prompt, and to embed one.
+
+Each has its defaults filled in, and no trace of the wire format that it came in.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -42,18 +45,12 @@ class Truncation(NamedTuple):
     side: Side = "left"
 
 
-class Pooling(NamedTuple):
-    """Asks for the prompt's embedding in place of a continuation."""
-
-    dimensions: int | None
-
-
 class GrammarEngine(IntEnum):
     """The library with which a backend compiles grammars, from most to least permissive."""
 
     LLGUIDANCE = 1
     XGRAMMAR = 2
-    OLD_XGRAMMAR = 3  # Its releases up to 0.1.18 or so, whose parser cannot handle left recursion.
+    OLD_XGRAMMAR = 3  # xgrammar up to 0.1.18 or so, which cannot parse left recursion.
 
 
 class ReasoningTags(NamedTuple):
@@ -87,7 +84,8 @@ class Rules:
     skip_special_tokens: bool = True
     ignore_eos: bool = False
     end_id: int | None = None  # The caller's own EOS id. The tokenizer's end ids still apply.
-    # If set, text between `reasoning_tags` goes to `Token.reasoning`, and no stop matches there.
+    # If `thinking` is set, text between `reasoning_tags` goes to `Token.reasoning`, and no stop
+    # matches there.
     thinking: ThinkingMode | None = None
     reasoning_tags: ReasoningTags = THINK_TAGS
     has_special_tags: bool = False  # Whether `reasoning_tags` contain any special token.
@@ -95,8 +93,8 @@ class Rules:
     reasoning_only: bool = False
     # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
-    # The separators that the gateway put into a text prompt, to be taken out of the output. Each
-    # comes after the character that it followed there.
+    # The zero-width separators that the gateway put into a text prompt, each after the character
+    # that it followed there. They are taken out of the output.
     separators: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -130,6 +128,8 @@ class Grammar:
     field_name: str = field(default="grammar", compare=False)
     # Once the grammar has been rewritten for sending: the strictest engine that it is safe for.
     safe_for: GrammarEngine | None = field(default=None, compare=False)
+    # The caller's own JSON schema, if this is its rewritten form, which may have lost keywords.
+    original: "Grammar | None" = field(default=None, compare=False)
 
     @classmethod
     def of_schema(cls, schema: Any, field_name: str) -> Self:
@@ -145,10 +145,18 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Request:
-    """Everything needed to run one generation. Each API translates its own body into these."""
+class BaseRequest:
+    """What all three kinds of request have: a prompt, and where to run it."""
 
     prompt_ids: Sequence[int]
+    adapter: Adapter | None = None
+    routing_key: bytes | None = None  # Requests with the same key prefer the same replica.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class GenerateRequest(BaseRequest):
+    """A request to continue a prompt. Each API translates its own body into these."""
+
     # The prompt as escaped text, for a backend that tokenizes for itself. None if it came as ids.
     prompt_text: str | None
     rules: Rules
@@ -161,14 +169,27 @@ class Request:
     returns_ids: bool = False  # Whether the reply lists the ids of the generated tokens.
     logprobs: bool = False
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
-    prompt_logprobs: int | None = None  # The same for the prompt. None leaves the prompt unscored.
-    only_scores_prompt: bool = False  # Whether to generate nothing, whatever `rules` say.
-    adapter: Adapter | None = None
     images: tuple[str, ...] = ()  # Each file in base64, in the order of their places in the prompt.
-    pooling: Pooling | None = None
     streamed: bool = True  # Whether the client reads the output as it is generated.
     grammar: Grammar | None = None
-    routing_key: bytes | None = None  # Requests with the same key prefer the same replica.
-    # Maps a backend ability to the request field that needs it, where their names differ, so
-    # that a refusal names what the caller sent.
-    field_names: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ScoreRequest(BaseRequest):
+    """A request for the log probability of each of a prompt's own tokens.
+
+    It is never part of a `GenerateRequest`, because a stream would be sent the prompt's logits
+    again with every token.
+    """
+
+    top_logprobs: int  # How many of the most likely tokens to report at each position.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EmbedRequest(BaseRequest):
+    """A request for a prompt's embedding, shortened to `dimensions` if that is set."""
+
+    dimensions: int | None = None
+
+
+Request = GenerateRequest | ScoreRequest | EmbedRequest

@@ -1,7 +1,7 @@
 import asyncio
 
 from gateway import call_batcher
-from gateway.call_batcher import BATCH_SIZE, CallBatcher, OverloadBatcher
+from gateway.call_batcher import BATCH_SIZE, CallBatcher
 from tests.support.triton import eventually
 
 
@@ -27,7 +27,7 @@ async def test_calls_wait_only_while_the_worker_has_used_a_full_core(monkeypatch
     clock = {"wall": 0, "cpu": 0}
     monkeypatch.setattr(call_batcher, "monotonic", lambda: clock["wall"])
     monkeypatch.setattr(call_batcher, "process_time", lambda: clock["cpu"])
-    batcher = OverloadBatcher()
+    batcher = CallBatcher(waits_if_overloaded=True)
     for wall, cpu, waits in [(0.5, 0.5, False), (2, 2, True), (2.5, 2, True), (4, 3.5, False)]:
         clock |= {"wall": wall, "cpu": cpu}
         done = []

@@ -3,64 +3,36 @@
 The gateway's own enforcement of stops and limits is bypassed, since it would hide a fault.
 """
 
-import asyncio
-from dataclasses import dataclass, field
 from typing import Any
 
-from gateway.errors import BackendTimeout, GatewayError
-from gateway.generation.failover import backend_request_for
-from gateway.request import Request, Rules
+from gateway.request import GenerateRequest, Rules
 from gateway.stream import Stream
-from gateway.triton.dialects.base import Chunk, Dialect, IdChunk
+from gateway.tokenizer import Tokenizer
+from gateway.triton.chunks import IdChunk, TextChunk
+from gateway.triton.dialects.base import BackendStops, Dialect
+from gateway.triton.own_requests import Recording
 from gateway.triton.replica import Replica
-from gateway.triton.rpc import Rpc
 
 # A backend that sends this many responses past its token limit is assumed never to end.
 MAX_EXTRA_RESPONSES = 8
 
 
-@dataclass
-class Output:
-    """Collects the raw output of one RPC."""
+class RawOutput:
+    """What a backend generated, as it sent it."""
 
-    dialect: Dialect
-    responses_left: int
-    ids: list[int] = field(default_factory=list)
-    pieces: list[bytes] = field(default_factory=list)
-    counted: int | None = None  # The number of generated tokens, if the backend reveals it.
-    responses: int = 0  # The number of responses that had ids or text.
-    begun: asyncio.Event = field(default_factory=asyncio.Event)
-    over: asyncio.Event = field(default_factory=asyncio.Event)
-    error: GatewayError | None = None
-
-    @property
-    def text(self) -> str:
-        return b"".join(self.pieces).decode(errors="replace")
-
-    def on_chunk(self, chunk: Chunk) -> None:
-        tokenizer = self.dialect.tokenizer
-        if isinstance(chunk, IdChunk):
-            self.ids += chunk.ids
-            self.pieces += [tokenizer.piece(i) for i in chunk.ids if i not in tokenizer.special_ids]
-            self.counted = len(self.ids)
-        else:
-            self.pieces += [chunk.text] if chunk.text else []
-            self.counted = (
-                self.counted if chunk.tokens is None else (self.counted or 0) + chunk.tokens
-            )
-        self.responses += bool(chunk.ids if isinstance(chunk, IdChunk) else chunk.text)
-        self.responses_left -= 1
-        self.begun.set()
-        if chunk.final or self.responses_left <= 0:
-            self.over.set()
-
-    def on_failure(self, error: GatewayError) -> None:
-        self.error = error
-        self.begun.set()
-        self.over.set()
-
-    def on_replica_frozen(self) -> None:
-        self.on_failure(BackendTimeout("Triton stopped answering."))
+    def __init__(self, recording: Recording, tokenizer: Tokenizer) -> None:
+        id_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, IdChunk)]
+        text_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, TextChunk)]
+        self.rpc, self.has_ended = recording.rpc, recording.chunks[-1].final
+        self.ids = [token_id for chunk in id_chunks for token_id in chunk.ids]
+        self.pieces = [tokenizer.piece(i) for i in self.ids if i not in tokenizer.special_ids]
+        self.pieces += [chunk.text for chunk in text_chunks if chunk.text]
+        self.text = b"".join(self.pieces).decode(errors="replace")
+        # The number of generated tokens, or 0 if the backend does not reveal it.
+        self.counted = len(self.ids) + sum(chunk.tokens or 0 for chunk in text_chunks)
+        self.responses = sum(bool(c.ids) for c in id_chunks) + sum(
+            bool(c.text) for c in text_chunks
+        )
 
 
 class ReplicaClient:
@@ -69,27 +41,16 @@ class ReplicaClient:
     def __init__(self, replica: Replica, dialect: Dialect, timeout_s: float) -> None:
         self.replica, self.dialect, self._timeout_s = replica, dialect, timeout_s
 
-    def start(self, prompt: str, rules: Rules, **fields: Any) -> tuple[Output, Rpc]:
+    async def run(
+        self, prompt: str, rules: Rules, *, most_responses: int | None = None, **fields: Any
+    ) -> RawOutput:
+        """Run a generation, stop it after `most_responses`, and raise the backend's error."""
         tokenizer = self.dialect.tokenizer
-        ids = tuple(tokenizer.encode_prompt(prompt))
-        request = Request(prompt_ids=ids, prompt_text=prompt, rules=rules, **fields)
-        encoded = self.dialect.encode(backend_request_for(request, Stream(tokenizer, ids, rules)))
-        output = Output(self.dialect, rules.max_new_tokens + MAX_EXTRA_RESPONSES)
-        return output, self.replica.start(encoded, output)
-
-    async def run(self, prompt: str, rules: Rules, **fields: Any) -> Output:
-        """A whole generation."""
-        output, rpc = self.start(prompt, rules, **fields)
-        await self.wait(output, output.over, rpc)
-        return output
-
-    async def wait(self, output: Output, event: asyncio.Event, rpc: Rpc) -> None:
-        """Wait for `event`, stop the generation, and raise the backend's error if there was one."""
-        try:
-            await asyncio.wait_for(event.wait(), self._timeout_s)
-        except TimeoutError:
-            raise BackendTimeout(f"A short generation took over {self._timeout_s:g} s.") from None
-        finally:
-            rpc.stop()
-        if output.error:
-            raise output.error
+        ids = tokenizer.encode_prompt(prompt)
+        request = GenerateRequest(prompt_ids=ids, prompt_text=prompt, rules=rules, **fields)
+        encoded = self.dialect.encode(request, BackendStops.of(Stream(tokenizer, ids, rules)))
+        most = most_responses or rules.max_new_tokens + MAX_EXTRA_RESPONSES
+        recording = await Recording.of(self.replica.start, encoded, self._timeout_s, most)
+        if recording.error:
+            raise recording.error
+        return RawOutput(recording, tokenizer)

@@ -100,18 +100,16 @@ async def cancel(client: ReplicaClient) -> Outcome:
     if not client.dialect.streams:
         return Outcome("skip", "the model does not stream, so an early end cannot be observed")
     endless = "ignore_eos" in client.dialect.abilities
-    output, rpc = client.start(
-        COUNTING, Rules(max_new_tokens=LONG_OUTPUT_TOKENS, ignore_eos=endless)
-    )
-    await client.wait(output, output.begun, rpc)
-    was_over, told = output.over.is_set(), monotonic()
+    rules = Rules(max_new_tokens=LONG_OUTPUT_TOKENS, ignore_eos=endless)
+    output = await client.run(COUNTING, rules, most_responses=1)
+    rpc, told = output.rpc, monotonic()
     await rpc.task
     seconds = monotonic() - told
     # After a stop request, responses are counted but not parsed, so estimate their tokens from the
     # earlier responses.
     went_on = rpc.unwanted_responses * max(len(output.ids) // max(output.responses, 1), 1)
     reached_limit = len(output.ids) + output.responses + went_on >= LONG_OUTPUT_TOKENS
-    if was_over or (reached_limit and seconds < ROUND_TRIP_S):
+    if output.has_ended or (reached_limit and seconds < ROUND_TRIP_S):
         return Outcome("skip", "the generation finished before a stop request could reach it")
     if rpc.was_cancelled or reached_limit or (seconds > 1 and went_on > 16):
         fix = "Run one instance of the model, so that a stop request reaches the right instance."

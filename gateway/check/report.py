@@ -11,7 +11,7 @@ from gateway.config.settings import CheckSettings
 from gateway.errors import GatewayError
 from gateway.model.discovery import completed
 from gateway.tokenizer import Tokenizer
-from gateway.triton.catalog import Undecided
+from gateway.triton.client import Undecided
 from gateway.triton.fleet import Fleet
 from gateway.triton.replica import Replica
 

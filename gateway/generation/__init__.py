@@ -1,1 +1,1 @@
-"""Running requests: one generation, its failover, batches, and admission control."""
+"""Running requests: a generation, its legs and their failover, batches, and admission control."""

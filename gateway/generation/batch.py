@@ -3,85 +3,70 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from gateway.errors import GatewayError
 from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
-from gateway.stream import Finish, Token
+from gateway.generation.update import Update
+from gateway.keys.meter import Meter
 
-# Receives a generation's position and its new tokens. Its last tokens come with its ending.
-OnUpdate = Callable[[int, list[Token], Ending | None], None]
-# A batch starts this many generations, and more when gRPC has taken them. All at once would stall
-# other streams, and queue a copy of the prompt for each.
+# A batch starts this many generations, and more when gRPC has taken them. Starting all at once
+# would stall other streams, and queue a copy of the prompt for each.
 STARTED_AT_ONCE = 16
 
 
 class Batch:
-    """Starts a request's generations, and keeps track of which have ended, and how."""
+    """Runs each of a request's generations in a task, and keeps track of which have ended."""
 
-    def __init__(self, generations: Sequence[Generation], *, shows_cache_hits: bool = True) -> None:
-        self._shows_cache_hits = shows_cache_hits
+    def __init__(self, generations: Sequence[Generation]) -> None:
+        self.generations, self.size = generations, len(generations)
         self._unfinished = dict(enumerate(generations))
         self._unstarted = deque(self._unfinished)
-        self._endings: dict[int, Ending] = {}
-        self.generations, self.size = generations, len(generations)
-        # Called once for each generation, when it has ended or been dropped.
-        self.on_release: Callable[[Generation], None] = _ignore
-        self._on_update: OnUpdate = _ignore
+        self._tasks: list[asyncio.Task[None]] = []
+        # Admission's callback for each generation that has ended or been dropped.
+        self.on_release: Callable[[Generation], None] = lambda _: None
 
     @property
     def is_done(self) -> bool:
         return not self._unfinished
 
-    def endings(self) -> list[Ending]:
-        """Each generation's ending, in order. Call this only once the batch is done."""
-        return [self._endings[position] for position in range(self.size)]
+    def start(
+        self,
+        on_update: Callable[[int, Update], None],
+        meter_for: Callable[[Generation], Meter | None] = lambda _: None,
+    ) -> None:
+        """Start the generations, whose updates come with their positions. `close` must follow."""
 
-    def start(self, on_update: OnUpdate) -> None:
-        """Start the generations. `close` must follow."""
-        self._on_update = on_update
-        self._start_some()
+        async def run(position: int) -> None:
+            generation = self.generations[position]
+            last = await generation.run(partial(on_update, position), meter_for(generation))
+            self.on_release(self._unfinished.pop(position))
+            on_update(position, last)
+
+        def start_some() -> Generation:
+            for _ in range(min(len(self._unstarted), STARTED_AT_ONCE)):
+                self._tasks.append(asyncio.create_task(run(position := self._unstarted.popleft())))
+            return self.generations[position]
+
+        async def start_the_rest(newest: Generation) -> None:
+            while self._unstarted:
+                if newest.sending:
+                    await asyncio.wait([newest.sending])
+                newest = start_some()
+                await asyncio.sleep(0)  # The new tasks now send their requests.
+
+        newest = start_some()
+        if self._unstarted:
+            self._tasks.append(asyncio.create_task(start_the_rest(newest)))
 
     def fail(self, error: GatewayError) -> None:
         """End every unfinished generation with an error."""
-        while self._unstarted:
-            self._deliver(self._unstarted.popleft(), [], error)
-        for generation in list(self._unfinished.values()):
+        for generation in self._unfinished.values():
             generation.fail(error)
 
     def close(self) -> None:
         """Cancel the generations that are still running, because nobody will read them."""
-        while self._unstarted:
-            self.on_release(self._unfinished.pop(self._unstarted.pop()))
+        while self._tasks:
+            self._tasks.pop().cancel()
         while self._unfinished:
-            _, generation = self._unfinished.popitem()
-            generation.cancel()
-            self.on_release(generation)
-        # Each of these forms a reference cycle that would keep the request in memory.
-        self._on_update, self.generations = _ignore, ()
-
-    def _start_some(self, _: object = None) -> None:
-        for _count in range(min(len(self._unstarted), STARTED_AT_ONCE)):
-            position = self._unstarted.popleft()
-            generation = self._unfinished[position]
-            generation.start(partial(self._deliver, position))
-        if not self._unstarted:
-            return
-        if generation.sending:
-            generation.sending.add_done_callback(self._start_some)
-        else:
-            asyncio.get_running_loop().call_soon(self._start_some)
-
-    def _deliver(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
-        if ending is not None:
-            if isinstance(ending, Finish) and not self._shows_cache_hits:
-                ending = replace(ending, cached_tokens=None)
-            self.on_release(self._unfinished.pop(position))
-            self._endings[position] = ending
-        self._on_update(position, tokens, ending)
-
-
-def _ignore(*_: object) -> None:
-    pass
+            self.on_release(self._unfinished.popitem()[1])

@@ -1,19 +1,37 @@
-"""One prompt's run to exactly one ending, which metrics, logs and admission count as one."""
+"""One prompt's run to exactly one ending, which metrics, logs and admission count as one.
+
+A generation is one coroutine, `Generation.run`, which awaits its legs one after another. A leg is
+one request to the backend:
+
+1. If the prompt's scores were asked for, a leg gets them.
+2. Then one leg makes the whole reply, or the embedding. A chat reply that needs several, such as
+   free reasoning before a guided answer, leaves them to `Stages`.
+
+While a leg runs, the coroutine sleeps. The leg pushes its tokens by plain function calls, and
+each is passed on as an `Update`, with a chat's parts. So no token wakes a task.
+
+When the last leg has ended, `run` returns the last update. An error is an ending like any other,
+and comes after the text that was held back. To drop a generation, cancel its task.
+"""
 
 import asyncio
 import logging
-from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
-from numpy.typing import NDArray
-
+from gateway.chat.prepared import PreparedChat
+from gateway.chat.reply.parser import ReplyParser
 from gateway.errors import GatewayError, InternalError
-from gateway.generation.leg import Deliver, Ending, Leg
-from gateway.generation.prompt_scoring import PromptScoring
+from gateway.generation.leg import Leg
+from gateway.generation.stages import Stages
+from gateway.generation.structured_output import safe_grammar, violation_in
+from gateway.generation.update import Ending, OnUpdate, Update
+from gateway.grammar.checker import GrammarChecker
+from gateway.keys.meter import Meter
 from gateway.model.model import Model
-from gateway.observability.telemetry import RequestTelemetry
-from gateway.request import Request, TokenScore
+from gateway.observability.telemetry import GenerationTelemetry
+from gateway.request import GenerateRequest, Request, ScoreRequest
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
@@ -21,111 +39,149 @@ log = logging.getLogger(__name__)
 
 
 class Generation:
-    """Runs one `Request` as a single `Leg`, and reports it to telemetry.
+    """Runs one request: `prepare` it, and then `run` it.
 
-    The constructor tokenizes the stops and may refuse the request. It does no I/O, so it can run on
+    The constructor refuses a request that the model cannot serve. It does no I/O, so it can run on
     a thread. Every other method must be called on the event loop.
     """
 
-    def __init__(self, model: Model, request: Request) -> None:
-        self.request, self.model = request, model
-        self.prompt_scores: Sequence[TokenScore] = ()
-        self._scoring: PromptScoring | None = None
-        # Runs until the output's own request is sent, if anything must come before that.
-        self._waiting: asyncio.Task[None] | None = None
-        self._ended: asyncio.Future[None] | None = None
-        if request.prompt_logprobs is not None:
-            self._scoring = PromptScoring(model, request)
-            self.request = replace(request, prompt_logprobs=None)
-        self._leg = Leg(model, self.request)
-
-    async def prepare(self) -> None:
-        """Refuse a request that could harm the backend. This must be called before `start`."""
-        await self._leg.prepare()
-
-    @property
-    def scores_prompt(self) -> bool:
-        return self._scoring is not None
-
-    @property
-    def embedding(self) -> NDArray[Any] | None:
-        return self._leg.embedding
-
-    @property
-    def generated_tokens(self) -> int:
-        return self._leg.generated_tokens
+    def __init__(
+        self,
+        model: Model,
+        request: Request,
+        *,
+        chat: PreparedChat | None = None,
+        scoring: ScoreRequest | None = None,
+    ) -> None:
+        """`chat` says how to read the reply, and `scoring` is a request to run before it."""
+        for each in filter(None, (scoring, request)):
+            model.fleet.check(each)
+        self.model, self.request = model, request
+        # The chat's texts are dropped, or a long stream would keep them in memory.
+        self._chat = chat and replace(chat, prompt="", messages=())
+        self._scoring_leg = scoring and Leg(model, scoring)
+        self._only_leg = None if chat and chat.is_staged else Leg(model, request)
+        self._leg: Leg | None = None  # The leg that is running, or that ran last.
+        self._cached_tokens: int | None = None
+        self._task: asyncio.Task[Any] | None = None
+        self._failure: GatewayError | None = None
 
     @property
     def sending(self) -> asyncio.Future[None] | None:
-        return self._leg.sending
+        """A future that completes when gRPC has taken the request, if that is on its way."""
+        return self._leg.sending if self._leg else None
 
-    def start(self, deliver: Deliver) -> None:
-        """Send the request. `deliver` gets tokens as they come, and one ending with the last."""
-        model, self._deliver = self.model, deliver
-        prompt_tokens = len(self.request.prompt_ids)
-        self._telemetry = RequestTelemetry(model.names[0], model.metrics, prompt_tokens)
-        if self._scoring or (self.request.top_logprobs and model.max_scored_tokens):
-            self._waiting = self._task_with_logits = asyncio.create_task(self._run_with_logits())
-        else:
-            self._run()
+    async def prepare(self, checker: GrammarChecker) -> None:
+        """Make the request's grammar safe to send, or refuse it. This needs no stream slot."""
+        self._checker, request = checker, self.request
+        if isinstance(request, GenerateRequest) and request.grammar:
+            grammar = await safe_grammar(request.grammar, self.model, checker)
+            self.request = replace(request, grammar=grammar)
+            if self._only_leg:
+                self._only_leg.request = self.request
 
-    def cancel(self) -> None:
-        """Stop without delivering an ending, because the client is no longer reading."""
-        if self._waiting:
-            self._waiting.cancel()
-        else:
-            self._cancel()
-        self._free_logits()
-        self._telemetry.end(None)
+    async def run(self, on_update: OnUpdate, meter: Meter | None = None) -> Update:
+        """Pass each update to `on_update` but the last, which is returned. `meter` is charged."""
+        model, prompt_tokens = self.model, len(self.request.prompt_ids)
+        self._telemetry = GenerationTelemetry(model.names[0], model.metrics, prompt_tokens)
+        self._task, self._meter, last = asyncio.current_task(), meter, Update()
+        try:
+            last = Update(ending=self._failure) if self._failure else await self._plan(on_update)
+        except asyncio.CancelledError:
+            if not self._failure:
+                raise
+            last.ending = self._failure
+        except GatewayError as error:
+            last.ending = error.with_traceback(None)  # Its frames would form a reference cycle.
+        except Exception:
+            log.exception("Unexpected error in a generation")
+            last.ending = InternalError()
+        finally:
+            if isinstance(last.ending, Finish) and self._cached_tokens is not None:
+                last.ending = replace(last.ending, cached_tokens=self._cached_tokens)
+            self._task = self._leg = self._only_leg = self._scoring_leg = None
+            self._telemetry.end(last.ending)
+            if meter:
+                meter.close(last.ending)
+        return last
 
     def fail(self, error: GatewayError) -> None:
-        """End with an error, after delivering any text that was held back."""
-        if self._waiting:
-            self._waiting.cancel()
-            self._pass_on([], error)
-        else:
-            self._fail(error)
+        """Make `run` end soon with this error, after any text that was held back."""
+        if not self._failure:
+            self._failure = error
+            if self._task:
+                self._task.cancel()
 
-    async def _run_with_logits(self) -> None:
-        """Score the prompt, and then generate while holding a share of the budget for logits."""
-        model, request = self.model, self.request
+    async def _plan(self, on_update: OnUpdate) -> Update:
+        """Run the legs, and return the last update."""
+        if self._scoring_leg:
+            scored = await self._run_leg(self._scoring_leg, None, on_update)
+            if isinstance(scored.ending, GatewayError):
+                return scored
+            on_update(Update(prompt_scores=scored.prompt_scores))
+        chat, request, parser = self._chat, self.request, None
+        if chat and isinstance(request, GenerateRequest):
+            if chat.is_staged:
+                stages = Stages(self.model, request, chat, self._checker, self._run_leg, on_update)
+                return await stages.run()
+            parser = self.model.reply_parser(chat, chat.tool_use, streamed=request.streamed)
+        assert self._only_leg
+        return await self._run_leg(self._only_leg, parser, on_update)
+
+    async def _run_leg(self, leg: Leg, parser: ReplyParser | None, on_update: OnUpdate) -> Update:
+        """Run one leg, pass its tokens on through `parser`, and return its last update."""
+        self._leg, meter = leg, self._meter
+
+        def pass_on(tokens: list[Token]) -> None:
+            if meter:
+                meter.count(leg.generated_tokens)
+            for token in tokens:
+                on_update(Update(token, parser.feed(token) if parser else (), leg.generated_tokens))
+
         try:
-            if self._scoring:
-                self.prompt_scores = await self._scoring.run(self._telemetry)
-            if request.only_scores_prompt:
-                finish = Finish("length", "", 0, None, len(request.prompt_ids))
-                self._pass_on([Token(NO_ID, "")], finish)
-                return
-            tokens = request.rules.max_new_tokens if request.top_logprobs else 0
-            async with model.logits_budget.holding(tokens, model.max_scored_tokens or tokens):
-                self._waiting, self._ended = None, asyncio.Future()
-                self._run()
-                await self._ended
-        except GatewayError as error:
-            self._pass_on([], error)
-        except Exception:
-            log.exception("Unexpected error before a generation")
-            self._pass_on([], InternalError())
-
-    def _free_logits(self) -> None:
-        if self._ended and not self._ended.done():
-            self._ended.set_result(None)
-
-    def _run(self) -> None:
-        self._leg.start(self._telemetry, self._pass_on)
-
-    def _cancel(self) -> None:
-        self._leg.cancel()
-
-    def _fail(self, error: GatewayError) -> None:
-        self._leg.fail(error)
-
-    def _pass_on(self, tokens: list[Token], ending: Ending | None) -> None:
-        try:
-            if ending is not None:
-                if isinstance(ending, Finish) and self._telemetry.cached_tokens is not None:
-                    ending = replace(ending, cached_tokens=self._telemetry.cached_tokens)
-                self._free_logits()
-                self._telemetry.end(ending)
+            async with self._room_for_logits(leg.request):
+                last = await leg.run(pass_on, self._telemetry)
+            last.ending = await self._violation(leg.request, last.ending) or last.ending
+        except asyncio.CancelledError:
+            if not self._failure:
+                raise
+            last = Update(ending=self._failure)
         finally:
-            self._deliver(tokens, ending)
+            tokens = leg.close()
+            if self._cached_tokens is None:  # A later leg would only find the earlier one's prompt.
+                self._cached_tokens = leg.cached_tokens
+        if last.ending is None:
+            return last
+        last.generated_tokens = leg.generated_tokens
+        if isinstance(last.ending, Finish) and tokens:
+            if not parser:
+                last.token = tokens.pop()
+            elif last.ending.reason == "eos_token":  # A chat does not list the EOS token.
+                eos = tokens.pop()
+                tokens.append(Token(NO_ID, eos.text, reasoning=eos.reasoning, markers=eos.markers))
+        pass_on(tokens)
+        if parser and (parts := parser.flush(last.ending)):
+            on_update(Update(Token(NO_ID, ""), parts, leg.generated_tokens))
+        return last
+
+    async def _violation(self, request: Request, ending: Ending | None) -> GatewayError | None:
+        """The error for structured output that the model finished, and that does not fit."""
+        grammar = request.grammar if isinstance(request, GenerateRequest) else None
+        if grammar and isinstance(ending, Finish) and ending.reason == "eos_token":
+            return await violation_in(ending.text, grammar, self.model, self._checker)
+        return None
+
+    def _room_for_logits(self, request: Request) -> AbstractAsyncContextManager[None]:
+        """Holds a share of the model's budget for logits, if the request needs logits."""
+        model = self.model
+        if isinstance(request, ScoreRequest):
+            tokens = len(request.prompt_ids)
+        elif (
+            isinstance(request, GenerateRequest)
+            and request.top_logprobs
+            and model.max_scored_tokens
+        ):
+            tokens = request.rules.max_new_tokens
+        else:
+            return nullcontext()
+        return model.logits_budget.holding(tokens, model.max_scored_tokens or tokens)

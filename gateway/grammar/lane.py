@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from gateway import caller
+from gateway import request_context
 
 CACHED_ANSWERS = 128
 # A caller has at most this many checks in the queue, so its others wait behind everyone else's.
@@ -40,7 +40,8 @@ class Lane:
         with suppress(KeyError):
             return self._answers[cache_key]
         places = asyncio.Semaphore(QUEUED_PER_CALLER)
-        async with self._places.setdefault(caller.identity.get(), places):
+        context = request_context.current()
+        async with self._places.setdefault((context.client_address, context.key_name), places):
             return await asyncio.wrap_future(self._thread.submit(self._answer, question, cache_key))
 
     def close(self) -> None:

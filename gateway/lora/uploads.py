@@ -4,38 +4,49 @@ import asyncio
 import logging
 import math
 from contextvars import Context
+from dataclasses import replace
+from pathlib import Path
 from time import monotonic
+from weakref import WeakKeyDictionary
 
 from gateway.errors import (
     AdapterNotCached,
     AdapterRefused,
     BackendTimeout,
+    BackendUnavailable,
     GatewayError,
     InternalError,
+    SetupError,
 )
+from gateway.lora.weights import read_weights
 from gateway.request import Adapter
-from gateway.triton.dialects.base import Chunk, Dialect, EncodedRequest
-from gateway.triton.own_requests import Start, error_from_prompt
+from gateway.triton.chunks import Chunk
+from gateway.triton.dialects.base import Dialect, EncodedRequest
+from gateway.triton.own_requests import Recording, tiny_request
+from gateway.triton.replica import Replica
 from gateway.triton.rpc import Listener, Metadata
+from gateway.triton.tensors import NUMPY_TYPES
 
 log = logging.getLogger(__name__)
 
 # An adapter can be evicted again before a request gets to use it. After this many misses, the
 # request carries the weights itself.
 MAX_MISSES = 3
-REMEMBER_REFUSAL_S = 10  # Or each request would send weights that the engine refuses again.
+# For how long an engine's refusal of an adapter is repeated, without sending the weights again.
+REMEMBER_REFUSAL_S = 10
 
 
 class AdapterUploads:
     """Sends weights to one replica in a tiny generation, once however many requests wait."""
 
-    def __init__(self, start: Start, timeout_s: float) -> None:
-        self.start, self._timeout_s = start, timeout_s
+    def __init__(self) -> None:
         self._running: dict[int, asyncio.Task[GatewayError | None]] = {}
         self._succeeded_at: dict[int, float] = {}
-        self._refusals: dict[int, tuple[float, str]] = {}  # When, and with what message.
+        self._refusals: dict[int, tuple[float, str]] = {}  # Each one's time and message.
 
-    async def after_miss(self, dialect: Dialect, adapter: Adapter, sent_at: float) -> None:
+    async def after_miss(
+        self, replica: Replica, dialect: Dialect, adapter: Adapter, sent_at: float
+    ) -> None:
         """Wait for an upload that ends after `sent_at`, and raise its error if it has one."""
         task_id = adapter.task_id
         if self._succeeded_at.get(task_id, -math.inf) > sent_at:
@@ -44,15 +55,19 @@ class AdapterUploads:
         if monotonic() - refused_at < REMEMBER_REFUSAL_S:
             raise AdapterRefused(message)
         if task_id not in self._running:
-            upload = self._upload(dialect, adapter)
+            upload = self._upload(replica, dialect, adapter)
             self._running[task_id] = asyncio.create_task(upload, context=Context())
         if error := await asyncio.shield(self._running[task_id]):
             raise error
 
-    async def _upload(self, dialect: Dialect, adapter: Adapter) -> GatewayError | None:
+    async def _upload(
+        self, replica: Replica, dialect: Dialect, adapter: Adapter
+    ) -> GatewayError | None:
         log.info("Sending the weights of the adapter %s to Triton.", adapter.name)
         try:
-            error = await error_from_prompt(self.start, dialect, "Hi", self._timeout_s, adapter)
+            encoded = dialect.encode(replace(tiny_request(dialect, "Hi"), adapter=adapter))
+            await asyncio.to_thread(_add_weights, encoded, dialect, adapter)
+            error = (await Recording.of(replica.start, encoded, replica.own_timeout_s)).error
         finally:
             del self._running[adapter.task_id]
         if error is None:
@@ -64,25 +79,28 @@ class AdapterUploads:
         return error
 
 
+UPLOADS: WeakKeyDictionary[Replica, AdapterUploads] = WeakKeyDictionary()
+
+
 class AdapterRpc:
     """Stands in for an `Rpc`. It sends the adapter's id alone, and again after a cache miss."""
 
     def __init__(
         self,
-        uploads: AdapterUploads,
+        replica: Replica,
         dialect: Dialect,
         adapter: Adapter,
         encoded: EncodedRequest,
         listener: Listener,
         metadata: Metadata,
     ) -> None:
-        self._uploads, self._dialect, self._adapter = uploads, dialect, adapter
+        self._replica, self._dialect, self._adapter = replica, dialect, adapter
         self._listener, self._metadata = listener, metadata
-        self._encoded: EncodedRequest | None = encoded  # None once it cannot be needed again.
+        self._encoded: EncodedRequest | None = encoded  # Kept for a resend, until output comes.
         self._misses = 0
         self._resending: asyncio.Task[None] | None = None
         self._send(encoded)
-        self.breaker, self.sending = self._rpc.breaker, self._rpc.sending
+        self.sending = self._rpc.sending
 
     def stop(self) -> None:
         self._rpc.stop()
@@ -105,17 +123,35 @@ class AdapterRpc:
 
     def _send(self, encoded: EncodedRequest) -> None:
         self._sent_at = monotonic()
-        self._rpc = self._uploads.start(encoded, self, self._metadata)
+        self._rpc = self._replica.start(encoded, self, self._metadata)
 
     async def _send_again(self, encoded: EncodedRequest) -> None:
         try:
             if self._misses < MAX_MISSES:
-                await self._uploads.after_miss(self._dialect, self._adapter, self._sent_at)
+                uploads = UPLOADS.setdefault(self._replica, AdapterUploads())
+                await uploads.after_miss(self._replica, self._dialect, self._adapter, self._sent_at)
             else:
-                await asyncio.to_thread(self._dialect.add_weights, encoded, self._adapter)
+                await asyncio.to_thread(_add_weights, encoded, self._dialect, self._adapter)
             self._send(encoded)
         except GatewayError as error:
             self._listener.on_failure(error)
         except Exception:
             log.exception("Unexpected error while sending an adapter's weights")
             self._listener.on_failure(InternalError())
+
+
+def _add_weights(encoded: EncodedRequest, dialect: Dialect, adapter: Adapter) -> None:
+    """Read an adapter's weights into a request. This is slow, so call it on a thread."""
+    try:
+        weights = read_weights(Path(adapter.folder or ""))
+    except SetupError:
+        weights = None
+    if not weights or weights.task_id() != adapter.task_id:
+        raise BackendUnavailable(
+            f"The files of the adapter {adapter.name} have changed since the gateway loaded them. "
+            "It must be reloaded or restarted."
+        )
+    signature = dialect.signature
+    tensor = weights.weights_tensor(NUMPY_TYPES[signature.inputs["lora_weights"]])
+    signature.add_input(encoded.request, "lora_weights", tensor)
+    signature.add_input(encoded.request, "lora_config", weights.config_tensor())

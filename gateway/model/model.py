@@ -1,16 +1,17 @@
 """A served model: its names, tokenizer, chat format, token limits and Triton replicas."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, closing
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from os.path import normpath
 from pathlib import Path
 from typing import Any, Self
 
+from gateway.chat.prepared import PreparedChat
 from gateway.chat.prompt.format import ChatFormat
+from gateway.chat.reply.parser import ReplyParser
+from gateway.chat.tool_use import ToolUse
 from gateway.config.settings import ONLY_IN_FILE, ServerSettings, Settings
-from gateway.grammar.checker import GrammarChecker
 from gateway.lora import weights
 from gateway.lora.loading import load_adapter
 from gateway.model.chat_format import load_chat_format
@@ -19,7 +20,7 @@ from gateway.model.limits import TokenLimits
 from gateway.model.logits_budget import LogitsBudget
 from gateway.model.prompt_encoder import PromptEncoder, check_ids
 from gateway.observability.metrics import ModelMetrics
-from gateway.request import Adapter, Request
+from gateway.request import Adapter, GenerateRequest
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
 from gateway.triton.dialects.base import Dialect
@@ -47,7 +48,7 @@ class Model:
         tokenizer = tokenizer or Tokenizer.load(
             settings.tokenizer, eos_token_ids=settings.eos_token_ids
         )
-        self.loaded_tokenizer = tokenizer  # As its files have it, for a reload to use again.
+        self.loaded_tokenizer = tokenizer  # Without an end of turn added, for a reload to reuse.
         build = EngineBuild.read(settings.engine_config)
         self._limits = TokenLimits.load(settings, tokenizer.folder, build)
         self._chat = load_chat_format(settings, tokenizer)
@@ -62,7 +63,6 @@ class Model:
         self.largest_vocabulary = vocabulary_sizes(tokenizer).stop
         self.fleet = Fleet(settings, self.tokenizer, build)
         self.logits_budget = LogitsBudget()
-        self.grammar_checker = GrammarChecker()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
@@ -72,13 +72,6 @@ class Model:
         # Each adapter is served as a model of its own, which shares everything else with this one.
         adapters = [load_adapter(lora, self.tokenizer.folder, build) for lora in settings.lora]
         self.adapted: list[Model] = list(map(self._with, adapters))
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Keep the connections to Triton and the grammar checker open for the duration."""
-        with closing(self.grammar_checker):
-            async with self.fleet.connected():
-                yield
 
     @property
     def abilities(self) -> list[str]:
@@ -136,10 +129,21 @@ class Model:
             if not (dialects and all(name in dialect.missing for dialect in dialects))
         }
 
+    def reply_parser(
+        self, chat: PreparedChat, tool_use: ToolUse | None, *, streamed: bool
+    ) -> ReplyParser:
+        """A parser for one leg of a chat reply, in which the model may use tools in this way."""
+        return ReplyParser(
+            tool_use,
+            streamed=streamed,
+            streams_arguments=streamed and self.settings.stream_tool_arguments,
+            tag_in_prompt=chat.closing_tag_in_prompt,
+        )
+
     def check_ids(self, ids: Sequence[Any], field_name: str) -> None:
         check_ids(self.tokenizer, ids, field_name)
 
-    def echo_of(self, prompt: str | list[int], request: Request) -> str:
+    def echo_of(self, prompt: str | list[int], request: GenerateRequest) -> str:
         """A prompt as text, for a reply that repeats it, without what truncation cut off."""
         if isinstance(prompt, str) and prompt == request.prompt_text:
             return prompt

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from gateway import caller
+from gateway import request_context
 from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.model.limits import TokenLimits
 from gateway.request import Truncation
@@ -33,8 +33,8 @@ class PromptEncoder(NamedTuple):
         is_chat: bool = False,
         truncation: Truncation | None = None,
     ) -> tuple[Sequence[int], str | None]:
-        """Validate and truncate a prompt. Returns a `Request`'s `prompt_ids` and `prompt_text`."""
-        caller.raise_if_left()
+        """Validate and truncate a prompt. Returns a request's `prompt_ids` and `prompt_text`."""
+        request_context.raise_if_client_left()
         if not isinstance(prompt, str):
             kept = self._fitted(prompt, truncation)
             _check_are_integers(prompt, "The prompt")

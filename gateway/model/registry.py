@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
+from gateway import request_context
 from gateway.config.settings import Settings
 from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, UnknownModel
 from gateway.model.model import Model, sources
-from gateway.observability import request_record
 
 NO_MODEL_YET = "The gateway is waiting for Triton to say what to serve. Its own log says why."
 
@@ -68,14 +68,14 @@ class ModelRegistry:
     def named(self, name: str | None, adapter_name: str | None = None) -> Model:
         """The model with this served name, or else this Triton name. None means the first model.
 
-        The name goes into the request's record, so that a later refusal's log line has it.
+        The name goes into the request's context, so that a later refusal's log line has it.
         """
         model = (
             self._adapted(name, adapter_name)
             if adapter_name not in (None, "")
             else self._find(name)
         )
-        request_record.current().model = model.names[0]
+        request_context.current().model_name = model.names[0]
         if model.fleet.has_wrong_tokenizer:  # Not even /tokenize could give a right answer.
             raise model.fleet.unavailable()
         return model
@@ -106,7 +106,7 @@ class ModelRegistry:
 
 
 def _unknown(kind: str, name: object, advice: str) -> UnknownModel:
-    request_record.current().model = shown = str(name)[:100]
+    request_context.current().model_name = shown = str(name)[:100]
     return UnknownModel(f"There is no {kind} {shown!r}. {advice}")
 
 

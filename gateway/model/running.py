@@ -20,7 +20,7 @@ class RunningModels:
         for model in models:
             if model not in self._open:
                 self._open[model] = stack = AsyncExitStack()
-                await stack.enter_async_context(model.running())
+                await stack.enter_async_context(model.fleet.connected())
 
     def retire(self, models: Collection[Model], after: Collection[asyncio.Task[Any]]) -> None:
         """Disconnect models once the requests that may be using them have ended."""

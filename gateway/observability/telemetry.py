@@ -3,19 +3,24 @@
 import logging
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from time import monotonic, time_ns
 from typing import Any
 
 from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
 
-from gateway import logs
+from gateway import request_context
 from gateway.errors import GatewayError, InvalidRequest
-from gateway.observability import metrics, request_record, tracing
+from gateway.observability import metrics, tracing
+from gateway.request_context import RequestContext
 from gateway.stream import Finish, Token
 
 log = logging.getLogger("gateway.requests")
 
 CANCELLED = "cancelled"
+# The phases of a request, in order. Reading includes tokenizing.
+PHASES = ("read", "grammar", "queue", "first_token", "generation")
+FIELD_OF = {phase: f"{phase}_s" for phase in PHASES}
 RESPONSES_PER_UPDATE = 32  # Token metrics are updated in bulk, because each update takes a lock.
 # The end of a message that may hold a client's text: a quotation, or what a sentence's colon
 # introduces, such as a template's or a grammar compiler's own error.
@@ -24,17 +29,27 @@ LONGEST_REASON = 300
 
 
 def record_refusal(route_pattern: str, error: GatewayError | None) -> None:
-    """Count and log a request that ended before it could generate. None: its client left."""
-    record, ending = request_record.current(), error.code if error else CANCELLED
-    record.is_reported = True
+    """Count and log a request that ended before it could generate, by an error or a disconnect."""
+    context, ending = request_context.current(), error.code if error else CANCELLED
+    context.is_logged = True
     metrics.REQUESTS.labels(route_pattern, ending).inc()
     reason = str(error or "The connection closed.")[:LONGEST_REASON]
     if isinstance(error, InvalidRequest):
         reason = QUOTATION.sub(r"\1...", reason)
-    times = record.times()
-    fields = {"route": route_pattern, "model": record.model, "key": record.key, "ending": ending}
+    times, model, key = _seconds_in_phases(context), context.model_name, context.key_name
+    fields = {"route": route_pattern, "model": model, "key": key, "ending": ending}
     log.info("refused", extra={"fields": fields | {"reason": reason} | times})
-    _describe(get_current_span(), {"key": record.key, "ending": ending} | times)
+    _describe(get_current_span(), {"key": key, "ending": ending} | times)
+
+
+def _seconds_in_phases(context: RequestContext, **more_starts: float) -> dict[str, float | None]:
+    """The seconds that a request has spent in each phase and in all. None for one not reached."""
+    now = monotonic()
+    starts = {"read": now} | context.phase_starts | more_starts
+    times: dict[str, float | None] = dict.fromkeys(FIELD_OF.values())
+    for phase, (start, end) in zip(starts, pairwise([*starts.values(), now]), strict=True):
+        times[FIELD_OF[phase]] = round(end - start, 3)
+    return times | {"total_s": round(now - starts["read"], 3)}
 
 
 def _describe(span: Span, fields: dict[str, Any]) -> None:
@@ -42,28 +57,32 @@ def _describe(span: Span, fields: dict[str, Any]) -> None:
         span.set_attributes({f"gateway.{k}": v for k, v in fields.items() if v is not None})
 
 
-class RequestTelemetry:
-    """Measures one generation, and reports it when it ends."""
+class GenerationTelemetry:
+    """Measures one generation, and reports it when it ends. Nothing in a reply depends on this."""
 
     def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
         self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
-        self._record, self._request_id = request_record.current(), logs.request_id.get()
-        self._record.is_reported = True
+        self._context = request_context.current()
+        self._context.is_logged = True
         self._start = self._last = monotonic()
         self._first_token_at: float | None = None
         self._tokens = self._tokens_counted = 0
         self._gaps_s: list[float] = []  # The gaps between responses, since the last update.
-        self.cached_tokens: int | None = None
-        self.replicas: list[str] = []
-        began = time_ns() - round((self._start - self._record.first_byte_at) * 1e9)
+        self._cached_tokens: int | None = None
+        self._replicas: list[str] = []
+        first_byte_at = self._context.phase_starts.get("read", self._start)
+        began = time_ns() - round((self._start - first_byte_at) * 1e9)
         self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT, start_time=began)
         series.in_flight.inc()
         series.input_tokens.inc(prompt_tokens)
 
-    def on_cached_tokens(self, tokens: int) -> None:
-        """Record the backend's cache hit. A later request of the same generation does not count."""
-        if self.cached_tokens is None:
-            self.cached_tokens = tokens
+    def on_replica(self, address: str) -> None:
+        self._replicas.append(address)
+
+    def on_cached_tokens(self, tokens: int | None) -> None:
+        """Record the backend's cache hit. That of a later leg of the generation does not count."""
+        if self._cached_tokens is None and tokens is not None:
+            self._cached_tokens = tokens
             self._series.cached_tokens.inc(tokens)
 
     def on_tokens(self, tokens: Sequence[Token], generated: int) -> None:
@@ -72,7 +91,6 @@ class RequestTelemetry:
         if self._first_token_at is None:
             self._first_token_at = now
             series.first_token.observe(now - self._start)
-            self._charge(self._prompt_tokens, 0)
         else:
             self._gaps_s.append(now - self._last)
         self._last = now
@@ -85,33 +103,29 @@ class RequestTelemetry:
 
     def end(self, ending: Finish | GatewayError | None) -> None:
         """Report the generation. `ending` is None if it was cancelled."""
-        record, times = self._record, self._times()
+        context, times = self._context, self._times()
         fields: dict[str, Any] = {
-            "route": record.route,
+            "route": context.route,
             "model": self._model,
-            "key": record.key,
-            "replica": ",".join(self.replicas),
+            "key": context.key_name,
+            "replica": ",".join(self._replicas),
             "ending": CANCELLED,
             "matched_stop": None,
             "input_tokens": self._prompt_tokens,
-            "cached_tokens": self.cached_tokens,
+            "cached_tokens": self._cached_tokens,
             "output_tokens": self._tokens,
             **times,
         }
         if isinstance(ending, Finish):
             fields |= {"ending": ending.reason, "matched_stop": ending.matched_stop}
             fields["input_tokens"] = ending.prompt_tokens
-            # Only the backend knows how many tokens an image takes.
-            self._charge(max(ending.prompt_tokens - self._prompt_tokens, 0), 0)
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
             self.span.set_status(StatusCode.ERROR, ending.code)
-        if ending is None and self._first_token_at is None:
-            self._charge(self._prompt_tokens, 0)  # The backend had the prompt when the client left.
         self._update_token_metrics()
         self._series.in_flight.dec()
-        metrics.REQUESTS.labels(record.route, fields["ending"]).inc()
-        log.info("generated", extra={"fields": fields, "request_id": self._request_id})
+        metrics.REQUESTS.labels(context.route, fields["ending"]).inc()
+        log.info("generated", extra={"fields": fields})
         self.span.set_attributes(
             {
                 "gen_ai.request.model": self._model,
@@ -121,21 +135,16 @@ class RequestTelemetry:
                 "server.address": fields["replica"],
             }
         )
-        _describe(self.span, {"key": record.key} | times)
+        _describe(self.span, {"key": context.key_name} | times)
         self.span.end()
 
     def _times(self) -> dict[str, float | None]:
-        if self._first_token_at is None:
-            return self._record.times(first_token=self._start) | {"first_token_s": None}
-        return self._record.times(first_token=self._start, generation=self._first_token_at)
+        context, sent_at, first_token_at = self._context, self._start, self._first_token_at
+        if first_token_at is None:
+            return _seconds_in_phases(context, first_token=sent_at) | {"first_token_s": None}
+        return _seconds_in_phases(context, first_token=sent_at, generation=first_token_at)
 
     def _update_token_metrics(self) -> None:
-        new_tokens = max(self._tokens - self._tokens_counted, 0)
-        self._series.output_tokens.inc(new_tokens)
-        self._charge(0, new_tokens)
+        self._series.output_tokens.inc(max(self._tokens - self._tokens_counted, 0))
         self._series.between_tokens.observe_all(self._gaps_s)
         self._tokens_counted, self._gaps_s = self._tokens, []
-
-    def _charge(self, input_tokens: int, output_tokens: int) -> None:
-        if self._record.charge:
-            self._record.charge(self._model, input_tokens, output_tokens)

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 from collections import defaultdict
+from typing import Any
 
 from gateway.errors import SetupError
 from gateway.model.model import Model
-from gateway.triton.catalog import catalog_of
+from gateway.triton.client import first_live_triton, run_blocking
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.replica import PROBE_EVERY_S
 
@@ -38,11 +39,13 @@ def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> N
 
 def dialect_at_start(model: Model) -> Dialect | None:
     """The model's dialect, if Triton is up. Raises if that cannot serve one of the adapters."""
+
+    async def configs() -> list[Any]:
+        async with first_live_triton(model.settings) as triton:
+            return await triton.configs_for(model.settings.model)
+
     try:
-        with catalog_of(model.settings) as catalog:
-            if (config := catalog.config(model.settings.model)) is None:
-                return None
-            dialect = model.fleet.dialect_for(catalog.with_related(config))
+        dialect = model.fleet.dialect_for(run_blocking(configs()))
     except SetupError:  # The worker logs why, and waits.
         return None
     if problems := list(dialect.adapter_problems.values()):

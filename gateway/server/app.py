@@ -15,7 +15,6 @@ from starlette.routing import Match
 from gateway import __version__, api
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.auth import with_security
-from gateway.api.common.budget import BodyBudget
 from gateway.api.common.router import Router, envelope_for
 from gateway.api.status.routes import PROBE_PATHS
 from gateway.config.file import ConfigFile
@@ -58,8 +57,7 @@ def create_app(
             allow_headers=["*"],
             expose_headers=["x-request-id", "request-id", "x-should-retry", "retry-after"],
         )
-    budget = BodyBudget(settings.body_budget_mib * 2**20)
-    app.add_middleware(RequestMiddleware, budget=budget, open_requests=context.open_requests)
+    app.add_middleware(RequestMiddleware, context=context)
     if metrics_port:
         app.add_middleware(MetricsPort, context=context, port=metrics_port)
     add_docs_page(app)

@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from functools import partial
 from typing import Any
 
 from gateway.api.common.app_context import AppContext
@@ -42,18 +43,21 @@ async def lifespan(
             served = {"models": [m.names[0] for m in new.models], "keys": new.keyring.names}
             log.info("Reloaded the config.", extra={"fields": served})
 
-    def apply_from_thread(new: Served, is_reload: bool) -> None:
-        asyncio.run_coroutine_threadsafe(apply(new, is_reload), loop).result()
+    def run_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """For the reload's thread. gRPC cannot serve a second event loop beside this one."""
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     drain_on_signal(context.admission, context.settings.shutdown_grace)
     async with AsyncExitStack() as stack:
         stack.callback(log_queue.flush)
         stack.enter_context(tracing.exporting())
+        stack.enter_context(closing(context.grammar_checker))
         await stack.enter_async_context(aclosing(running))
         await stack.enter_async_context(context.quotas.running())
         await running.start(context.all_models.base_models)
         for model in context.all_models.base_models:
             if not model.fleet.dialects:
                 stack.callback(asyncio.create_task(announce_when_ready(model)).cancel)
-        stack.enter_context(reloading(file, config, Served.load, apply_from_thread))
+        load = partial(Served.load, run=run_on_loop)
+        stack.enter_context(reloading(file, config, load, lambda *new: run_on_loop(apply(*new))))
         yield {CONNECTIONS: connections}

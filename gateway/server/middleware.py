@@ -7,18 +7,18 @@ import asyncio
 import logging
 import re
 import secrets
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gateway import caller, logs
-from gateway.api.common.auth import current_key
-from gateway.api.common.budget import BODY_CLAIM, BodyBudget, Claim
+from gateway import request_context
+from gateway.api.common.app_context import AppContext
+from gateway.api.common.budget import BODY_CLAIM, Claim
 from gateway.api.common.router import envelope_for
 from gateway.errors import InternalError
-from gateway.observability import metrics, request_record, telemetry
+from gateway.observability import metrics, telemetry
+from gateway.request_context import ClientLeft, RequestContext
 from gateway.server.protocol import FIRST_BYTE_AT
 
 log = logging.getLogger(__name__)
@@ -28,12 +28,11 @@ ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read the secon
 
 
 class RequestMiddleware:
-    """Gives a request its id and its share of the body budget, and turns a bug into a 500."""
+    """Gives a request its context and its share of the body budget, and turns a bug into a 500."""
 
-    def __init__(
-        self, app: ASGIApp, budget: BodyBudget, open_requests: set[asyncio.Task[Any]]
-    ) -> None:
-        self._app, self._budget, self._open_requests = app, budget, open_requests
+    def __init__(self, app: ASGIApp, context: AppContext) -> None:
+        self._app, self._open_requests = app, context.open_requests
+        self._budget = context.bodies.budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -51,27 +50,24 @@ class RequestMiddleware:
                 message = {**message, "headers": [*message.get("headers", ()), *own]}
             await send(message)
 
-        outer = logs.request_id.set(request_id)
-        caller.identity.set(scope["client"] and scope["client"][0])
-        # A pipelined request inherits the context of the one before it.
-        current_key.set(None)
-        caller.is_operator.set(False)
-        record, task = request_record.start(scope[FIRST_BYTE_AT]), asyncio.current_task()
+        address = scope["client"][0] if scope["client"] else None
+        context = RequestContext(request_id, address, {"read": scope[FIRST_BYTE_AT]})
+        outer, task = request_context.CURRENT.set(context), asyncio.current_task()
         assert task
         self._open_requests.add(task)
         claim = scope[BODY_CLAIM] = Claim(self._budget)
         try:
             await self._app(scope, receive, send_with_id)
-        except (ClientDisconnect, caller.CallerLeft):
-            if record.route and not record.is_reported:
-                telemetry.record_refusal(record.route, None)
+        except (ClientDisconnect, ClientLeft):
+            if context.route and not context.is_logged:
+                telemetry.record_refusal(context.route, None)
         except Exception:
             log.exception("Unexpected error in a request")
             if not started:
-                metrics.REQUESTS.labels(record.route, InternalError.code).inc()
+                metrics.REQUESTS.labels(context.route, InternalError.code).inc()
                 failure = envelope_for(scope).response(InternalError())
                 await failure(scope, receive, send_with_id)
         finally:
             claim.resize(0)
             self._open_requests.discard(task)
-            logs.request_id.reset(outer)
+            request_context.CURRENT.reset(outer)

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.keys.keyring import Keyring
-from gateway.model.discovery import completed
+from gateway.model.discovery import Run, completed
 from gateway.model.registry import ModelRegistry
-from gateway.triton.catalog import Undecided
+from gateway.triton.client import Undecided, run_blocking
 
 
 class Served(NamedTuple):
@@ -21,12 +21,14 @@ class Served(NamedTuple):
     undecided: Undecided | None
 
     @classmethod
-    def load(cls, given: Sequence[Settings], before: Self | None = None) -> Self:
+    def load(
+        cls, given: Sequence[Settings], before: Self | None = None, run: Run = run_blocking
+    ) -> Self:
         """Load each model that `before` does not already have, and check the keys against them."""
         complete, undecided = [], None
         for settings in given:
             try:
-                complete.append(completed(settings))
+                complete.append(completed(settings, run))
             except Undecided as reason:
                 undecided = reason.with_traceback(None)
                 if settings.tokenizer:  # Meanwhile, it waits for Triton's default model.

@@ -32,7 +32,7 @@ from gateway.server.protocol import HttpProtocol
 from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
-from gateway.triton.catalog import TritonDown
+from gateway.triton.client import TritonDown
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,7 @@
 """Turning one stream's tokens into text, reasoning and markers, and finding its stops."""
 
 from gateway.request import Rules
-from gateway.stream.events import NO_ID, Marker, PlacedMarkers, Token
+from gateway.stream.events import NO_ID, Marker, Token
 from gateway.stream.markers import MarkerTable, symbols_of
 from gateway.stream.reasoning import Piece, ReasoningSplitter, TagSplitter
 from gateway.stream.separators import SeparatorFilter
@@ -74,21 +74,38 @@ class Detokenizer:
         self._has_input_ended = True
         pieces = self._splitter.flush() if self._splitter else []
         if self._answer_filter:
-            pieces.append(Piece(NO_ID, b"", True))  # It takes what the filter holds.
+            pieces.append(Piece(NO_ID, b"", True))  # An empty piece flushes the filter.
         return self._add_pieces(pieces)
 
-    def release(self, token_id: int, logprob: float | None = None) -> Token:
-        """The `Token` to emit now, carrying all pending text that cannot be part of a stop."""
-        # With include_stop the stop is sent anyway, so nothing needs to be held back.
-        hold = 0 if self._rules.include_stop else self.stops.undecided_bytes
-        return self._token(token_id, logprob, *self._buffer.release(hold=hold))
+    def release(
+        self, token_id: int, logprob: float | None = None, drop: int | None = None
+    ) -> Token:
+        """The `Token` to emit now, carrying all pending text that cannot be part of a stop.
+
+        For a stream's last token, nothing is held back, and the last `drop` bytes are discarded.
+        """
+        if drop is None:
+            # With include_stop the stop is sent anyway, so nothing needs to be held back.
+            hold = 0 if self._rules.include_stop else self.stops.undecided_bytes
+            text, markers = self._buffer.release(hold=hold)
+        else:
+            text, markers = self._buffer.flush(drop=drop)
+        special = not text and token_id in self._tokenizer.special_ids
+        token = Token(token_id, text, logprob, special, "", markers)
+        if splitter := self._splitter:
+            token.reasoning = splitter.take_reasoning()
+            token.is_reasoning = splitter.last_was_reasoning
+            if separators := self._reasoning_filter:
+                final = self._has_input_ended or not splitter.is_in_reasoning
+                token.reasoning = separators.feed(token.reasoning.encode(), final=final).decode()
+        return token
 
     def release_all(self, token_id: int, logprob: float | None, match: Match | None) -> Token:
         """The stream's last token, with all the held text up to the stop, if one matched."""
         cut = 0 if self._rules.reasoning_only else self.stops.size
         if match:
             cut = match.end if self._rules.include_stop else match.start
-        return self._token(token_id, logprob, *self._buffer.flush(drop=self.stops.size - cut))
+        return self.release(token_id, logprob, drop=self.stops.size - cut)
 
     def whole_text(self) -> str:
         return self._buffer.released_text()
@@ -106,7 +123,7 @@ class Detokenizer:
                 if isinstance(segment, Marker):
                     self._buffer.add_marker(segment)
                     continue
-                # After the split, so that text with a separator never becomes a marker.
+                # Separators are removed after the split, so that text with one is never a marker.
                 if self._answer_filter:
                     final = self._has_input_ended or position < len(segments) - 1
                     segments[position] = segment = self._answer_filter.feed(segment, final=final)
@@ -118,17 +135,3 @@ class Detokenizer:
             self._buffer.add(data)
             match = self.stops.advance(token_id, data)
         return match if may_stop else None
-
-    def _token(
-        self, token_id: int, logprob: float | None, text: str, markers: PlacedMarkers
-    ) -> Token:
-        special = not text and token_id in self._tokenizer.special_ids
-        if (splitter := self._splitter) is None:
-            return Token(token_id, text, logprob, special, "", markers)
-        reasoning = splitter.take_reasoning()
-        if self._reasoning_filter:
-            final = self._has_input_ended or not splitter.is_in_reasoning
-            reasoning = self._reasoning_filter.feed(reasoning.encode(), final=final).decode()
-        token = Token(token_id, text, logprob, special, reasoning, markers)
-        token.is_reasoning = splitter.last_was_reasoning
-        return token

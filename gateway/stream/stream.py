@@ -1,4 +1,20 @@
-"""The state machine of one generation. docs/stops.md lists the rules that it implements."""
+"""The rules of one stream: backend responses go in, and text and exactly one ending come out.
+
+Each token id is turned into bytes, which the `Detokenizer` sorts into reasoning and answer and
+searches for stops. Sent text cannot be taken back, so the `Token` that comes out carries only the
+text that can no longer be part of a stop, or of an unfinished character. The rest is held back.
+
+A stream is in one of three states:
+
+- Running (`_end` is None). It leaves this state at the first of these: an end id, a stop, the token
+  limit, or the backend's last response. `_end` then has the last token and the `Finish`.
+- Waiting (`_end` is set). If the output ends in a stop word that the backend was sent, the ending
+  is kept until the backend's next response shows that it has ended too. Any further token there is
+  a `StopOverrun`. At any other ending there is nothing to wait for.
+- Ended (`_has_ended`). The ending has been returned, or `abort` has released the held text.
+
+docs/stops.md lists the rules, with examples.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -15,14 +31,15 @@ from gateway.stream.events import NO_ID, Finish, Next, Step, Stop, StopOverrun, 
 from gateway.stream.stops import Match, could_start_in
 from gateway.tokenizer import Tokenizer
 
+HAS_ENDED = "This stream has ended, and takes no more responses."
+
 
 class _End(NamedTuple):
     """A stream's last token and its finish, kept until the backend is known to have ended too."""
 
     token: Token
     finish: Finish
-    # Set if the output ends in a stop word that the backend was sent. Any further token is an
-    # error.
+    # The stop that the output ends in, if the backend was told to end there too.
     stop_sent: Stop | None = None
 
 
@@ -40,20 +57,16 @@ class Stream:
         self._detokenizer = Detokenizer(tokenizer, rules)
         own_end_id = () if rules.end_id is None else (rules.end_id,)
         self._end_ids = () if rules.ignore_eos else own_end_id + tokenizer.end_ids
-        # An array is not copied, so that the choices of one request share their prompt.
+        # A prompt that is an `array` is not copied, so that the choices of one request share it.
         self._prompt_ids = prompt_ids if isinstance(prompt_ids, array) else tuple(_flat(prompt_ids))
         self._ids = array("q")
         self._counter = TokenCounter(tokenizer)
         self._end: _End | None = None
         self._reasoning_tokens = 0
         self._has_ended = False
-        self.prompt_tokens = len(self._prompt_ids)
+        self.prompt_tokens, self.generated_tokens = len(self._prompt_ids), 0
         self.end_id = self._end_ids[0] if self._end_ids else None
         self._choose_backend_stops(self._prompt_ids)
-
-    @property
-    def generated_tokens(self) -> int:
-        return len(self._ids) or self._counter.total
 
     def feed(
         self,
@@ -70,10 +83,12 @@ class Stream:
         `final` marks the backend's last response, and `reason` is the backend's own finish reason
         if it gives one. `whole` marks the only response of a model that does not stream.
         """
-        self._check_not_ended()
+        if self._has_ended:
+            raise RuntimeError(HAS_ENDED)
         if self._tokenizer.decoding_error:
             raise ValueError(self._tokenizer.decoding_error)
-        ids, scores = _flat(token_ids), () if logprobs is None else _flat(logprobs)
+        ids = token_ids if isinstance(token_ids, list) else _flat(token_ids)
+        scores = () if logprobs is None else _flat(logprobs)
         final = final or whole
         tokens: list[Token] = []
         taken = 0
@@ -110,7 +125,8 @@ class Stream:
 
         `tokens` and `reason` are the backend's own token count and finish reason, if it has them.
         """
-        self._check_not_ended()
+        if self._has_ended:
+            raise RuntimeError(HAS_ENDED)
         counter, limit = self._counter, self._rules.max_new_tokens
         text = self._detokenizer.without_skipped_tokens(text)
         total = counter.total_after(text, tokens)
@@ -124,6 +140,7 @@ class Stream:
         if self._rules.reasoning_only and self._detokenizer.is_past_reasoning:
             reason = "stop_sequence"
         counter.add(text, tokens, total)
+        self.generated_tokens = total
 
         if not (match or final or reason or total == limit):
             return Step([self._detokenizer.release(NO_ID)])
@@ -147,10 +164,6 @@ class Stream:
         self._has_ended = True
         held = replace((self._end or self._end_with(NO_ID, None, "length")).token, id=NO_ID)
         return [held] if held.text or held.reasoning or held.markers else []
-
-    def _check_not_ended(self) -> None:
-        if self._has_ended:
-            raise RuntimeError("This stream has ended, and takes no more responses.")
 
     def _choose_backend_stops(self, prompt_ids: Sequence[int]) -> None:
         """Select the stops that the backend can be sent without ending the generation too early."""
@@ -179,24 +192,25 @@ class Stream:
         if token_id == self.end_id:
             return self._end_at_eos(token_id, logprob)
         self._ids.append(token_id)
-        may_stop = len(self._ids) > rules.min_new_tokens
+        self.generated_tokens += 1
+        may_stop = self.generated_tokens > rules.min_new_tokens
         if may_stop and token_id in self._end_ids:
             match = detokenizer.add(token_id, b"", may_stop) or detokenizer.end_input()
             # An end id that is also listed as a stop id still finishes as the end of text.
             if match is None or match.start == match.end:
                 stop_sent = (token_id,) if self._ends_in_stop_word() else None
-                self._ids.pop()
+                self.generated_tokens -= 1
                 return self._end_at_eos(token_id, logprob)._replace(stop_sent=stop_sent)
         else:
             match = detokenizer.add(token_id, detokenizer.bytes_of(token_id), may_stop)
         if rules.thinking and detokenizer.last_was_reasoning:
-            self._reasoning_tokens = len(self._ids)
+            self._reasoning_tokens = self.generated_tokens
         if match:
             end = self._end_with(token_id, logprob, "stop_sequence", match)
             return end._replace(stop_sent=match.stop) if self._ends_in_stop_word() else end
         if rules.reasoning_only and detokenizer.is_past_reasoning:
             return self._end_with(token_id, logprob, "stop_sequence")
-        if len(self._ids) == rules.max_new_tokens:
+        if self.generated_tokens == rules.max_new_tokens:
             return self._end_with(token_id, logprob, "length")
         return detokenizer.release(token_id, logprob)
 

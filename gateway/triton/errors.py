@@ -6,7 +6,7 @@ Triton's own messages can hold file paths and stack traces, so they go only to t
 import logging
 import re
 
-from gateway import logs
+from gateway import request_context
 from gateway.errors import (
     AdapterNotCached,
     AdapterRefused,
@@ -81,7 +81,7 @@ def reported(message: str) -> GatewayError:
         return AdapterNotCached("The engine keeps evicting this adapter. Try again.")
     message = QUOTED_PROMPT.sub(r"\1", message)  # No prompt may be logged, or pass for an error.
     # Outside any request, a prompt that is too long is the gateway's probe of the context size.
-    if logs.request_id.get() or not TOO_LONG.search(message):
+    if request_context.current().id or not TOO_LONG.search(message):
         log.warning("Triton reported an error: %r", message)
     if BAD_GRAMMAR.search(message):  # First, since its message can quote the caller's own text.
         return InvalidRequest(

@@ -3,15 +3,16 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Collection, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
 from tritonclient.grpc import model_config_pb2
 
-from gateway import caller
+from gateway import request_context
 from gateway.config.settings import CheckSettings, Settings
-from gateway.errors import BackendUnavailable
+from gateway.errors import BackendUnavailable, InvalidRequest
+from gateway.request import Request
 from gateway.tokenizer import Tokenizer
 from gateway.triton import grpc_channels, routing
 from gateway.triton.dialects import dialect_for, is_engine, wrapped_models
@@ -62,7 +63,7 @@ class Fleet:
 
     @property
     def dialects(self) -> list[Dialect]:
-        """The backend adapters of the replicas that have the model loaded. Releases may differ."""
+        """The dialects of the replicas that have the model loaded. Releases may differ."""
         return list(dict.fromkeys(r.dialect for r in self.replicas if r.dialect))
 
     @property
@@ -70,6 +71,15 @@ class Fleet:
         """Whether a replica has proven the tokenizer wrong, and no other serves the model."""
         is_proven = any(r.problem.startswith(WRONG_TOKENIZER) for r in self.replicas)
         return is_proven and not self.dialects
+
+    def check(self, request: Request) -> None:
+        """Raise unless some replica can serve a request. Replicas may run different releases."""
+        if not (dialects := self.dialects):
+            raise self.unavailable()
+        for dialect in dialects[1:]:
+            with suppress(InvalidRequest):
+                return dialect.check(request)
+        return dialects[0].check(request)
 
     def ready_replica(self) -> Replica:
         """Any ready replica. Raises `BackendUnavailable`, with the reason, if there is none."""
@@ -82,7 +92,7 @@ class Fleet:
         reasons = (CANNOT_GENERATE if r.dialect else r.problem for r in self.replicas)
         reason = next(filter(None, reasons), UNREACHABLE)
         # Any other reason is about the set-up, and may name Triton's other models, or a path.
-        is_shown = reason in (UNREACHABLE, CANNOT_GENERATE) or caller.is_operator.get()
+        is_shown = reason in (UNREACHABLE, CANNOT_GENERATE) or request_context.current().is_operator
         return BackendUnavailable(reason if is_shown else NOT_SERVED)
 
     @property

@@ -51,10 +51,6 @@ def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -
     )
 
 
-def open_blocking_channel(name: str, tls: grpc.ChannelCredentials | None) -> grpc.Channel:
-    return grpc.secure_channel(name, tls, OPTIONS) if tls else grpc.insecure_channel(name, OPTIONS)
-
-
 def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
     """The TLS credentials that the settings ask for, or None for a plaintext connection."""
     ca, cert, key = settings.triton_ca, settings.triton_cert, settings.triton_key

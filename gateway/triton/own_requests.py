@@ -1,55 +1,66 @@
-"""Generations that the gateway runs for its own purposes, to learn about a replica."""
+"""Requests that the gateway sends for its own purposes: to test a replica, or learn about it."""
 
 import asyncio
-import secrets
+import math
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
 
 from gateway.errors import BackendTimeout, GatewayError, InvalidRequest, Overloaded, PromptTooLong
-from gateway.request import Adapter, Ids, Pooling, Request, Rules
+from gateway.request import EmbedRequest, GenerateRequest, Ids, Request, Rules
 from gateway.tokenizer.model_config import context_size
-from gateway.triton.dialects.base import BackendRequest, Chunk, Dialect, EncodedRequest
+from gateway.triton.chunks import Chunk, PromptChunk
+from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.facts import Facts
-from gateway.triton.rpc import Listener, Metadata, Rpc
+from gateway.triton.rpc import Listener, Rpc
 
-Start = Callable[[EncodedRequest, Listener, Metadata], Rpc]
+Start = Callable[[EncodedRequest, Listener], Rpc]
 # The least length of the prompt whose refusal tells the context size. It is above most contexts,
 # also those that were extended, so that the backend seldom has to compute it.
 LONG_PROMPT_TOKENS = 2**18
 RETRY_AFTER_S = (1, 10, 60)
 
 
-class _Outcome:
-    """Listens to an RPC, and keeps only its error and the backend's count of the prompt."""
+class Recording:
+    """Runs one RPC with none of the gateway's rules, and keeps its chunks and its error."""
 
-    def __init__(self) -> None:
-        self.ended = asyncio.Event()
+    def __init__(self, start: Start, encoded: EncodedRequest, most_chunks: float) -> None:
+        self.chunks: list[Chunk] = []
         self.error: GatewayError | None = None
-        self.prompt_tokens: int | None = None
+        self._most_chunks, self._ended = most_chunks, asyncio.Event()
+        self.rpc = start(encoded, self)
+
+    @classmethod
+    async def of(
+        cls, start: Start, encoded: EncodedRequest, seconds: float, most_chunks: float = math.inf
+    ) -> "Recording":
+        """Record a request until it ends, has sent `most_chunks`, or has taken `seconds`."""
+        recording = cls(start, encoded, most_chunks)
+        try:
+            await asyncio.wait_for(recording._ended.wait(), seconds)
+        except TimeoutError:
+            recording.error = BackendTimeout(f"A short generation took over {seconds:g} s.")
+        finally:
+            recording.rpc.stop()
+        return recording
 
     def on_chunk(self, chunk: Chunk) -> None:
-        self.prompt_tokens = chunk.prompt_tokens or self.prompt_tokens
-        if chunk.final:
-            self.ended.set()
+        self.chunks.append(chunk)
+        if chunk.final or len(self.chunks) >= self._most_chunks:
+            self._ended.set()
 
     def on_failure(self, error: GatewayError) -> None:
         self.error = error
-        self.ended.set()
+        self._ended.set()
 
     def on_replica_frozen(self) -> None:
         self.on_failure(BackendTimeout("Triton has stopped answering."))
 
 
-async def error_from_prompt(
-    start: Start, dialect: Dialect, prompt: str, seconds: float, adapter: Adapter | None = None
-) -> GatewayError | None:
-    """Generate two tokens from a prompt, and return the backend's error if there is one.
-
-    If an adapter is given, the request carries its weights.
-    """
-    request = replace(_request_for(dialect, prompt), adapter=adapter)
-    return (await _run(start, dialect, request, seconds)).error
+def tiny_request(dialect: Dialect, prompt: str) -> GenerateRequest:
+    """A request for two tokens after a prompt."""
+    ids = dialect.tokenizer.encode_prompt(prompt)
+    return GenerateRequest(prompt_ids=ids, prompt_text=prompt, rules=Rules(max_new_tokens=2))
 
 
 async def learn_facts(start: Start, dialect: Dialect, seconds: float) -> Facts:
@@ -73,57 +84,34 @@ async def _learn_prefix(start: Start, dialect: Dialect, seconds: float) -> Ids |
     Versions of transformers disagree on whether tokenizer_config.json can ask for a BOS.
     """
     tokenizer, prompt = dialect.tokenizer, "Hello"
-    outcome = await _ask(start, dialect, _request_for(dialect, prompt), seconds)
+    chunks = (await _ask(start, dialect, tiny_request(dialect, prompt), seconds)).chunks
+    count = max((c.prompt_tokens or 0 for c in chunks if not isinstance(c, PromptChunk)), default=0)
     own_count = len(tokenizer.encode_prompt(prompt, add_special_tokens=False))
     adds_nothing = not (tokenizer.prefix or tokenizer.suffix)
-    if outcome.prompt_tokens == own_count + 1 and adds_nothing and tokenizer.bos_id is not None:
+    if count == own_count + 1 and adds_nothing and tokenizer.bos_id is not None:
         return (tokenizer.bos_id,)
-    return () if outcome.prompt_tokens == own_count else None
+    return () if count == own_count else None
 
 
 async def _error_from_long_prompt(
     start: Start, dialect: Dialect, size: int, seconds: float
 ) -> GatewayError | None:
-    word = _request_for(dialect, " a")
-    request = replace(word, prompt_text=" a" * size)
-    error = (await _ask(start, dialect, request, seconds)).error
-    if type(error) is InvalidRequest and "embeddings" in dialect.abilities:  # It may only embed.
-        ids = array("i", word.prompt_ids[-1:]) * size
-        request = replace(word, prompt_ids=ids, pooling=Pooling(None))
+    word = tiny_request(dialect, " a")
+    error = (await _ask(start, dialect, replace(word, prompt_text=" a" * size), seconds)).error
+    # A model that refuses to generate at all may be one that only embeds.
+    if type(error) is InvalidRequest and "embeddings" in dialect.abilities:
+        request = EmbedRequest(prompt_ids=array("i", word.prompt_ids[-1:]) * size)
         error = (await _ask(start, dialect, request, seconds)).error
     return error
 
 
-def _request_for(dialect: Dialect, prompt: str) -> Request:
-    ids = dialect.tokenizer.encode_prompt(prompt)
-    return Request(prompt_ids=ids, prompt_text=prompt, rules=Rules(max_new_tokens=2))
-
-
-async def _ask(start: Start, dialect: Dialect, request: Request, seconds: float) -> _Outcome:
+async def _ask(start: Start, dialect: Dialect, request: Request, seconds: float) -> Recording:
     """Run a request, and try again a few times if the backend is only too busy to answer it."""
-    for wait_s in RETRY_AFTER_S:
-        outcome = await _run(start, dialect, request, seconds)
-        if not isinstance(outcome.error, Overloaded | BackendTimeout):
-            return outcome
+    waits = iter(RETRY_AFTER_S)
+    while True:
+        encoded = await asyncio.to_thread(dialect.encode, request)
+        recording = await Recording.of(start, encoded, seconds)
+        is_busy = isinstance(recording.error, Overloaded | BackendTimeout)
+        if not is_busy or (wait_s := next(waits, None)) is None:
+            return recording
         await asyncio.sleep(wait_s)
-    return await _run(start, dialect, request, seconds)
-
-
-async def _run(start: Start, dialect: Dialect, request: Request, seconds: float) -> _Outcome:
-    def encode() -> EncodedRequest:
-        request_id = f"g{secrets.token_hex(8)}-gateway-probe"
-        encoded = dialect.encode(BackendRequest(request_id, request, None, (), ()))
-        if request.adapter:
-            dialect.add_weights(encoded, request.adapter)
-        return encoded
-
-    outcome = _Outcome()
-    rpc = start(await asyncio.to_thread(encode), outcome, ())
-    try:
-        await asyncio.wait_for(outcome.ended.wait(), seconds)
-    except TimeoutError:
-        late = f"Triton did not finish a test generation in {seconds:g} seconds."
-        outcome.error = BackendTimeout(late)
-    finally:
-        rpc.stop()
-    return outcome

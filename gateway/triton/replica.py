@@ -4,27 +4,23 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import grpc
-from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from gateway.call_batcher import OverloadBatcher
-from gateway.config.settings import DEFAULT_TRITON_MODEL
+from gateway.call_batcher import CallBatcher
 from gateway.errors import BackendUnavailable, GatewayError, SetupError
-from gateway.lora.uploads import AdapterUploads
 from gateway.triton.circuit_breaker import CircuitBreaker
-from gateway.triton.dialects import is_engine, related_models
+from gateway.triton.client import TritonClient
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.facts import Facts
-from gateway.triton.own_requests import error_from_prompt, learn_facts
-from gateway.triton.rpc import Listener, Metadata, Rpc, serialize
+from gateway.triton.own_requests import Recording, learn_facts, tiny_request
+from gateway.triton.rpc import Listener, Metadata, Rpc
 
 log = logging.getLogger(__name__)
 
-INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 PROBE_EVERY_S = 1.0
-PROBE_TIMEOUT_S = 5.0
+WAIT_FOR_FACTS_S = 5.0  # How long a newly loaded model waits to be served while it tells its facts.
 LEAST_OWN_TIMEOUT_S = 30.0  # The shortest timeout for a generation of the gateway's own.
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 CANNOT_GENERATE = "Triton is up, but its engine fails every request. Try again shortly."
@@ -42,13 +38,10 @@ class Replica:
         dialect_for: Callable[[Sequence[Any]], Dialect],
         token_timeout: float,
     ) -> None:
-        self.address, self._channel, self._model = address, channel, model
-        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
-        # Call ModelStreamInfer with no deserializer, so that each response arrives as raw bytes.
-        self._infer: Any = channel.stream_stream(INFER, serialize)
-        self._responses = OverloadBatcher()
+        self.address, self._client, self._model = address, TritonClient(channel), model
+        self._responses = CallBatcher(waits_if_overloaded=True)
         self._dialect_for = dialect_for
-        self._own_timeout = max(token_timeout, LEAST_OWN_TIMEOUT_S)
+        self.own_timeout_s = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.
         self.dialect: Dialect | None = None
         self.facts = Facts()  # What the backend told when it last loaded the model.
@@ -58,7 +51,6 @@ class Replica:
         self.probed = asyncio.Event()
         self.config: Any = None  # The model's Triton config, as of the last successful probe.
         self.breaker = CircuitBreaker(address, self._run_canary)
-        self.uploads = AdapterUploads(self.start, self._own_timeout)
         self._loaded: Dialect | None = None  # The dialect that the model's config alone gives.
         self._learning: asyncio.Task[None] | None = None
         self._requests_served = 0  # By Triton's own count, which starts anew with each load.
@@ -76,16 +68,15 @@ class Replica:
         return self.dialect is not None and self.breaker.state != "sick"
 
     def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._infer, self._responses, request, listener, metadata, self.breaker)
+        rpc = Rpc(self._client.infer, self._responses, request, listener, metadata, self.breaker)
         self._rpcs[rpc.task] = rpc
         rpc.task.add_done_callback(self._rpcs.pop)
         return rpc
 
     async def metadata(self) -> Any:
         """Triton's `ModelMetadata` for the model."""
-        request = service_pb2.ModelMetadataRequest(name=self._model)
         try:
-            return await self._stub.ModelMetadata(request, timeout=PROBE_TIMEOUT_S)
+            return await self._client.metadata(self._model)
         except grpc.aio.AioRpcError as error:
             raise BackendUnavailable(UNREACHABLE) from error
 
@@ -103,23 +94,24 @@ class Replica:
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
         self.breaker.close()
-        await self._channel.close()
+        await self._client.channel.close()
 
     async def _watch(self) -> None:
         while True:
             await self._probe()
             self.probed.set()
             with suppress(TimeoutError):
-                change = self._channel.wait_for_state_change(self._channel.get_state())
+                change = self._client.channel.wait_for_state_change(
+                    self._client.channel.get_state()
+                )
                 await asyncio.wait_for(change, PROBE_EVERY_S)
 
     async def _probe(self) -> None:
         try:
             # Read the config at every probe, because Triton can reload a model without dropping the
             # connection.
-            config = await self._ready_config(self._model) or await self._raise_not_ready()
-            dialect = self._dialect_for([config, *await self._related_configs(config)])
-            self.config = config
+            configs = await self._client.configs_for(self._model)
+            dialect, self.config = self._dialect_for(configs), configs[0]
             awaits_reload = dialect.has_facts_to_tell or not self.dialect
             is_reloaded = awaits_reload and await self._has_count_started_anew()
             if is_reloaded or dialect is not self._loaded:
@@ -138,53 +130,11 @@ class Replica:
         except Exception as error:  # An escaping exception would end the probing for good.
             self._mark_unready(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
 
-    async def _ready_config(self, model: str) -> Any:
-        """A model's Triton config, or None if that model is not ready."""
-        try:
-            ready = service_pb2.ModelReadyRequest(name=model)
-            if (await self._stub.ModelReady(ready, timeout=PROBE_TIMEOUT_S)).ready:
-                config = service_pb2.ModelConfigRequest(name=model)
-                return (await self._stub.ModelConfig(config, timeout=PROBE_TIMEOUT_S)).config
-        except grpc.aio.AioRpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                raise
-        return None
-
-    async def _model_names(self) -> list[str]:
-        listing = service_pb2.RepositoryIndexRequest()
-        index = await self._stub.RepositoryIndex(listing, timeout=PROBE_TIMEOUT_S)
-        return sorted({model.name for model in index.models})
-
-    async def _raise_not_ready(self) -> NoReturn:
-        if self._model in (names := await self._model_names()):
-            raise SetupError(f"Triton's model {self._model!r} is not ready; see Triton's log.")
-        raise SetupError(
-            f"Triton has no model {self._model!r}: set --model to one that it has "
-            f"({', '.join(names) or 'none yet'})."
-        )
-
-    async def _related_configs(self, config: Any) -> list[Any]:
-        related = [found for n in related_models(config) if (found := await self._ready_config(n))]
-        # NVIDIA's preprocessing model belongs to the engine that has the stock name, or is alone.
-        if related and is_engine(config) and config.name != DEFAULT_TRITON_MODEL:
-            try:
-                others = [name for name in await self._model_names() if name != config.name]
-            except grpc.aio.AioRpcError:  # Triton may restrict its index.
-                return []
-            for name in others:
-                if (other := await self._ready_config(name)) and is_engine(other):
-                    return []
-        return related
-
     async def _has_count_started_anew(self) -> bool:
-        """Whether Triton has loaded the model again, which need change nothing else that shows."""
-        request, before = (
-            service_pb2.ModelStatisticsRequest(name=self._model),
-            self._requests_served,
-        )
-        with suppress(grpc.aio.AioRpcError):  # Triton may restrict its statistics.
-            reply = await self._stub.ModelStatistics(request, timeout=PROBE_TIMEOUT_S)
-            self._requests_served = sum(s.inference_stats.success.count for s in reply.model_stats)
+        """Whether Triton has reloaded the model, which may show only in its statistics."""
+        before = self._requests_served
+        with suppress(grpc.aio.AioRpcError):  # Triton may be set to refuse this call.
+            self._requests_served = await self._client.requests_served(self._model)
         return self._requests_served < before
 
     async def _on_load(self, dialect: Dialect) -> None:
@@ -193,7 +143,7 @@ class Replica:
         self._loaded, self.facts = dialect, Facts()
         if dialect.has_facts_to_tell:
             self._learning = asyncio.create_task(self._learn(dialect))
-            await asyncio.wait([self._learning], timeout=PROBE_TIMEOUT_S)
+            await asyncio.wait([self._learning], timeout=WAIT_FOR_FACTS_S)
         if self.problem:
             log.info("Triton at %s is ready, with model %r.", self.address, self._model)
         self.dialect, self.problem, self.operator_hint = dialect.knowing(self.facts), "", ""
@@ -202,7 +152,7 @@ class Replica:
             log.warning("%s", warning)
 
     async def _learn(self, dialect: Dialect) -> None:
-        self.facts = await learn_facts(self.start, dialect, self._own_timeout)
+        self.facts = await learn_facts(self.start, dialect, self.own_timeout_s)
         if self.dialect:
             self.dialect = dialect.knowing(self.facts)
         if size := self.facts.context_size:
@@ -215,7 +165,8 @@ class Replica:
     async def _run_canary(self) -> GatewayError | None:
         if self.dialect is None or self._is_retired:
             return BackendUnavailable(UNREACHABLE)
-        return await error_from_prompt(self.start, self.dialect, CANARY_PROMPT, self._own_timeout)
+        canary = self.dialect.encode(tiny_request(self.dialect, CANARY_PROMPT))
+        return (await Recording.of(self.start, canary, self.own_timeout_s)).error
 
     def _mark_unready(self, problem: str, operator_hint: str) -> None:
         if problem != self.problem:

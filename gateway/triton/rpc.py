@@ -9,7 +9,6 @@ still open after a grace period.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
@@ -19,8 +18,9 @@ import grpc
 from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError, InternalError
 from gateway.triton import errors
+from gateway.triton.chunks import Chunk
 from gateway.triton.circuit_breaker import CircuitBreaker
-from gateway.triton.dialects.base import Chunk, EncodedRequest
+from gateway.triton.dialects.base import EncodedRequest
 from gateway.triton.responses import MalformedResponse, Response
 
 log = logging.getLogger(__name__)
@@ -65,11 +65,12 @@ class Rpc:
         self._id, self._stop_request = encoded.request.id, encoded.stop_request
         self._read, self._batcher, self._has_logits = encoded.read, batcher, encoded.has_logits
         self._listener: Listener | None = listener
-        self.breaker = breaker
+        self._breaker = breaker
         # Completes when gRPC has taken the request, or the generation has ended.
         self.sending: asyncio.Future[None] = asyncio.Future()
         self._last_request: asyncio.Future[Any] = asyncio.Future()
-        self._waiting: list[bytes] = []  # Responses that have been read, and wait for the batcher.
+        # The responses that wait for the batcher, each as bytes or as the result of its parse.
+        self._waiting: list[bytes | asyncio.Future[Chunk | str]] = []
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
         self._call = infer(self._requests([encoded.request]), metadata=metadata)
@@ -115,37 +116,30 @@ class Rpc:
         run_in_context = copy_context().run
         try:
             async for message in self._call:
-                if self._has_logits:
-                    await self._receive_on_thread(message)
+                if self._has_logits and self._listener:
+                    self._waiting.append(await self._parse_on_thread(message))
+                    self._receive()
                     continue
                 self._waiting.append(message)
                 if len(self._waiting) == 1:
-                    self._batcher.add(run_in_context, self._receive_waiting)
+                    self._batcher.add(run_in_context, self._receive)
         except grpc.aio.AioRpcError as error:
             details = error.details()
         # gRPC raises CancelledError in the reader when the RPC is cancelled.
         except asyncio.CancelledError:
             details, self.was_cancelled = "the RPC was cancelled", True
         # Handle this RPC's queued responses before reporting how the RPC ended.
-        self._receive_waiting()
+        self._receive()
         if self._listener:
             self._fail(self._listener, errors.lost(details))
         if self._cancel_timer:
             self._cancel_timer.cancel()
 
-    def _receive_waiting(self) -> None:
-        messages, self._waiting = self._waiting, []
-        for message in messages:
-            self._receive(message)
-
-    async def _receive_on_thread(self, message: bytes) -> None:
-        reading = None
-        if self._listener:
-            reading = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
-            with suppress(Exception):  # `_receive` handles it.
-                await reading
-            self._response = None
-        self._receive(message, reading)
+    async def _parse_on_thread(self, message: bytes) -> asyncio.Future[Chunk | str]:
+        parsing = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
+        await asyncio.wait([parsing])
+        self._response = None  # It holds the logits, which are large.
+        return parsing
 
     def _parse(self, message: bytes) -> Chunk | str:
         """A response's chunk, or Triton's error message."""
@@ -154,29 +148,32 @@ class Rpc:
             response = self._response = Response(message)
         return response.error or self._read(response)
 
-    def _receive(self, message: bytes, parsed: asyncio.Future[Chunk | str] | None = None) -> None:
-        if (listener := self._listener) is None:
-            self.unwanted_responses += 1
-            return
-        try:
-            chunk = parsed.result() if parsed else self._parse(message)
-            if isinstance(chunk, str):
-                self._fail(listener, errors.reported(chunk))
-                return
-            self.breaker.has_seen_output = True
-            if chunk.final:
-                self.breaker.record(None)
-                self._detach()
-            listener.on_chunk(chunk)
-        except MalformedResponse as error:
-            self.stop()
-            self._fail(listener, errors.malformed(error))
-        except Exception:  # A bug here must neither cancel the RPC nor leave the client waiting.
-            log.exception("Unexpected error while handling a response")
-            self.stop()
-            listener.on_failure(InternalError())
+    def _receive(self) -> None:
+        """Pass each waiting response to the listener."""
+        waiting, self._waiting = self._waiting, []
+        for message in waiting:
+            if (listener := self._listener) is None:
+                self.unwanted_responses += 1
+                continue
+            try:
+                chunk = self._parse(message) if isinstance(message, bytes) else message.result()
+                if isinstance(chunk, str):
+                    self._fail(listener, errors.reported(chunk))
+                    continue
+                self._breaker.has_seen_output = True
+                if chunk.final:
+                    self._breaker.record(None)
+                    self._detach()
+                listener.on_chunk(chunk)
+            except MalformedResponse as error:
+                self.stop()
+                self._fail(listener, errors.malformed(error))
+            except Exception:  # A bug must neither cancel the RPC nor leave the client waiting.
+                log.exception("Unexpected error while handling a response")
+                self.stop()
+                listener.on_failure(InternalError())
 
     def _fail(self, listener: Listener, error: GatewayError) -> None:
         self._detach()
-        self.breaker.record(error)
+        self._breaker.record(error)
         listener.on_failure(error)

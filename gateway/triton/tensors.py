@@ -56,9 +56,9 @@ class Signature:
         """Whether a parameter of the model's config is set to true."""
         return self.parameters.get(parameter, "").lower() in ("true", "yes", "1", "t")
 
-    def request(self, request_id: str, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
+    def request(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
         """Build a request. An input is a value, a list, a list of rows or an array, or None."""
-        message = service_pb2.ModelInferRequest(model_name=self.model, id=request_id)
+        message = service_pb2.ModelInferRequest(model_name=self.model)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in inputs.items():
             if value is not None:

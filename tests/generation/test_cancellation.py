@@ -2,12 +2,10 @@
 
 import asyncio
 import gc
+import weakref
 
 import pytest
 
-from gateway.generation.generation import Generation
-from gateway.generation.leg import Leg
-from gateway.triton.rpc import Rpc
 from tests.support.gateway import running_gateway
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
@@ -53,12 +51,8 @@ async def test_without_a_stop_input_the_rpc_is_cancelled(triton, script):
 async def test_triton_survives_3000_generations_ended_just_before_their_end(
     triton, gateway, script
 ):
-    def held():
-        gc.collect()
-        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation)]
-
     await gateway.get("/live")
-    tasks = asyncio.all_tasks()
+    tasks, [replica] = asyncio.all_tasks(), gateway.model.fleet.replicas
     # The stop ends inside a token, so only the gateway sees it.
     played = [
         script(ids(" one two three") + ids(" four") * left, then="cut", step_s=step_s)
@@ -70,7 +64,8 @@ async def test_triton_survives_3000_generations_ended_just_before_their_end(
         results = (await gateway.post("/generate", json=body)).json()["results"]
         assert [result.get("generated_text") for result in results] == [" one two "] * 12
 
-    await eventually(lambda: len(asyncio.all_tasks()) <= len(tasks) and not held())
+    await eventually(lambda: len(asyncio.all_tasks()) <= len(tasks) and not replica.in_flight)
+    assert not gateway.context.admission.running
     assert triton.process.poll() is None
     endings = {entry.get("ended") for each in played for entry in each.journal()}
     assert endings == {None, "finished", "stopped"}
@@ -78,26 +73,26 @@ async def test_triton_survives_3000_generations_ended_just_before_their_end(
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("route", ["/generate", "/v1/completions"])
-@pytest.mark.parametrize(("tokens", "then"), [(" one", "eos"), ("", "fail"), (" one", "hang")])
+@pytest.mark.parametrize(
+    ("tokens", "then"), [(" one", "eos"), (" one", "fail"), ([-7], "eos"), (" one", "hang")]
+)
 async def test_a_request_is_freed_without_the_cycle_collector(
     gateway, script, route, stream, tokens, then
 ):
     """Its passes hold up every stream, and until one comes the whole prompt is kept."""
-
-    def held():
-        return [thing for thing in gc.get_objects() if type(thing) in (Rpc, Generation, Leg)]
-
-    played = script(tokens, then=then)
-    gc.collect()
+    played = script(tokens, then=then, gate_at=0)
     gc.disable()
     try:
         body = {"prompt": played.prompt, "stream": stream}
         calling = asyncio.create_task(gateway.post(route, json=body))
         await played.received()
+        held = [weakref.ref(g.request.prompt_ids) for g in gateway.context.admission.running]
+        held += map(weakref.ref, gateway.model.fleet.replicas[0]._rpcs.values())
+        assert len(held) >= 2
+        played.open_gate()
         if then == "hang":
-            assert held()
             calling.cancel()
         await asyncio.wait([calling])
-        await eventually(lambda: not held())
+        await eventually(lambda: not any(reference() for reference in held))
     finally:
         gc.enable()

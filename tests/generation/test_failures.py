@@ -112,14 +112,14 @@ async def test_a_fault_in_showing_a_token_ends_that_stream_alone(gateway, script
 async def test_a_bug_after_the_headers_is_that_streams_last_event(
     gateway, script, monkeypatch, breaks_at
 ):
-    render = BatchItem.events
+    render = BatchItem.event
 
-    def faulty(item, tokens, ending):
-        if item._position == 0 and any(token.text == breaks_at for token in tokens):
+    def faulty(item, token, ending):
+        if item._position == 0 and token.text == breaks_at:
             raise ZeroDivisionError
-        return render(item, tokens, ending)
+        return render(item, token, ending)
 
-    monkeypatch.setattr(BatchItem, "events", faulty)
+    monkeypatch.setattr(BatchItem, "event", faulty)
     doomed = script(" one two", gate_at=1)
     stream = gateway.follow(doomed, requests=[{}, {"inputs": script(COUNT).prompt}])
     await stream.reaches(8)

@@ -5,10 +5,10 @@ from contextlib import closing
 import psutil
 import pytest
 
-from gateway import caller
 from gateway.grammar.checker import GrammarChecker
 from gateway.grammar.lane import Lane
 from gateway.request import Grammar, GrammarEngine
+from gateway.request_context import CURRENT, RequestContext
 from tests.support.triton import eventually
 
 
@@ -21,7 +21,7 @@ def slow(number):
 @pytest.fixture
 def prepare():
     async def prepare(grammar, identity=None):
-        caller.identity.set(identity)
+        CURRENT.set(RequestContext(client_address=identity))
         return await checker.prepare(grammar, GrammarEngine.XGRAMMAR)
 
     with closing(GrammarChecker()) as checker:

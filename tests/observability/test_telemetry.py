@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from gateway.observability.metrics import SECONDS, BulkHistogram
-from gateway.observability.request_record import PHASES
+from gateway.observability.telemetry import PHASES
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from gateway.observability.request_record import PHASES
+from gateway.observability.telemetry import PHASES
 from tests.support.sockets import connection_to, post
 from tests.support.teams import as_team, config_text, key, serving_file, teams_of
 from tests.support.triton import eventually

@@ -72,7 +72,6 @@ from gateway.api.common.router import Router
 from gateway.api.common.params.generation import GenerationParams
 from gateway.api.common.params.normalize import Normalizer
 from gateway.chat.request import ChatRequest, Message
-from gateway.generation.chat import chat_generation
 
 NORMALIZER = Normalizer(params_type=GenerationParams, ignored=["say"])
 
@@ -88,11 +87,10 @@ class PartsResponder(Responder):
     def __init__(self, models, body):
         params, model = NORMALIZER.validate(NORMALIZER.normalize(body.items())), models.named(None)
         chat = model.chat.prepare(ChatRequest(messages=[Message(role="user", content=body["say"])]))
-        self.generations = [chat_generation(model, params.request_for_chat(model, chat), chat)]
+        self.generations = [params.chat_generation(model, chat)]
 
-    def events(self, position, tokens, ending):
-        parts = [part for _, parts in self.generations[0].take_output() for part in parts]
-        return b"".join(event({type(part).__name__: part.text}) for part in parts)
+    def events(self, position, update):
+        return b"".join(event({type(part).__name__: part.text}) for part in update.parts)
 
     def body(self, results):
         raise NotImplementedError

@@ -7,7 +7,7 @@ from gateway.cpu.server import running_triton
 from gateway.errors import SetupError
 from gateway.model import discovery
 from gateway.model.discovery import completed
-from gateway.triton.catalog import Undecided
+from gateway.triton.client import Undecided
 from tests.support.gateway import Client, command
 from tests.support.teams import free_port
 from tests.support.tokenizers import folder

@@ -67,8 +67,10 @@ async def test_a_worker_that_stalls_and_then_dies_is_replaced_and_none_outlives_
             await eventually(client.is_healthy)
         stalled, other = await eventually(lambda: len(all := workers_of(gateway)) == 2 and all)
         stalled.suspend()
-        await asyncio.sleep(2)
-        assert workers_of(gateway) == {stalled, other}
+        # The supervisor goes on watching the other worker, and does not give up on this one.
+        other.kill()
+        [other] = await eventually(lambda: workers_of(gateway) - {stalled, other}, 30)
+        assert stalled in workers_of(gateway)
         stalled.kill()
         # uvicorn's own supervisor would still be waiting, for a minute in all.
         [new] = await eventually(lambda: workers_of(gateway) - {stalled, other}, 30)

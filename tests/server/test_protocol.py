@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from gateway.server.protocol import MAX_HEAD_BYTES, MAX_HEADERS, MAX_PIPELINED
+from gateway.server.serving import server_config
 from tests.support.gateway import running_gateway
 from tests.support.sockets import connection_to, post
 
@@ -80,16 +81,18 @@ async def test_pipelining_has_a_limit(gateway):
         assert await connection.is_closed()
 
 
-@pytest.mark.slow
-async def test_an_idle_connection_outlasts_uvicorns_five_seconds(triton):
+async def test_an_idle_connection_is_kept_for_keep_alive_and_not_for_client_timeout(triton):
     async with (
-        running_gateway(triton.address, client_timeout=1) as gateway,
-        connection_to(gateway, LIVE) as connection,
+        running_gateway(triton.address, client_timeout=0.2) as gateway,
+        connection_to(gateway, LIVE) as idle,
     ):
-        await connection.reply()
-        await asyncio.sleep(5.5)
-        await connection.send(LIVE)
-        assert (await connection.reply())[0] == 200
+        await idle.reply()
+        async with connection_to(gateway, LIVE[:5]) as slow:
+            assert await slow.is_closed()
+        await idle.send(LIVE)
+        assert (await idle.reply())[0] == 200
+    settings = gateway.model.settings
+    assert server_config(settings, list).timeout_keep_alive == settings.keep_alive > 5
 
 
 @pytest.mark.parametrize("late_bytes", [0, 5])

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from unittest.mock import patch
 
@@ -114,14 +114,14 @@ async def running_gateway(triton, **settings):
     with patch.object(Tokenizer, "load", shared_tokenizer):
         config = Served.load([settings])
     with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as for_metrics:
-        app = partial(create_app, config, metrics_port=for_metrics.getsockname()[1])
-        server = uvicorn.Server(server_config(settings, app))
+        app = create_app(config, metrics_port=for_metrics.getsockname()[1])
+        server = uvicorn.Server(server_config(settings, lambda: app))
         url = f"http://{address_of(listener)}"
         serving = asyncio.create_task(server.serve([listener, for_metrics]))
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
-                [client.model] = config.models.base_models
+                [client.model], client.context = config.models.base_models, app.state.context
                 client.metrics_url = f"http://{address_of(for_metrics)}/metrics"
                 yield client
         finally:

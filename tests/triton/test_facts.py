@@ -48,7 +48,7 @@ async def test_a_backend_that_does_not_tell_is_served_and_not_asked_again(triton
     played = script(" one", prompt="Go")
     with (
         patch("gateway.triton.errors.TOO_LONG", re.compile("another wording")),
-        patch.object(own_requests, "_run", wraps=own_requests._run) as asked,
+        patch.object(own_requests, "_ask", wraps=own_requests._ask) as asked,
     ):
         async with running_gateway(triton.address, model="vllm") as gateway:
             at_start = asked.call_count

@@ -103,7 +103,7 @@ async def test_canaries_back_off_and_survive_an_exception(monkeypatch):
 
 
 async def test_requests_with_no_token_yet_leave_a_frozen_replica(own_repository, pair, monkeypatch):
-    monkeypatch.setattr("gateway.triton.replica.PROBE_TIMEOUT_S", 2)
+    monkeypatch.setattr("gateway.triton.client.TIMEOUT_S", 2)
     played = own_repository.script(" hi")
     async with running_gateway([t.address for t in pair]) as gateway:
         await ready(gateway, 2)

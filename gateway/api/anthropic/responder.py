@@ -8,8 +8,9 @@ import orjson
 from gateway.api.anthropic import shapes
 from gateway.api.anthropic.errors import AnthropicEnvelope
 from gateway.api.anthropic.params import MessagesParams
-from gateway.api.common.block_responder import Block, BlockResponder
+from gateway.api.common.block_responder import BlockResponder
 from gateway.api.common.encoding import typed_event
+from gateway.chat.reply.blocks import Block
 from gateway.errors import BackendError
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish

@@ -1,5 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -11,6 +12,7 @@ from gateway.api.anthropic.responder import MessagesResponder
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.encoding import json_response
 from gateway.api.common.router import Router
+from gateway.model.registry import ModelRegistry
 
 # Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/messages", "/v1/v1/messages", "/messages")
@@ -29,8 +31,8 @@ def routers(context: AppContext) -> list[Router]:
         """Generate the assistant's reply to a conversation, as content blocks."""
         return await context.reply(request, MessagesResponder)
 
-    def count(body: dict[str, Any]) -> Response:
-        model, params = MessagesParams.read(context.models, body)
+    def count(models: ModelRegistry, body: dict[str, Any]) -> Response:
+        model, params = MessagesParams.read(models, body)
         return json_response(shapes.TokenCount(input_tokens=params.count_tokens(model)))
 
     @router.post(
@@ -39,6 +41,6 @@ def routers(context: AppContext) -> list[Router]:
     )
     async def count_tokens(request: Request) -> Response:
         """Count the tokens of the prompt that `/v1/messages` would make of this body."""
-        return await context.bodies.read(request, count)
+        return await context.bodies.read(request, partial(count, context.models_for(request)))
 
     return [router]

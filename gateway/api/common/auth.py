@@ -1,7 +1,6 @@
 """Authentication by API key, sent as a Bearer token or in `x-api-key`."""
 
 from collections.abc import Callable, Coroutine
-from contextvars import ContextVar
 from typing import Any
 
 from fastapi.routing import APIRoute
@@ -10,17 +9,14 @@ from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 
-from gateway import caller
+from gateway import request_context
 from gateway.errors import Unauthorized
 from gateway.keys.keyring import Key, Keyring
-from gateway.observability import request_record
 
 SECURITY_SCHEMES = {
     "HTTPBearer": {"type": "http", "scheme": "bearer"},
     "APIKeyHeader": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
-# The current request's key. None on an open route, and on a gateway that has no keys.
-current_key: ContextVar[Key | None] = ContextVar("current_key", default=None)
 
 
 class KeyedRoute(APIRoute):
@@ -40,13 +36,11 @@ class KeyedRoute(APIRoute):
 
 
 def authenticate(request: Request) -> None:
-    """Find the request's key, and so what it may see. Raises if it needs a key and has none."""
-    key = None
-    if keyring := request.app.state.context.keyring:
-        current_key.set(key := _key_in(request.headers, keyring))
-        request_record.current().key = key.name
-        caller.identity.set((caller.identity.get(), key.name))
-    caller.is_operator.set(key is None or key.is_operator)
+    """Set `request.auth` to the request's key, or to None if the gateway has no keys. May raise."""
+    keyring, context = request.app.state.context.keyring, request_context.current()
+    key = request.scope["auth"] = _key_in(request.headers, keyring) if keyring else None
+    context.key_name = key.name if key else None
+    context.is_operator = key is None or key.is_operator
 
 
 def with_security(document: dict[str, Any]) -> dict[str, Any]:

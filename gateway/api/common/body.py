@@ -11,10 +11,10 @@ import numpy as np
 import orjson
 from starlette.requests import Request
 
-from gateway import caller
-from gateway.api.common.budget import BODY_CLAIM, Claim
+from gateway.api.common.budget import BODY_CLAIM, BodyBudget, Claim
 from gateway.api.common.disconnects import watching_for_disconnect
 from gateway.errors import InvalidRequest, TooLarge, quoted
+from gateway.request_context import current, raise_if_client_left
 
 T = TypeVar("T")
 
@@ -40,7 +40,8 @@ LONG_AT_ONCE, OTHERS_AT_ONCE = 2, 4
 class BodyReader:
     """Parses and translates request bodies, on a thread if that could take long."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget = BodyBudget(budget_bytes)
         self._long_threads = ThreadPoolExecutor(LONG_AT_ONCE)
         self._other_threads = ThreadPoolExecutor(OTHERS_AT_ONCE)
 
@@ -51,20 +52,21 @@ class BodyReader:
             return translate(content)
 
         def work() -> T:
-            caller.has_left.set(leaving.done)
-            caller.raise_if_left()
+            raise_if_client_left()
             content = _parse(body)
             body.clear()
-            caller.raise_if_left()
+            raise_if_client_left()
             result = translate(content)
-            caller.raise_if_left()
+            raise_if_client_left()
             return result
 
         threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
         with watching_for_disconnect(request.receive) as leaving:
-            return await asyncio.get_running_loop().run_in_executor(
-                threads, copy_context().run, work
-            )
+            context, loop = current(), asyncio.get_running_loop()
+            context.has_client_left = leaving.done
+            result = await loop.run_in_executor(threads, copy_context().run, work)
+        context.has_client_left = None
+        return result
 
 
 def _is_slow_to_translate(body: bytearray, content: dict[str, Any]) -> bool:

@@ -1,6 +1,6 @@
 """HTTP responses that run a request's generations for as long as its client stays connected.
 
-Tokens are pushed to a reply by plain function calls. The request's asyncio task sleeps from the
+Updates are pushed to a reply by plain function calls. The request's asyncio task sleeps from the
 headers to the end of the body, so a token wakes neither that task nor any middleware.
 """
 
@@ -8,6 +8,8 @@ import asyncio
 import logging
 from abc import ABC, abstractmethod
 from contextlib import closing
+from dataclasses import replace
+from time import monotonic
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -15,6 +17,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from gateway import request_context
 from gateway.api.common.chunk_writer import CHUNK_WRITER, ChunkWriter
 from gateway.api.common.disconnects import watching_for_disconnect
 from gateway.api.common.encoding import EVENT_STREAM_HEADERS, json_response
@@ -23,28 +26,42 @@ from gateway.api.common.router import envelope_for
 from gateway.errors import GatewayError, InternalError, Overloaded
 from gateway.generation.admission import Admission
 from gateway.generation.batch import Batch
-from gateway.generation.leg import Ending
+from gateway.generation.generation import Generation
+from gateway.generation.update import Update
 from gateway.generation.watchdog import Watchdog
+from gateway.grammar.checker import GrammarChecker
 from gateway.keys.keyring import Key
-from gateway.observability import request_record
-from gateway.stream import Token
+from gateway.keys.meter import Meter
+from gateway.keys.quotas import Quotas
+from gateway.stream import Finish
 
 log = logging.getLogger(__name__)
 
 # The backpressure limit: how many bytes of events may queue for a client whose socket is full.
 BACKLOG_BYTES_PER_STREAM = 2**20
+TOO_SLOW = (
+    "The client is reading this stream too slowly, and too much output has queued up. Read faster, "
+    "or ask for fewer tokens."
+)
 KEEP_ALIVE_AFTER_S = 15
-RENDERED_INLINE_TOKENS = 256  # A longer unstreamed reply is rendered on a thread.
+RENDERED_INLINE_TOKENS = 256  # An unstreamed reply with more tokens is rendered on a thread.
 RAW_HEADERS = Headers(EVENT_STREAM_HEADERS).raw
 
 
 class Reply(Response, ABC):
     """Prepares and runs a request's generations, and cancels them if the client leaves."""
 
-    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
+    def __init__(
+        self,
+        responder: Responder,
+        key: Key | None,
+        admission: Admission,
+        quotas: Quotas,
+        checker: GrammarChecker,
+    ) -> None:
         super().__init__()
-        self._responder, self._admission, self._key = responder, admission, key
-        self._batch = Batch(responder.generations, shows_cache_hits=not key or key.sees_cache_hits)
+        self._responder, self._key, self._batch = responder, key, Batch(responder.generations)
+        self._admission, self._quotas, self._checker = admission, quotas, checker
         # The generation error that ends the whole request, if `fails_fast` is set.
         self._error: GatewayError | None = None
         self._client_left = False
@@ -62,19 +79,19 @@ class Reply(Response, ABC):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     @abstractmethod
-    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None: ...
+    def _on_update(self, position: int, update: Update) -> None: ...
 
     async def _prepare_and_queue(self) -> None:
         """Prepare each generation, and wait for room. If the client leaves, both are cancelled."""
-        record, limits = request_record.current(), self._key.settings if self._key else None
+        context, limits = request_context.current(), self._key.settings if self._key else None
         try:
             async with asyncio.timeout(None) as self._preparing:
-                record.begin("grammar")
+                context.phase_starts["grammar"] = monotonic()
                 for position, generation in enumerate(self._batch.generations):
                     self._admission.check(limits, self._batch.size)
                     with self._responder.error_context(position):
-                        await generation.prepare()
-                record.begin("queue")
+                        await generation.prepare(self._checker)
+                context.phase_starts["queue"] = monotonic()
                 await self._admission.admit(limits, self._batch)
         except TimeoutError:
             raise ClientDisconnect from None
@@ -86,19 +103,21 @@ class Reply(Response, ABC):
         if self._key:
             for model in {generation.model.names[0] for generation in self._batch.generations}:
                 self._key.metrics[model].requests.inc()
-        self._batch.start(self._on_update)
+        self._batch.start(self._on_update, self._meter_for)
         return closing(self._batch)
 
-    def _on_update(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
-        if self._done.done():
-            return
-        self._take(position, tokens, ending)
-        if ending is not None and (self._error or self._batch.is_done):
-            self._done.set_result(None)
+    def _meter_for(self, generation: Generation) -> Meter | None:
+        model_name, prompt_tokens = generation.model.names[0], len(generation.request.prompt_ids)
+        return Meter(self._key, self._quotas, model_name, prompt_tokens) if self._key else None
 
-    def _note_error(self, error: GatewayError) -> None:
-        if self._responder.fails_fast:
-            self._error = error
+    def _on_ending(self, update: Update) -> None:
+        """Take a generation's last update, before it is rendered. The reply may end with it."""
+        if isinstance(update.ending, Finish) and self._key and not self._key.sees_cache_hits:
+            update.ending = replace(update.ending, cached_tokens=None)
+        if isinstance(update.ending, GatewayError) and self._responder.fails_fast:
+            self._error = update.ending
+        if (self._error or self._batch.is_done) and not self._done.done():
+            self._done.set_result(None)
 
     def _raise_if_client_left(self) -> None:
         if self._client_left:
@@ -113,52 +132,44 @@ class Reply(Response, ABC):
 
 
 class UnstreamedReply(Reply):
-    """Collects every token, and answers with one JSON body."""
-
-    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
-        super().__init__(responder, admission, key)
-        self._tokens: list[list[Token]] = [[] for _ in responder.generations]
-        self._text_before_error = ""
+    """Collects every update, and answers with one JSON body."""
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        results = self._results = [Result() for _ in self._batch.generations]
         with self._running():
             await self._done
         self._raise_if_client_left()
         if self._error:
-            response = self._envelope.response(self._error, self._text_before_error)
+            text = next(result.text for result in results if result.ending is self._error)
+            response = self._envelope.response(self._error, text)
+        elif sum(len(r.tokens) + len(r.prompt_scores) for r in results) <= RENDERED_INLINE_TOKENS:
+            response = self._render()
         else:
-            results = list(map(Result, self._tokens, self._batch.endings()))
-            scored = sum(len(each.prompt_scores) for each in self._responder.generations)
-            if sum(map(len, self._tokens)) + scored <= RENDERED_INLINE_TOKENS:
-                response = self._render(results)
-            else:
-                response = await asyncio.to_thread(self._render, results)
+            response = await asyncio.to_thread(self._render)
         await response(scope, receive, send)
 
-    def _render(self, results: list[Result]) -> Response:
-        return json_response(self._responder.body(results))
+    def _render(self) -> Response:
+        return json_response(self._responder.body(self._results))
 
-    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
-        self._tokens[position] += tokens
-        if isinstance(ending, GatewayError):
-            self._note_error(ending)
-            self._text_before_error = Result(self._tokens[position], ending).text
+    def _on_update(self, position: int, update: Update) -> None:
+        if not self._done.done():
+            if update.ending is not None:
+                self._on_ending(update)
+            self._results[position].add(update)
 
 
 class StreamedReply(Reply):
-    """Sends tokens as server-sent events, as they arrive."""
-
-    def __init__(self, responder: Responder, admission: Admission, key: Key | None) -> None:
-        super().__init__(responder, admission, key)
-        self._backlog_limit = BACKLOG_BYTES_PER_STREAM * len(responder.generations)
-        self._has_tokens = False
-        self._early_events = bytearray()  # Events that were ready before the headers were sent.
-        self._writer: ChunkWriter | None = None
-        self._first_write: asyncio.Future[Any] = asyncio.Future()
+    """Sends updates as server-sent events, as they arrive."""
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer: ChunkWriter = scope[CHUNK_WRITER]
         responder = self._responder
+        self._backlog_limit = BACKLOG_BYTES_PER_STREAM * self._batch.size
+        self._has_tokens = False
+        self._finishes: dict[int, Finish] = {}
+        self._early_events = bytearray()  # The events that are ready before the headers are sent.
+        self._first_write: asyncio.Future[Any] = asyncio.Future()
+        self._writer: ChunkWriter | None = None
         self._keep_alive = Watchdog(KEEP_ALIVE_AFTER_S, lambda: self._write(responder.keep_alive()))
         try:
             with self._running():
@@ -182,43 +193,44 @@ class StreamedReply(Reply):
         writer.flush()
         await send({"type": "http.response.body"})
 
-    def _take(self, position: int, tokens: list[Token], ending: Ending | None) -> None:
-        try:
-            events = self._responder.events(position, tokens, ending)
-            if ending is not None:
-                events += self._ending_events(position, ending)
-        except Exception:  # A bug in rendering must still end the stream with an error event.
-            log.exception("Unexpected error while rendering a stream's events")
-            # Stop the generation. Its error ending then comes back here, and is sent as an event.
-            if ending is None:
-                self._responder.generations[position].fail(InternalError())
-            else:
-                self._write(self._ending_events(position, InternalError()))
+    def _on_update(self, position: int, update: Update) -> None:
+        if self._done.done():
             return
-        if tokens and not self._has_tokens:
+        if update.ending is None:  # If rendering raises, the generation ends with an error.
+            events = self._responder.events(position, update)
+        else:
+            events = self._last_events(position, update)
+        if update.token and not self._has_tokens:
             self._has_tokens = True
             self._backlog_limit += len(events)  # The first events may repeat a long request.
-        if self._write(events) > self._backlog_limit and ending is None:
-            self._responder.generations[position].fail(
-                Overloaded(
-                    "The client is reading this stream too slowly, and too much output has queued "
-                    "up. Read faster, or ask for fewer tokens."
-                )
-            )
+        backlog = self._writer.write(events) if self._writer else self._write(events)
+        if backlog > self._backlog_limit:
+            self._batch.generations[position].fail(Overloaded(TOO_SLOW))
         if events:  # A held-back token may produce no event, and the client then sees silence.
-            self._keep_alive.reset()
+            self._keep_alive.last_activity = monotonic()
 
-    def _ending_events(self, position: int, ending: Ending) -> bytes:
-        if isinstance(ending, GatewayError):
-            self._note_error(ending)
-            return self._responder.error_event(position, self._envelope.body(ending))
-        return self._responder.closing_events(self._batch.endings()) if self._batch.is_done else b""
+    def _last_events(self, position: int, update: Update) -> bytes:
+        self._on_ending(update)
+        responder, finishes, ending = self._responder, self._finishes, update.ending
+        try:
+            events = responder.events(position, update)
+            if isinstance(ending, Finish):
+                finishes[position] = ending
+                if self._batch.is_done:
+                    events += responder.closing_events([finishes[n] for n in sorted(finishes)])
+                return events
+        except Exception:  # A bug in rendering must still end the stream with an error event.
+            log.exception("Unexpected error while rendering a stream's last events")
+            events, ending = b"", InternalError()
+            self._on_ending(Update(ending=ending))
+        assert ending
+        return events + responder.error_event(position, self._envelope.body(ending))
 
     def _write(self, events: bytes) -> int:
         """Queue events for the client, and return how many bytes are waiting to be sent."""
         if self._writer:
             return self._writer.write(events)
-        if not self._first_write.done():
+        if (events or self._has_tokens) and not self._first_write.done():
             self._first_write.set_result(None)
         self._early_events += events
         return len(self._early_events)

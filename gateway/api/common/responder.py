@@ -3,20 +3,42 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
 
 from gateway.api.common.encoding import event
+from gateway.chat.reply.parts import Part
 from gateway.errors import GatewayError
 from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
-from gateway.stream import Token
+from gateway.generation.update import Ending, Update
+from gateway.request import TokenScore
+from gateway.stream import Finish, Token
 
 
-class Result(NamedTuple):
-    """All the tokens of one generation, and how it ended."""
+@dataclass(slots=True)
+class Result:
+    """All the updates of one generation, collected for an unstreamed reply."""
 
-    tokens: list[Token]
-    ending: Ending
+    tokens: list[Token] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
+    ending: Ending | None = None
+    prompt_scores: Sequence[TokenScore] = ()
+    embedding: NDArray[Any] | None = None
+
+    def add(self, update: Update) -> None:
+        if update.token:
+            self.tokens.append(update.token)
+        self.parts += update.parts
+        self.prompt_scores = update.prompt_scores or self.prompt_scores
+        self.ending, self.embedding = update.ending, update.embedding
+
+    @property
+    def finish(self) -> Finish:
+        """The ending, for a responder whose whole request fails on any error."""
+        assert isinstance(self.ending, Finish)
+        return self.ending
 
     @property
     def text(self) -> str:
@@ -40,10 +62,10 @@ class Responder(ABC):
         return nullcontext()
 
     @abstractmethod
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        """The server-sent events for a generation's new tokens. Its last tokens come with `ending`.
+    def events(self, position: int, update: Update) -> bytes:
+        """The server-sent events for one update of a generation.
 
-        If the ending is an error, `error_event` is called next to report it.
+        If its ending is an error, `error_event` is called next to report it.
         """
 
     def error_event(self, position: int, body: Any) -> bytes:
@@ -58,7 +80,7 @@ class Responder(ABC):
         """What to send on a silent stream, so that neither a proxy nor the client times it out."""
         return b": waiting\n\n"
 
-    def closing_events(self, endings: list[Ending]) -> bytes:
+    def closing_events(self, finishes: list[Finish]) -> bytes:
         """The events that close the stream, once its last generation has finished normally."""
         return b""
 

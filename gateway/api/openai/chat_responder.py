@@ -25,9 +25,10 @@ from gateway.chat.reply.parts import (
     ToolCall,
 )
 from gateway.errors import InvalidRequest
-from gateway.generation.chat import ChatGeneration, chat_generation
-from gateway.generation.leg import Ending
+from gateway.generation.generation import Generation
+from gateway.generation.update import Update
 from gateway.model.registry import ModelRegistry
+from gateway.request import GenerateRequest
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
@@ -46,26 +47,29 @@ class ChatResponder(OpenAiResponder):
         if params.top_logprobs and not params.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.")
         chat = model.chat.prepare(params.to_chat_request())
-        request = params.request_for_chat(
+        request = params.request_for(
             model,
-            chat,
+            chat.prompt,
+            grammar=chat.grammar,
             logprobs=params.logprobs,
             top_logprobs=params.top_logprobs,
-            prompt_logprobs=params.prompt_logprobs,
+            chat=chat,
         )
-        choices = [
-            ChatRenderer(index, chat_generation(model, its_request, chat), params)
-            for index, its_request in enumerate(params.for_each_choice([request]))
-        ]
+        self._prompt_top = top = params.prompt_logprobs
+        choices = []
+        for index, its_request in enumerate(params.for_each_choice([request], top)):
+            generation = params.generation_for(model, its_request, chat=chat, prompt_logprobs=top)
+            choices.append(ChatRenderer(index, generation, its_request, params))
         super().__init__(model, params, choices)
-        self._prompt_top = params.prompt_logprobs
         if params.return_token_ids:
             self._first_chunk_fields["prompt_token_ids"] = list(request.prompt_ids)
 
     def body(self, results: list[Result]) -> shapes.Completion[Any]:
         body = super().body(results)
-        if self._prompt_top is not None:
-            body["prompt_logprobs"] = self._choices[0].prompt_logprobs(self._prompt_top)
+        if (top := self._prompt_top) is not None:
+            body["prompt_logprobs"] = self._choices[0].prompt_logprobs(
+                results[0].prompt_scores, top
+            )
         if ids := self._first_chunk_fields.get("prompt_token_ids"):
             body["prompt_token_ids"] = ids
         return body
@@ -74,10 +78,10 @@ class ChatResponder(OpenAiResponder):
 class ChatRenderer(ChoiceRenderer):
     """One assistant message, rendered as a stream of deltas or as a whole."""
 
-    generation: ChatGeneration
-
-    def __init__(self, index: int, generation: ChatGeneration, params: ChatParams) -> None:
-        super().__init__(index, generation, params)
+    def __init__(
+        self, index: int, generation: Generation, request: GenerateRequest, params: ChatParams
+    ) -> None:
+        super().__init__(index, generation, request, params)
         self._calls, self._has_broken_call = 0, False
         self._includes_reasoning = params.include_reasoning
         self._lists_tokens = self.request.logprobs or self.request.returns_ids
@@ -87,17 +91,16 @@ class ChatRenderer(ChoiceRenderer):
     def opening_chunks(self) -> list[shapes.ChatChoice]:
         return [self._choice({"role": "assistant", "content": ""}, None)]
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.ChatChoice]:
-        for token, parts in self.generation.take_output():
-            delta = self._delta(parts)
-            listed = self._listed([token], None) if self._lists_tokens else []
-            if delta or listed:
-                yield self._choice(delta, listed)
-        if isinstance(ending, Finish):
-            yield self._choice({}, self._listed([], ending) or None, ending)
+    def chunks(self, update: Update) -> list[shapes.ChatChoice]:
+        delta, token = self._delta(update.parts), update.token
+        listed = self._listed([token], None) if token and self._lists_tokens else []
+        chunks = [self._choice(delta, listed)] if delta or listed else []
+        if isinstance(finish := update.ending, Finish):
+            chunks.append(self._choice({}, self._listed([], finish) or None, finish))
+        return chunks
 
-    def whole(self, tokens: list[Token], finish: Finish) -> shapes.ChatChoice:
-        parts = [part for output in self.generation.take_output() for part in output.parts]
+    def whole(self, result: Result) -> shapes.ChatChoice:
+        parts, finish = result.parts, result.finish
         message: shapes.ChatMessage = {"role": "assistant"}
         reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
         if reasoning and self._includes_reasoning:
@@ -106,7 +109,7 @@ class ChatRenderer(ChoiceRenderer):
         if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
             message["content"], message["tool_calls"] = message["content"] or None, calls
             self._calls = len(calls)
-        choice = self._choice(message, self._listed(tokens, finish), finish)
+        choice = self._choice(message, self._listed(result.tokens, finish), finish)
         choice["message"] = choice.pop("delta")
         return choice
 

@@ -1,8 +1,7 @@
 """The request body and the reply of `/v1/completions`."""
 
 import codecs
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -10,6 +9,7 @@ from pydantic import Field
 
 from gateway.api.common.params import fields
 from gateway.api.common.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
+from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import (
@@ -22,10 +22,10 @@ from gateway.api.openai.responder import (
 )
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.request import Request
+from gateway.request import GenerateRequest, TokenScore
 from gateway.stream import Finish, Token
 from gateway.tokenizer.offsets import character_spans
 
@@ -54,23 +54,23 @@ class CompletionParams(OpenAiParams):
     def scores_echo(self) -> bool:
         return self.echo and self.logprobs is not False
 
-    def requests(self, model: Model, *, only_scores_prompt: bool) -> list[Request]:
-        """One request for each prompt."""
-        prompt_top = self.prompt_logprobs
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """How many of the likeliest tokens to list beside each of the prompt's, if it is scored."""
         if self.scores_echo:
-            prompt_top = max(int(self.logprobs), prompt_top or 0)
+            return max(int(self.logprobs), self.prompt_logprobs or 0)
+        return self.prompt_logprobs
+
+    def requests(self, model: Model, *, only_scores: bool) -> list[GenerateRequest]:
+        """One request for each prompt."""
         request_for = partial(
             self.request_for,
             model,
             grammar=self.grammar(),
             logprobs=self.logprobs is not False,
-            top_logprobs=0 if only_scores_prompt else self._top_logprobs(model),
-            prompt_logprobs=prompt_top,
+            top_logprobs=0 if only_scores else self._top_logprobs(model),
         )
-        requests = list(map(request_for, self.prompt))
-        if only_scores_prompt:
-            return [replace(request, only_scores_prompt=True) for request in requests]
-        return requests
+        return list(map(request_for, self.prompt))
 
     def _top_logprobs(self, model: Model) -> int:
         """Clients send 1 just for the generated tokens' scores, so any backend may serve that."""
@@ -105,7 +105,7 @@ class CompletionResponder(OpenAiResponder):
             raise InvalidRequest(
                 f"The number of prompts multiplied by n must be at most {MAX_GENERATIONS}."
             )
-        requests = params.requests(model, only_scores_prompt=only_scores)
+        requests = params.requests(model, only_scores=only_scores)
         echoes = [
             model.echo_of(prompt, request) if params.echo else ""
             for prompt, request in zip(params.prompt, requests, strict=True)
@@ -114,10 +114,14 @@ class CompletionResponder(OpenAiResponder):
         if params.return_token_ids:
             tokens = params.n * sum(len(request.prompt_ids) for request in requests)
             check_echo_size("return_token_ids", tokens, "tokens")
-        choices = [
-            TextRenderer(model, index, request, params, echoes[index // params.n])
-            for index, request in enumerate(params.for_each_choice(requests))
-        ]
+        choices, top = [], params.prompt_alternatives
+        for index, request in enumerate(params.for_each_choice(requests, top)):
+            generation = params.generation_for(
+                model, request, prompt_logprobs=top, only_scores=only_scores
+            )
+            choices.append(
+                TextRenderer(index, generation, request, params, echoes[index // params.n])
+            )
         super().__init__(model, params, choices)
 
 
@@ -125,25 +129,32 @@ class TextRenderer(ChoiceRenderer):
     """One completion, rendered as a stream of chunks or as a whole."""
 
     def __init__(
-        self, model: Model, index: int, request: Request, params: CompletionParams, echo: str
+        self,
+        index: int,
+        generation: Generation,
+        request: GenerateRequest,
+        params: CompletionParams,
+        echo: str,
     ) -> None:
-        super().__init__(index, Generation(model, request), params)
+        super().__init__(index, generation, request, params)
+        self._prompt_scores: Sequence[TokenScore] = ()
         self._params, self._echo = params, echo
         self._owes_prompt_scores = params.scores_echo
         self._owes_prompt_ids = True
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[shapes.TextChoice]:
-        finish = ending if isinstance(ending, Finish) else None
-        for token in tokens:
-            last = finish if token is tokens[-1] else None
-            if token.text or last or self.request.logprobs or self.request.returns_ids:
-                yield self._choice(token.text, [token], last)
+    def chunks(self, update: Update) -> list[shapes.TextChoice]:
+        self._prompt_scores = update.prompt_scores or self._prompt_scores
+        token, finish = update.token, update.ending if isinstance(update.ending, Finish) else None
+        if token and (token.text or finish or self.request.logprobs or self.request.returns_ids):
+            return [self._choice(token.text, [token], finish)]
+        return [self._choice("", [], finish)] if finish else []
 
-    def whole(self, tokens: list[Token], finish: Finish) -> shapes.TextChoice:
-        choice = self._choice(finish.text, tokens, finish)
+    def whole(self, result: Result) -> shapes.TextChoice:
+        self._prompt_scores = result.prompt_scores
+        choice = self._choice(result.finish.text, result.tokens, result.finish)
         if (top := self._params.prompt_logprobs) is not None:
-            choice["prompt_logprobs"] = self.prompt_logprobs(top)
+            choice["prompt_logprobs"] = self.prompt_logprobs(result.prompt_scores, top)
         return choice
 
     def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
@@ -186,7 +197,7 @@ class TextRenderer(ChoiceRenderer):
         pieces = list(map(self.model.tokenizer.piece, self.request.prompt_ids))
         starts = [start for start, _ in character_spans(self._echo, pieces)]
         entries = [Entry(self.token_name(self.request.prompt_ids[0]), None, starts[0], None)]
-        for score, start in zip(self.generation.prompt_scores, starts[1:], strict=True):
+        for score, start in zip(self._prompt_scores, starts[1:], strict=True):
             own = self.scored(score.id, score.logprob)
             likeliest = [self.scored(*top) for top in score.top_logprobs[: self._params.logprobs]]
             entries.append(Entry(own.name, own.logprob, start, _by_text(own, likeliest)))

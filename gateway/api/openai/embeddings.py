@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, Literal
 
 import numpy as np
@@ -14,14 +15,13 @@ from gateway.api.common.params.params import Params
 from gateway.api.common.params.v1 import UNSUPPORTED_EVERYWHERE
 from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, Unsupported
 from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.model.prompt_encoder import PromptEncoder
 from gateway.model.registry import ModelRegistry
-from gateway.request import Pooling, Request, Rules
-from gateway.stream import Token
+from gateway.request import EmbedRequest
 
 MAX_INPUTS = 2048  # The limit of OpenAI's API.
 
@@ -42,18 +42,11 @@ class EmbeddingParams(Params):
         True, description="Add the tokenizer's own tokens, such as [CLS] and [SEP], around text."
     )
 
-    def request_for(self, model: Model, prompt: str | list[int]) -> Request:
+    def request_for(self, model: Model, prompt: str | list[int]) -> EmbedRequest:
         limits = replace(model.limits, is_generating=False)
-        encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)  # It is sent as ids.
+        encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)  # Sent as token ids.
         ids, _ = encoder.encode(prompt, add_special_tokens=self.add_special_tokens)
-        return Request(
-            prompt_ids=ids,
-            prompt_text=None,
-            rules=Rules(max_new_tokens=1),
-            pooling=Pooling(self.dimensions),
-            adapter=model.adapter,
-            field_names={"embeddings": "/v1/embeddings"},
-        )
+        return EmbedRequest(prompt_ids=ids, adapter=model.adapter, dimensions=self.dimensions)
 
 
 NORMALIZER = Normalizer(
@@ -84,22 +77,28 @@ class EmbeddingResponder(Responder):
         if len(params.input) > MAX_INPUTS:
             raise InvalidRequest(f"input may list at most {MAX_INPUTS} texts.")
         self._model = model = models.named(params.model, params.lora_name)
-        self.generations = [Generation(model, params.request_for(model, p)) for p in params.input]
+        try:
+            self.generations = [
+                Generation(model, params.request_for(model, p)) for p in params.input
+            ]
+        except Unsupported as error:
+            subject = "/v1/embeddings" if error.subject == "embeddings" else error.subject
+            raise Unsupported(subject, error.problem) from None
 
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
+    def events(self, position: int, update: Update) -> bytes:
         raise NotImplementedError("Embeddings are not streamed.")
 
     def body(self, results: list[Result]) -> shapes.Embeddings:
         tokens = sum(len(generation.request.prompt_ids) for generation in self.generations)
         return {
             "object": "list",
-            "data": json_list(map(self._embedding, range(len(results)))),
+            "data": json_list(starmap(self._embedding, enumerate(results))),
             "model": self._params.reply_name(self._model),
             "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
         }
 
-    def _embedding(self, index: int) -> shapes.Embedding:
-        vector = np.asarray(self.generations[index].embedding, "<f4")
+    def _embedding(self, index: int, result: Result) -> shapes.Embedding:
+        vector = np.asarray(result.embedding, "<f4")
         is_base64 = self._params.encoding_format == "base64"
         embedding = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
         return {"object": "embedding", "index": index, "embedding": embedding}

@@ -10,7 +10,7 @@ from gateway.api.common.params.v1 import V1Params
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.request import Grammar, Request
+from gateway.request import GenerateRequest, Grammar
 
 
 # Frozen, because pydantic deep-copies a mutable default for every request.
@@ -87,12 +87,14 @@ class OpenAiParams(V1Params):
             _read_response_format(self.response_format),
         )
 
-    def for_each_choice(self, requests: list[Request]) -> list[Request]:
+    def for_each_choice(
+        self, requests: list[GenerateRequest], prompt_logprobs: int | None
+    ) -> list[GenerateRequest]:
         """`n` copies of each prompt's request. If there is a seed, each copy has its own."""
         repeated = [request for request in requests for _ in range(self.n)]
-        if (top := requests[0].prompt_logprobs) is not None:
-            scores = sum(len(request.prompt_ids) for request in repeated) * (top + 1)
-            fields.check_scores_size(requests[0].field_names["prompt_logprobs"], scores)
+        if prompt_logprobs is not None:
+            scores = sum(len(request.prompt_ids) for request in repeated) * (prompt_logprobs + 1)
+            fields.check_scores_size(self.prompt_logprobs_name, scores)
         return [_with_seed_offset(request, offset) for offset, request in enumerate(repeated)]
 
 
@@ -113,7 +115,7 @@ def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:
     return None
 
 
-def _with_seed_offset(request: Request, offset: int) -> Request:
+def _with_seed_offset(request: GenerateRequest, offset: int) -> GenerateRequest:
     if request.sampling is None or request.sampling.seed is None or offset == 0:
         return request
     seed = (request.sampling.seed + offset) % 2**64

@@ -4,7 +4,6 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
 from gateway.api.common.encoding import event, json_list
@@ -12,9 +11,9 @@ from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.generation.update import Update
 from gateway.model.model import Model
-from gateway.request import TokenScore
+from gateway.request import GenerateRequest, TokenScore
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
@@ -33,9 +32,11 @@ class ScoredToken(NamedTuple):
 class ChoiceRenderer(ABC):
     """Renders one generation as an entry of the reply's `choices`."""
 
-    def __init__(self, index: int, generation: Generation, params: OpenAiParams) -> None:
-        self.model, self.index, self.generation = generation.model, index, generation
-        self.request = generation.request
+    def __init__(
+        self, index: int, generation: Generation, request: GenerateRequest, params: OpenAiParams
+    ) -> None:
+        self.index, self.generation = index, generation
+        self.model, self.request = generation.model, request
         self._names_tokens_by_id = params.return_tokens_as_token_ids
 
     def opening_chunks(self) -> list[Any]:
@@ -43,11 +44,11 @@ class ChoiceRenderer(ABC):
         return []
 
     @abstractmethod
-    def chunks(self, tokens: list[Token], ending: Ending | None) -> Iterator[Any]:
-        """The entries of `choices` to stream for these new tokens, one for each event."""
+    def chunks(self, update: Update) -> list[Any]:
+        """The entries of `choices` to stream for one update, one for each event."""
 
     @abstractmethod
-    def whole(self, tokens: list[Token], finish: Finish) -> Any:
+    def whole(self, result: Result) -> Any:
         """The entry of `choices` in an unstreamed reply."""
 
     def token_logprobs(
@@ -74,7 +75,7 @@ class ChoiceRenderer(ABC):
     def _text_of(self, token_id: int) -> str:
         return self.model.tokenizer.piece(token_id).decode(errors="replace")
 
-    def prompt_logprobs(self, top: int) -> shapes.PromptLogprobs:
+    def prompt_logprobs(self, scores: Sequence[TokenScore], top: int) -> shapes.PromptLogprobs:
         def entry(token_id: int, logprob: float, rank: int) -> tuple[str, shapes.RankedLogprob]:
             return str(token_id), {
                 "logprob": max(logprob, MIN_LOGPROB),
@@ -87,7 +88,7 @@ class ChoiceRenderer(ABC):
             own = entry(score.id, score.logprob, score.rank)
             return dict([own, *(entry(*token, rank) for rank, token in likeliest)])
 
-        return [None, *map(position, self.generation.prompt_scores)]
+        return [None, *map(position, scores)]
 
 
 def token_ids(tokens: Iterable[Token]) -> list[int]:
@@ -131,20 +132,20 @@ class OpenAiResponder(Responder):
             self._completion["usage"] = None
         self._has_continuous_usage = options.include_usage and options.continuous_usage_stats
 
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        chunks = self._choices[position].chunks(tokens, ending)
-        if tokens and not self._has_opened:
+    def events(self, position: int, update: Update) -> bytes:
+        chunks = self._choices[position].chunks(update)
+        if update.token and not self._has_opened:
             # Open every choice at once: the OpenAI SDK's stream helper fails unless the choices
             # first appear in index order.
-            chunks = chain(*(choice.opening_chunks() for choice in self._choices), chunks)
+            chunks[:0] = [chunk for choice in self._choices for chunk in choice.opening_chunks()]
             self._has_opened = True
         events = []
         for chunk in chunks:
             self._completion["choices"] = [chunk]
             if self._has_continuous_usage:
-                generation = self.generations[chunk["index"]]
-                prompt_tokens = len(generation.request.prompt_ids)
-                self._completion["usage"] = _usage_of(prompt_tokens, generation.generated_tokens)
+                prompt_tokens = len(self._choices[chunk["index"]].request.prompt_ids)
+                generated = update.generated_tokens if chunk["index"] == position else 0
+                self._completion["usage"] = _usage_of(prompt_tokens, generated)
             if self._first_chunk_fields:
                 fields, self._first_chunk_fields = self._first_chunk_fields, {}
                 events.append(event({**self._completion, **fields}))
@@ -152,18 +153,16 @@ class OpenAiResponder(Responder):
                 events.append(event(self._completion))
         return b"".join(events)
 
-    def closing_events(self, endings: list[Ending]) -> bytes:
+    def closing_events(self, finishes: list[Finish]) -> bytes:
         if "usage" not in self._completion:
             return DONE
-        usage = self._usage(_finishes(endings))
-        return event(self._completion | {"choices": [], "usage": usage}) + DONE
+        return event(self._completion | {"choices": [], "usage": self._usage(finishes)}) + DONE
 
     def body(self, results: list[Result]) -> shapes.Completion[Any]:
-        finishes = _finishes(result.ending for result in results)
         choices = json_list(
-            choice.whole(result.tokens, finish)
-            for choice, result, finish in zip(self._choices, results, finishes, strict=True)
+            c.whole(result) for c, result in zip(self._choices, results, strict=True)
         )
+        finishes = [result.finish for result in results]
         return {**self._completion, "choices": choices, "usage": self._usage(finishes)}
 
     def _usage(self, finishes: list[Finish]) -> shapes.Usage:
@@ -185,8 +184,3 @@ def _usage_of(prompt_tokens: int, completion_tokens: int) -> shapes.Usage:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
     }
-
-
-def _finishes(endings: Iterable[Ending]) -> list[Finish]:
-    """Narrow the endings' type to `Finish`. On /v1, an error has already ended the request."""
-    return [ending for ending in endings if isinstance(ending, Finish)]

@@ -14,6 +14,7 @@ from gateway.api.openai.completions import CompletionParams, CompletionResponder
 from gateway.api.openai.embeddings import EmbeddingParams, EmbeddingResponder
 from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 
 # Unknown paths that get OpenAI's error format. Those without /v1 come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/embeddings", "/models")
@@ -25,13 +26,13 @@ def routers(context: AppContext) -> list[Router]:
     )
     started = int(time.time())
 
-    def card(model: Model, name: str) -> shapes.ModelCard:
+    def card(models: ModelRegistry, model: Model, name: str) -> shapes.ModelCard:
         return {
             "id": name,
             "object": "model",
             "created": started,
             "owned_by": "triton-gateway",
-            "parent": context.models.base_name_of(model),
+            "parent": models.base_name_of(model),
             "max_model_len": model.limits.max_total_tokens,
         }
 
@@ -66,16 +67,15 @@ def routers(context: AppContext) -> list[Router]:
         return await context.reply(request, EmbeddingResponder)
 
     @router.get("/models")
-    async def list_models() -> shapes.ModelList:
+    async def list_models(request: Request) -> shapes.ModelList:
         """List the served models, with one entry for each served name."""
-        return {
-            "object": "list",
-            "data": [card(m, name) for m in context.models for name in m.names],
-        }
+        models = context.models_for(request)
+        return {"object": "list", "data": [card(models, m, n) for m in models for n in m.names]}
 
     @router.get("/models/{name:path}", responses=router.error_responses("unknown_model"))
-    async def one_model(name: str) -> shapes.ModelCard:
+    async def one_model(request: Request, name: str) -> shapes.ModelCard:
         """Describe one served model."""
-        return card(context.models.named(name), name)
+        models = context.models_for(request)
+        return card(models, models.named(name), name)
 
     return [router]

@@ -7,29 +7,39 @@ from gateway.api.common.responder import Responder, Result
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import read_params
 from gateway.chat.reply.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
-from gateway.generation.chat import chat_generation
-from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.generation.update import Update
 from gateway.model.registry import ModelRegistry
-from gateway.stream import Finish, Token
+from gateway.stream import Finish
 
 
 class PlaygroundResponder(Responder):
     """Streams a `/generate` body: an event for each token, and one for the ending."""
 
     stream = True
+    _is_chat = False
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         params = read_params(body)
         model = models.named(params.model, params.lora_name)
-        self.generations = [Generation(model, params.to_request(model, streamed=True))]
+        self._request = params.to_request(model, streamed=True)
+        self.generations = [params.generation_for(model, self._request)]
 
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        return b"".join(self._token_event(token, [Text(token.text)]) for token in tokens)
+    def events(self, position: int, update: Update) -> bytes:
+        """`released` is the text that the token let through, before any tool parser read it."""
+        if (token := update.token) is None:
+            return b""
+        tokenizer = self.generations[0].model.tokenizer
+        drawn = {
+            "id": token.id,
+            "piece": list(tokenizer.piece(token.id)),
+            "released": token.reasoning + token.text,
+            "is_silent": token.special or token.id in tokenizer.end_ids,
+        }
+        parts = update.parts if self._is_chat else [Text(token.text)]
+        return event({"token": drawn, "parts": list(map(_part, parts))})
 
-    def closing_events(self, endings: list[Ending]) -> bytes:
-        [finish], sampling = endings, self.generations[0].request.sampling
-        assert isinstance(finish, Finish)
+    def closing_events(self, finishes: list[Finish]) -> bytes:
+        [finish], sampling = finishes, self._request.sampling
         details = {
             "finish_reason": finish.reason,
             "matched_stop": finish.matched_stop,
@@ -41,17 +51,6 @@ class PlaygroundResponder(Responder):
     def body(self, results: list[Result]) -> Any:
         raise NotImplementedError("The playground always streams.")
 
-    def _token_event(self, token: Token, parts: list[Part]) -> bytes:
-        """`released` is the text that the token let through, before any tool parser read it."""
-        tokenizer = self.generations[0].model.tokenizer
-        drawn = {
-            "id": token.id,
-            "piece": list(tokenizer.piece(token.id)),
-            "released": token.reasoning + token.text,
-            "is_silent": token.special or token.id in tokenizer.end_ids,
-        }
-        return event({"token": drawn, "parts": list(map(_part, parts))})
-
 
 class SeededChatParams(ChatParams):
     """A chat body whose reply reports its seed, so that the page can show it."""
@@ -62,14 +61,13 @@ class SeededChatParams(ChatParams):
 class PlaygroundChatResponder(PlaygroundResponder):
     """Streams a `/v1/chat/completions` body in the same way."""
 
+    _is_chat = True
+
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = SeededChatParams.read(models, body | {"stream": True})
         chat = model.chat.prepare(params.to_chat_request())
-        self._generation = chat_generation(model, params.request_for_chat(model, chat), chat)
-        self.generations = [self._generation]
-
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        return b"".join(self._token_event(*output) for output in self._generation.take_output())
+        self._request = params.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat)
+        self.generations = [params.generation_for(model, self._request, chat=chat)]
 
 
 def _part(part: Part) -> dict[str, Any]:

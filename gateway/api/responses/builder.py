@@ -4,10 +4,10 @@ import secrets
 import time
 from typing import Any
 
-from gateway.api.common.block_responder import Block
 from gateway.api.responses import shapes
 from gateway.api.responses.params import ResponsesParams
 from gateway.api.responses.tools import custom_input
+from gateway.chat.reply.blocks import Block
 from gateway.model.model import Model
 from gateway.stream import Finish
 

@@ -3,12 +3,13 @@
 from itertools import count
 from typing import Any
 
-from gateway.api.common.block_responder import Block, BlockResponder
+from gateway.api.common.block_responder import BlockResponder
 from gateway.api.common.encoding import typed_event
 from gateway.api.responses import shapes
 from gateway.api.responses.builder import ResponseBuilder, content_part, final_status
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
 from gateway.api.responses.params import ResponsesParams
+from gateway.chat.reply.blocks import Block
 from gateway.errors import GatewayError, PromptTooLong
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish

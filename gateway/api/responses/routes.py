@@ -1,5 +1,6 @@
 """The routes of OpenAI's Responses API."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
@@ -11,6 +12,7 @@ from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope
 from gateway.api.responses.params import ResponsesParams
 from gateway.api.responses.responder import ResponsesResponder
+from gateway.model.registry import ModelRegistry
 
 EXAMPLE = {"input": "Hello"}
 
@@ -29,8 +31,8 @@ def routers(context: AppContext) -> list[Router]:
         """Generate the model's response to a conversation, as output items. Nothing is stored."""
         return await context.reply(request, ResponsesResponder)
 
-    def count(body: dict[str, Any]) -> Response:
-        model, params = ResponsesParams.read(context.models, body)
+    def count(models: ModelRegistry, body: dict[str, Any]) -> Response:
+        model, params = ResponsesParams.read(models, body)
         tokens = params.count_tokens(model)
         return json_response(
             shapes.InputTokens(object="response.input_tokens", input_tokens=tokens)
@@ -42,6 +44,6 @@ def routers(context: AppContext) -> list[Router]:
     )
     async def input_tokens(request: Request) -> Response:
         """Count the tokens of the prompt that `/v1/responses` would make of this body."""
-        return await context.bodies.read(request, count)
+        return await context.bodies.read(request, partial(count, context.models_for(request)))
 
     return [router]

@@ -6,7 +6,7 @@ from fastapi import Query, Request, Response
 from fastapi.responses import PlainTextResponse
 from typing_extensions import TypedDict
 
-from gateway import __version__, caller
+from gateway import __version__, request_context
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.auth import authenticate
 from gateway.api.common.router import Router
@@ -78,12 +78,12 @@ def _probe_router(context: AppContext) -> Router:
 
         To name a model takes a key, if the gateway has any.
         """
-        if name is None and any(r.is_ready for m in context.models for r in m.fleet.replicas):
+        if name is None and any(r.is_ready for m in context.all_models for r in m.fleet.replicas):
             return {"status": "ok"}
         if name is None and context.keyring:
             raise BackendUnavailable("No model is ready. The gateway's log says why.")
         authenticate(request)
-        context.models.named(name).fleet.ready_replica()
+        context.models_for(request).named(name).fleet.ready_replica()
         return {"status": "ok"}
 
     @router.get("/v2/health/live", include_in_schema=False)
@@ -102,7 +102,7 @@ def _info_router(context: AppContext) -> Router:
     @router.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
         """Metrics in the Prometheus text format, summed over all workers."""
-        if not caller.is_operator.get():
+        if not request_context.current().is_operator:
             raise Unauthorized(
                 "/metrics shows every key's usage, so a named key does not open it. Send an "
                 "--api-key value, or start the gateway with --metrics-port and read it there."
@@ -110,9 +110,9 @@ def _info_router(context: AppContext) -> Router:
         return metrics_response(context)
 
     @router.get("/info")
-    async def info() -> Info:
+    async def info(request: Request) -> Info:
         """The gateway's version, and each model's backend, token limits and supported features."""
-        if not (models := context.models):
+        if not (models := context.models_for(request)):
             raise BackendUnavailable(NO_MODEL_YET)
         return {"version": __version__, "models": [_model_info(model, models) for model in models]}
 
@@ -129,7 +129,7 @@ def metrics_response(context: AppContext) -> Response:
 
 
 def _model_info(model: Model, visible: ModelRegistry) -> ModelInfo:
-    is_operator = caller.is_operator.get()
+    is_operator = request_context.current().is_operator
     dialects = model.fleet.dialects
     dialect = dialects[0] if dialects else None
     replicas_ready = sum(replica.is_ready for replica in model.fleet.replicas)

@@ -12,7 +12,7 @@ from gateway.api.common.params.generation import GenerationParams
 from gateway.api.common.params.normalize import Normalizer, Sent
 from gateway.errors import InvalidRequest, quoted
 from gateway.model.model import Model
-from gateway.request import Grammar, Request
+from gateway.request import GenerateRequest, Grammar
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,7 @@ class GenerateParams(GenerationParams):
     def wants_sampling(self) -> bool:
         return self.do_sample or super().wants_sampling()
 
-    def to_request(self, model: Model, *, streamed: bool) -> Request:
+    def to_request(self, model: Model, *, streamed: bool) -> GenerateRequest:
         self.stream = streamed
         if self.typical_p not in (None, 1) and self.wants_sampling():
             if self.typical_p != LANGCHAINS_TYPICAL_P:
@@ -69,7 +69,6 @@ class GenerateParams(GenerationParams):
             grammar=self._grammar(),
             logprobs=self.logprobs or details_have_logprobs or bool(self.top_n_tokens),
             top_logprobs=self.top_n_tokens,
-            prompt_logprobs=0 if self.decoder_input_details else None,
         )
 
     def _grammar(self) -> Grammar | None:

@@ -1,6 +1,6 @@
 """Translating a `/generate` body into generations, and their tokens into TGI's reply format."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,10 +10,10 @@ from gateway.api.common.params.fields import MAX_GENERATIONS, check_echo_size
 from gateway.api.common.responder import Responder, Result
 from gateway.api.tgi import shapes
 from gateway.api.tgi.params import GenerateParams, read_params
-from gateway.errors import InvalidRequest, UnknownModel
-from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.errors import GatewayError, InvalidRequest, UnknownModel
+from gateway.generation.update import Ending, Update
 from gateway.model.registry import ModelRegistry
+from gateway.request import TokenScore
 from gateway.stream import Finish, Token
 
 
@@ -25,7 +25,9 @@ class BatchItem:
     ) -> None:
         self.model = model = models.named(params.model, params.lora_name)
         self.request = params.to_request(model, streamed=streamed)
-        self.generation, self._position = Generation(model, self.request), position
+        self._position, self._lists_prompt = position, params.decoder_input_details
+        top = 0 if self._lists_prompt else None
+        self.generation = params.generation_for(model, self.request, prompt_logprobs=top)
         self.prefix = ""
         if params.return_full_text:  # As in TGI, that is the whole text, even if it was truncated.
             inputs = params.inputs
@@ -33,31 +35,32 @@ class BatchItem:
         self._lists_tokens = params.details or params.logprobs or params.top_n_tokens
         self._tokens_sent = 0
 
-    def events(self, tokens: list[Token], ending: Ending | None) -> list[shapes.Event]:
-        events: list[shapes.Event] = [
-            {"index": index, "token": _token(token), "generated_text": None, "details": None}
-            for index, token in enumerate(tokens, self._tokens_sent + 1)
-        ]
-        self._tokens_sent += len(events)
+    def event(self, token: Token, ending: Ending | None) -> shapes.Event:
+        self._tokens_sent += 1
+        content: shapes.Event = {
+            "index": self._tokens_sent,
+            "token": _token(token),
+            "generated_text": None,
+            "details": None,
+        }
         if self.request.top_logprobs:
-            for content, token in zip(events, tokens, strict=True):
-                content["top_tokens"] = self._top_tokens(token)
+            content["top_tokens"] = self._top_tokens(token)
         if isinstance(ending, Finish):
-            events[-1]["generated_text"] = self.prefix + ending.text
-            events[-1]["details"] = self._details(ending, [])
+            content["generated_text"] = self.prefix + ending.text
+            content["details"] = self._details(ending, [])
         if self._position is not None:
-            for content in events:
-                content["request"] = self._position
-        return events
+            content["request"] = self._position
+        return content
 
     def result(self, result: Result) -> Any:
-        tokens, ending = result
-        if not isinstance(ending, Finish):
-            return DEFAULT_ENVELOPE.body(ending, result.text)
-        details = self._details(ending, tokens if self._lists_tokens else [])
+        if isinstance(result.ending, GatewayError):
+            return DEFAULT_ENVELOPE.body(result.ending, result.text)
+        details = self._details(result.finish, result.tokens if self._lists_tokens else [])
+        if self._lists_prompt:
+            details["prefill"] = self._prefill(result.prompt_scores)
         if self.request.top_logprobs:
-            details["top_tokens"] = json_list(map(self._top_tokens, tokens))
-        return shapes.Generated(generated_text=self.prefix + ending.text, details=details)
+            details["top_tokens"] = json_list(map(self._top_tokens, result.tokens))
+        return shapes.Generated(generated_text=self.prefix + result.finish.text, details=details)
 
     def _details(self, finish: Finish, tokens: list[Token]) -> shapes.Details:
         stop, sampling = finish.matched_stop, self.request.sampling
@@ -67,12 +70,12 @@ class BatchItem:
             "generated_tokens": finish.generated_tokens,
             "input_length": finish.prompt_tokens,
             "seed": sampling.seed if sampling else None,
-            "prefill": self._prefill() if self.generation.scores_prompt else [],
+            "prefill": [],
             "tokens": json_list(map(_token, tokens)),
         }
 
-    def _prefill(self) -> list[shapes.PrefillToken]:
-        logprobs = [None, *(score.logprob for score in self.generation.prompt_scores)]
+    def _prefill(self, scores: Sequence[TokenScore]) -> list[shapes.PrefillToken]:
+        logprobs = [None, *(score.logprob for score in scores)]
         return [
             {"id": token_id, "text": self._spelling(token_id), "logprob": logprob}
             for token_id, logprob in zip(self.request.prompt_ids, logprobs, strict=True)
@@ -145,8 +148,10 @@ class GenerateResponder(Responder):
                 error.args = (f"requests[{position}]: {error}",)
             raise
 
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        return b"".join(map(event, self.items[position].events(tokens, ending)))
+    def events(self, position: int, update: Update) -> bytes:
+        return (
+            event(self.items[position].event(update.token, update.ending)) if update.token else b""
+        )
 
     def error_event(self, position: int, body: Any) -> bytes:
         return event(body | {"request": position} if self._is_batch else body)

@@ -62,7 +62,7 @@ def routers(context: AppContext) -> list[Router]:
     )
     async def tokenize(request: Request) -> Response:
         """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids."""
-        return await context.bodies.read(request, partial(_tokenize, context.models))
+        return await context.bodies.read(request, partial(_tokenize, context.models_for(request)))
 
     @router.post(
         "/detokenize",
@@ -72,7 +72,7 @@ def routers(context: AppContext) -> list[Router]:
     )
     async def detokenize(request: Request) -> Response:
         """Return the text of a list of token ids."""
-        return await context.bodies.read(request, partial(_detokenize, context.models))
+        return await context.bodies.read(request, partial(_detokenize, context.models_for(request)))
 
     return [router]
 

@@ -14,7 +14,7 @@ from gateway.api.common.params.generation import GenerationParams
 from gateway.api.common.params.normalize import Normalizer
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
-from gateway.request import Grammar, Request
+from gateway.request import GenerateRequest, Grammar
 
 LIST_FIELDS = {"stop", "bad_words", "stop_token_ids", "stop_token_sequences"}
 
@@ -42,7 +42,7 @@ class TritonParams(GenerationParams):
         {}, description="vLLM's form of structured output: json, regex, choice or grammar."
     )
 
-    def to_request(self, model: Model) -> Request:
+    def to_request(self, model: Model) -> GenerateRequest:
         self.ignore_eos |= self.end_id == -1
         request = self.request_for(model, self.text_input, grammar=self._grammar())
         if self.end_id is None or self.end_id in (-1, *model.tokenizer.end_ids):

@@ -8,12 +8,11 @@ from gateway.api.common.encoding import event
 from gateway.api.common.responder import Responder, Result
 from gateway.api.triton.params import read_params
 from gateway.errors import UnknownModel
-from gateway.generation.generation import Generation
-from gateway.generation.leg import Ending
+from gateway.generation.update import Ending, Update
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import FinishReason
-from gateway.stream import Finish, Token
+from gateway.stream import Finish
 
 STOCK_MODEL_NAMES = {"ensemble", "tensorrt_llm_bls", "vllm_model"}
 
@@ -41,15 +40,12 @@ class TritonResponder(Responder):
         if params.lora_name:
             model = models.named(model.names[0], params.lora_name)
         params.stream = stream  # In Triton's API the route decides, and not the body.
-        self.generations = [Generation(model, params.to_request(model))]
+        self.generations = [params.generation_for(model, params.to_request(model))]
         self._name, self._version = name, version
         self._echo = "" if params.exclude_input_in_output else params.text_input
 
-    def events(self, position: int, tokens: list[Token], ending: Ending | None) -> bytes:
-        return b"".join(
-            event(self._output(token.text, ending if token is tokens[-1] else None))
-            for token in tokens
-        )
+    def events(self, position: int, update: Update) -> bytes:
+        return event(self._output(update.token.text, update.ending)) if update.token else b""
 
     def body(self, results: list[Result]) -> TritonOutput:
         [result] = results

@@ -22,7 +22,7 @@ def routers(context: AppContext) -> list[Router]:
 
 
 async def _model_in_path(context: AppContext, request: Request) -> Model:
-    model = model_for(context.models, request.path_params["name"])
+    model = model_for(context.models_for(request), request.path_params["name"])
     if "version" in request.path_params:
         await check_is_newest(model, str(request.path_params["version"]))
     return model

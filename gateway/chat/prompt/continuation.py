@@ -9,7 +9,7 @@ from typing import Self
 
 from gateway.chat.reply.parser import ReplyParser
 from gateway.chat.reply.parts import ToolCall
-from gateway.request import ReasoningTags, Request, ThinkingMode
+from gateway.request import GenerateRequest, ReasoningTags, ThinkingMode
 from gateway.stream.events import NO_ID
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import Spellings
@@ -27,7 +27,9 @@ class Continuation:
     thinking: ThinkingMode | None
 
     @classmethod
-    def of(cls, request: Request, tokenizer: Tokenizer, protected_tokens: Spellings) -> Self:
+    def of(
+        cls, request: GenerateRequest, tokenizer: Tokenizer, protected_tokens: Spellings
+    ) -> Self:
         rules, ids, text = request.rules, request.prompt_ids, request.prompt_text
         return cls(tokenizer, rules.reasoning_tags, protected_tokens, ids, text, rules.thinking)
 

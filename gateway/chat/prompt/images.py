@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from gateway import caller
+from gateway import request_context
 from gateway.chat.prompt.image_files import ImageFile
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest
@@ -48,7 +48,7 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
 
     def checked(marked: str) -> str:
         nonlocal room
-        caller.raise_if_left()
+        request_context.raise_if_client_left()
         if marked[0] == REQUIRED:
             return mark(ImageFile(marked[1:]).for_backend())
         if room > 0:

@@ -1,45 +1,46 @@
 """The interface between the gateway and one kind of Triton model, which is called a dialect."""
 
 import math
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-from numpy.typing import NDArray
-
+from gateway import request_context
 from gateway.config.settings import BackendSettings, ModelSettings
-from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, quoted
-from gateway.lora.weights import read_weights
+from gateway.errors import Unsupported, quoted
 from gateway.request import (
     Adapter,
-    FinishReason,
+    EmbedRequest,
+    GenerateRequest,
     GrammarEngine,
     Ids,
     Request,
-    TokenScore,
-    TopLogprobs,
+    ScoreRequest,
 )
+from gateway.stream import Stream
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import for_text_backend
+from gateway.triton.chunks import Chunk
 from gateway.triton.facts import Facts
 from gateway.triton.responses import Response
-from gateway.triton.tensors import NUMPY_TYPES, Signature
+from gateway.triton.tensors import Signature
 
 
 class Ability(NamedTuple):
     """A feature that only some backends have."""
 
-    is_needed_by: Callable[[Request], object]
-    if_missing: str  # Completes the sentence "This backend ...".
+    is_needed_by: Callable[[GenerateRequest], object]
+    if_missing: str  # Why a backend lacks the ability, as the end of "This backend ...".
 
 
 # `/info` lists a model's abilities by these names.
 ABILITIES = {
     "token_id_prompts": Ability(
-        lambda request: request.prompt_text is None and not request.pooling,
+        lambda request: request.prompt_text is None,
         "takes only text, and adds the BOS itself",
     ),
     "stop_token_ids": Ability(
@@ -73,64 +74,36 @@ ABILITIES = {
     "bad_words": Ability(lambda request: request.bad_words, "cannot ban words"),
     "logprobs": Ability(
         # A generated token's score comes with those of its alternatives, if they are asked for.
-        lambda request: (
-            request.logprobs and not (request.top_logprobs or request.only_scores_prompt)
-        ),
+        lambda request: request.logprobs and not request.top_logprobs,
         "returns no log probabilities",
     ),
     "top_logprobs": Ability(
         lambda request: request.top_logprobs,
         "reports only the generated tokens, and not their alternatives",
     ),
-    "prompt_logprobs": Ability(
-        lambda request: request.prompt_logprobs is not None, "cannot score the prompt's tokens"
-    ),
+    "prompt_logprobs": Ability(lambda _: False, "cannot score the prompt's tokens"),
     "grammar": Ability(lambda request: request.grammar, "has no guided decoding"),
     "lora": Ability(lambda request: request.adapter, "takes no adapters"),
     "images": Ability(lambda request: request.images, "takes no inline images"),
-    "embeddings": Ability(lambda request: request.pooling, "has no embeddings"),
+    "embeddings": Ability(lambda _: False, "has no embeddings"),
 }
+# The one ability that each of the other kinds of request needs.
+NEEDED_BY_KIND = {ScoreRequest: "prompt_logprobs", EmbedRequest: "embeddings"}
 
 
-@dataclass(frozen=True, slots=True)
-class BackendRequest:
-    """A request with its Triton request id, and with the stops that the backend may be sent."""
+class BackendStops(NamedTuple):
+    """The stops that the backend may be sent, because they cannot end a generation too early."""
 
-    id: str
-    request: Request
-    end_id: int | None
-    stop_words: Sequence[Ids]
-    stop_strings: Sequence[str]
+    end_id: int | None = None
+    words: Sequence[Ids] = ()
+    strings: Sequence[str] = ()
 
-
-@dataclass(slots=True)
-class IdChunk:
-    """The new token ids in one response."""
-
-    ids: Sequence[int]
-    logprobs: Sequence[float] | None = None
-    final: bool = False
-    whole: bool = False  # True for the only response of a model that does not stream.
-    reason: FinishReason | None = None
-    prompt_tokens: int | None = None
-    top_logprobs: Sequence[TopLogprobs] = ()
-    cached_tokens: int | None = None  # How much of the prompt the backend found in its KV cache.
-    prompt_scores: Sequence[TokenScore] = ()
+    @classmethod
+    def of(cls, stream: Stream | None) -> Self:
+        return cls(stream.end_id, stream.stop_words, stream.stop_strings) if stream else cls()
 
 
-@dataclass(slots=True)
-class TextChunk:
-    """The new text in one response, with the backend's finish reason and counts if it has them."""
-
-    text: bytes
-    final: bool
-    reason: FinishReason | None = None
-    tokens: int | None = None
-    prompt_tokens: int | None = None
-    embedding: NDArray[Any] | None = None
-
-
-Chunk = IdChunk | TextChunk
+NO_STOPS = BackendStops()
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,35 +223,29 @@ class Dialect(ABC):
         """For how many tokens an output of logits fits in --max-logits-mib, if that applies."""
         return None
 
-    def add_weights(self, encoded: EncodedRequest, adapter: Adapter) -> None:
-        """Read an adapter's weights into a request. This is slow, so call it on a thread."""
-        try:
-            weights = read_weights(Path(adapter.folder or ""))
-        except SetupError:
-            weights = None
-        if not weights or weights.task_id() != adapter.task_id:
-            raise BackendUnavailable(
-                f"The files of the adapter {adapter.name} have changed since the gateway loaded "
-                "them. It must be reloaded or restarted."
-            )
-        tensor = weights.weights_tensor(NUMPY_TYPES[self.signature.inputs["lora_weights"]])
-        self.signature.add_input(encoded.request, "lora_weights", tensor)
-        self.signature.add_input(encoded.request, "lora_config", weights.config_tensor())
+    def check(self, request: Request) -> None:
+        """Raise `InvalidRequest` if this model cannot serve a request. This encodes nothing."""
+        if not isinstance(request, GenerateRequest):
+            if (ability := NEEDED_BY_KIND[type(request)]) in self.missing:
+                raise unsupported(ability, self.missing[ability])
+        else:
+            self._check_generation(request)
+        if request.adapter and (why := self.missing.get("lora") or self._why_not(request.adapter)):
+            raise unsupported(f"The adapter {request.adapter.name}", why)
 
-    def encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        """Build the gRPC messages for a request. Raises if it needs a feature the model lacks."""
-        request = backend_request.request
-        for name, why in self.missing.items():
-            if ABILITIES[name].is_needed_by(request):
-                raise _unsupported(request.field_names.get(name, name), why)
-        if request.adapter and (reason := self._why_not(request.adapter)):
-            raise _unsupported(f"The adapter {request.adapter.name}", reason)
-        if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
-            raise _unsupported("end_id", "its Triton config has no input end_id")
-        # In a fleet of two releases, this makes the request go to a replica of the other one.
-        if (grammar := request.grammar) and (grammar.safe_for or math.inf) < self.grammar_engine:
-            raise _unsupported(grammar.field_name, "it was prepared for another backend")
-        encoded = self._encode(backend_request)
+    def encode(self, request: Request, stops: BackendStops = NO_STOPS) -> EncodedRequest:
+        """Check a request, and build its gRPC messages."""
+        self.check(request)
+        if isinstance(request, GenerateRequest):
+            encoded = self._encode(request, stops)
+        elif isinstance(request, ScoreRequest):
+            encoded = self._encode_scoring(request)
+        else:
+            encoded = self._encode_embedding(request)
+        # The id has a random part because Triton cancels by request id, and no caller may be able
+        # to cancel another's generation. TensorRT-LLM v0.9 needs an id that starts with a letter.
+        owner = request_context.current().id or "gateway-probe"
+        encoded.request.id = f"g{secrets.token_hex(8)}-{owner}"
         if self.signature.decoupled:
             return encoded
         read = encoded.read
@@ -290,19 +257,33 @@ class Dialect(ABC):
         return replace(encoded, read=read_only_response)
 
     @abstractmethod
-    def _encode(self, backend_request: BackendRequest) -> EncodedRequest: ...
+    def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest: ...
 
-    def _text_input(self, request: Request) -> str:
+    def _encode_scoring(self, request: ScoreRequest) -> EncodedRequest:
+        raise NotImplementedError("A dialect that has prompt_logprobs overrides this.")
+
+    def _encode_embedding(self, request: EmbedRequest) -> EncodedRequest:
+        raise NotImplementedError("A dialect that has embeddings overrides this.")
+
+    def _check_generation(self, request: GenerateRequest) -> None:
+        for ability, why in self.missing.items():
+            if ABILITIES[ability].is_needed_by(request):
+                raise unsupported(ability, why)
+        if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
+            raise unsupported("end_id", "its Triton config has no input end_id")
+        # In a fleet of two releases, a grammar may be safe only for the other release's compiler.
+        if (grammar := request.grammar) and (grammar.safe_for or math.inf) < self.grammar_engine:
+            raise unsupported(grammar.field_name, "it was prepared for another backend")
+        would_add_prefix = "token_id_prompts" in self.missing and self.facts.prefix != ()
+        if would_add_prefix and not self.tokenizer.has_prefix(request.prompt_ids):
+            raise unsupported("token_id_prompts", self.missing["token_id_prompts"])
+
+    def _text_input(self, request: GenerateRequest) -> str:
         """A request's prompt, for a backend that tokenizes it and may add the BOS itself."""
         text = for_text_backend(request.prompt_text or "")
-        if self.tokenizer.has_prefix(request.prompt_ids):
-            return self.with_one_prefix(text)
-        if self.facts.prefix != ():
-            name = request.field_names.get("token_id_prompts", "A prompt with no BOS")
-            raise _unsupported(name, self.missing["token_id_prompts"])
-        return text
+        return self.with_one_prefix(text) if self.tokenizer.has_prefix(request.prompt_ids) else text
 
-    def _special_token_stops(self, request: Request) -> list[str]:
+    def _special_token_stops(self, request: GenerateRequest) -> list[str]:
         """The stops that have a special token, which is left out of a backend's text.
 
         Those with an end id do not count, since the generation ends there anyway.
@@ -310,10 +291,10 @@ class Dialect(ABC):
         special = self.tokenizer.special_ids.difference(self.tokenizer.end_ids)
         return [s for s in request.rules.stop if not special.isdisjoint(self.tokenizer.encode(s))]
 
-    def _refuse_special_token_stops(self, request: Request) -> None:
+    def _refuse_special_token_stops(self, request: GenerateRequest) -> None:
         for stop in self._special_token_stops(request):
             reason = f"it has a special token, which {self.title} leaves out of its output"
-            raise _unsupported(f"The stop {quoted(stop)}", reason)
+            raise unsupported(f"The stop {quoted(stop)}", reason)
 
     def _why_missing(self, ability: str) -> str | None:
         """The reason that this model lacks an ability, or None if it has it."""
@@ -349,5 +330,5 @@ def _is_here(folder: str | None) -> bool:
     return bool(folder and Path(folder).expanduser().exists())
 
 
-def _unsupported(field_name: str, reason: str | None) -> InvalidRequest:
-    return InvalidRequest(f"{field_name} is not supported by this model: {reason}.")
+def unsupported(subject: str, reason: str) -> Unsupported:
+    return Unsupported(subject, f"is not supported by this model: {reason}.")

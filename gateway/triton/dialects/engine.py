@@ -1,6 +1,7 @@
 """TensorRT-LLM's engine model: token ids in, token ids out."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -8,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gateway.config.settings import BackendSettings
-from gateway.errors import InvalidRequest, SetupError
-from gateway.request import GrammarEngine, Ids, Request
+from gateway.errors import InvalidRequest, SetupError, Unsupported
+from gateway.request import GenerateRequest, GrammarEngine, Ids, Request, Rules, ScoreRequest
 from gateway.tokenizer import Tokenizer
+from gateway.triton.chunks import IdChunk, PromptChunk
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, IdChunk, spellings
+from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest, spellings
 from gateway.triton.logits import token_scores
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import NUMPY_TYPES, Signature
@@ -64,7 +66,7 @@ class Engine(Dialect):
         self._stop_request = None
         if "stop" in signature.inputs:
             self._stop_request = signature.request(
-                "", self._required_inputs((0,), 1, self.streams) | {"stop": True}, OUTPUTS
+                self._required_inputs((0,), 1, self.streams) | {"stop": True}, OUTPUTS
             )
 
     @property
@@ -102,55 +104,72 @@ class Engine(Dialect):
                 return f"its engine was built without --gather_{logits}"
         return None
 
-    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        request, signature = backend_request.request, self.signature
-        bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
-        streams, logits = (
-            self.streams and request.prompt_logprobs is None,
-            self._logits_for(request),
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if isinstance(request, ScoreRequest):
+            self._check_logits_fit(
+                "prompt_logprobs", len(request.prompt_ids), "the prompt's length"
+            )
+
+    def _check_generation(self, request: GenerateRequest) -> None:
+        super()._check_generation(request)
+        if request.top_logprobs:  # The engine sets memory aside for the whole token limit.
+            self._check_logits_fit("top_logprobs", request.rules.max_new_tokens, "max_tokens")
+        if (biases := request.logit_bias) and max(biases) >= (self.signature.vocab_size or 0):
+            raise InvalidRequest(f"logit_bias has the id {max(biases)}, which the engine lacks.")
+
+    def _check_logits_fit(self, ability: str, tokens: int, counted: str) -> None:
+        if (most := self.max_scored_tokens(LOGITS[ability])) and tokens > most:
+            raise Unsupported(
+                ability,
+                f"needs {counted} to be at most {most} on this model (--max-logits-mib), and it is "
+                f"{tokens}.",
+            )
+
+    def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
+        logits = LOGITS["top_logprobs"] if request.top_logprobs else None
+        return EncodedRequest(
+            self._message(request, stops, self.streams, logits),
+            self._stop_request,
+            partial(self._read, request),
+            stops.words,
+            has_logits=bool(logits),
         )
+
+    def _encode_scoring(self, request: ScoreRequest) -> EncodedRequest:
+        one_token = GenerateRequest(
+            prompt_ids=request.prompt_ids,
+            prompt_text=None,
+            rules=Rules(max_new_tokens=1),
+            adapter=request.adapter,
+        )
+        message = self._message(one_token, BackendStops(), False, LOGITS["prompt_logprobs"])
+        read = partial(self._read_scores, request)
+        return EncodedRequest(message, self._stop_request, read, has_logits=True)
+
+    def _message(
+        self, request: GenerateRequest, stops: BackendStops, streams: bool, logits: str | None
+    ) -> Any:
+        """The gRPC request. `logits` names the output of logits to ask for, if any."""
+        bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
         inputs = self._required_inputs(
             request.prompt_ids, request.rules.max_new_tokens, streams
         ) | {
             "embedding_bias": self._bias(request.logit_bias) if request.logit_bias else None,
-            **{f"return_{name}": True for name in logits},
-            "end_id": backend_request.end_id,
-            "stop_words_list": _word_list(backend_request.stop_words),
+            f"return_{logits}": True if logits else None,
+            "end_id": stops.end_id,
+            "stop_words_list": _word_list(stops.words),
             "bad_words_list": _word_list([tuple(ids) for ids in bad_words if ids]),
             "return_log_probs": request.logprobs or None,
-            **tensorrt.decoding_inputs(signature, request, "runtime_"),
+            **tensorrt.decoding_inputs(self.signature, request, "runtime_"),
             **self._reuse_input,
         }
-        outputs = [*OUTPUTS, "output_log_probs"] if request.logprobs else OUTPUTS
-        if self._reuse_input:
-            outputs = [*outputs, REUSED_BLOCKS]
-        return EncodedRequest(
-            signature.request(backend_request.id, inputs, [*outputs, *logits]),
-            self._stop_request,
-            lambda response: self._read(response, request, streams),
-            backend_request.stop_words,
-            has_logits=bool(logits),
-        )
-
-    def _logits_for(self, request: Request) -> list[str]:
-        """The outputs of logits that a request needs. Raises if they would be too large."""
-        needed = {}
-        if request.top_logprobs:  # The engine sets memory aside for the whole limit.
-            needed["top_logprobs"] = request.rules.max_new_tokens, "max_tokens"
-        if request.prompt_logprobs is not None:
-            needed["prompt_logprobs"] = len(request.prompt_ids), "the prompt's length"
-        for ability, (tokens, what) in needed.items():
-            if (most := self.max_scored_tokens(LOGITS[ability])) and tokens > most:
-                raise InvalidRequest(
-                    f"{request.field_names.get(ability, ability)} needs {what} to be at most "
-                    f"{most} on this model (--max-logits-mib), and it is {tokens}."
-                )
-        return [LOGITS[ability] for ability in needed]
+        logprobs = "output_log_probs" if request.logprobs else None
+        reuse = REUSED_BLOCKS if self._reuse_input else None
+        return self.signature.request(inputs, [*OUTPUTS, *filter(None, (logprobs, reuse, logits))])
 
     def _bias(self, biases: Mapping[int, float]) -> NDArray[np.float32]:
         dense = np.zeros(self.signature.vocab_size or 0, np.float32)
-        if max(biases) >= len(dense):
-            raise InvalidRequest(f"logit_bias has the id {max(biases)}, which the engine lacks.")
         dense[list(biases)] = list(biases.values())
         return dense
 
@@ -165,7 +184,7 @@ class Engine(Dialect):
             {"streaming": False, "exclude_input_in_output": True}
         )
 
-    def _read(self, response: Response, request: Request, streams: bool) -> IdChunk:
+    def _read(self, request: GenerateRequest, response: Response) -> IdChunk:
         output = response.numbers("output_ids", "INT32")
         if output is None:
             if response.outputs:
@@ -174,7 +193,7 @@ class Engine(Dialect):
         # When streaming, use the tensor's own length, because in v0.9 sequence_length does not
         # count this response's ids.
         ids = output.tolist()
-        if not streams:
+        if not self.streams:
             [length, *_] = response.numbers("sequence_length", "INT32") or [len(ids)]
             ids = ids[len(request.prompt_ids) if self._echoes else 0 : length]
         while ids and ids[-1] == PADDING:
@@ -182,29 +201,35 @@ class Engine(Dialect):
         if ids and min(ids) < 0:
             raise MalformedResponse(f"output_ids holds the negative token id {min(ids)}")
         logprobs = _last_logprobs(response, len(ids)) if request.logprobs and ids else None
-        chunk = IdChunk(ids, logprobs, response.final, not streams)
-        if request.top_logprobs or request.prompt_logprobs is not None:
-            self._add_scores(chunk, response, request)
-        if self._reuse_input and (blocks := response.count(REUSED_BLOCKS)) is not None:
-            # A partly matched block counts as whole, and the last token is never reused.
-            tokens = blocks * (self.signature.tokens_per_block or 0)
-            chunk.cached_tokens = min(tokens, len(request.prompt_ids) - 1)
-        return chunk
-
-    def _add_scores(self, chunk: IdChunk, response: Response, request: Request) -> None:
-        def rows(name: str) -> NDArray[Any]:
-            return response.rows(name)[:, : self.signature.vocab_size]  # The rest is padding.
-
-        if request.prompt_logprobs is not None:  # Each row predicts the token after its own.
-            logits, ids = rows("context_logits")[:-1], request.prompt_ids[1:]
-            chunk.prompt_scores = token_scores(logits, ids, request.prompt_logprobs)
-        if request.top_logprobs and (count := len(chunk.ids)):
-            # Unstreamed, there is a row for each token of the limit.
-            logits = rows("generation_logits")[slice(count) if chunk.whole else slice(-count, None)]
-            scores = token_scores(logits, chunk.ids, request.top_logprobs)
-            # The engine's own figures come after the temperature, and would disagree with the rest.
+        chunk = IdChunk(ids, logprobs, response.final, not self.streams)
+        if request.top_logprobs and ids:
+            # Unstreamed, the logits have a row for each token of the limit, generated or not.
+            new_rows = slice(-len(ids), None) if self.streams else slice(len(ids))
+            logits = self._logits(response, "top_logprobs")[new_rows]
+            scores = token_scores(logits, ids, request.top_logprobs)
+            # The engine's own log probabilities come after the temperature, and would disagree
+            # with those of the alternatives.
             chunk.logprobs = [score.logprob for score in scores]
             chunk.top_logprobs = [score.top_logprobs for score in scores]
+        if self._reuse_input:
+            chunk.cached_tokens = self._cached_tokens(response, request)
+        return chunk
+
+    def _read_scores(self, request: ScoreRequest, response: Response) -> PromptChunk:
+        # Each row of the prompt's logits predicts the token after its own.
+        logits, ids = self._logits(response, "prompt_logprobs")[:-1], request.prompt_ids[1:]
+        scores = token_scores(logits, ids, request.top_logprobs)
+        return PromptChunk(scores, cached_tokens=self._cached_tokens(response, request))
+
+    def _logits(self, response: Response, ability: str) -> NDArray[Any]:
+        """An output of logits as a matrix, without the columns that only pad the vocabulary."""
+        return response.rows(LOGITS[ability])[:, : self.signature.vocab_size]
+
+    def _cached_tokens(self, response: Response, request: Request) -> int | None:
+        if (blocks := response.count(REUSED_BLOCKS)) is None:
+            return None
+        # A partly matched block counts as whole, and the prompt's last token is never reused.
+        return min(blocks * (self.signature.tokens_per_block or 0), len(request.prompt_ids) - 1)
 
 
 def _last_logprobs(response: Response, count: int) -> Sequence[float]:

@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gateway.request import GrammarEngine, Request
+from gateway.request import GenerateRequest, GrammarEngine
+from gateway.triton.chunks import TextChunk
 from gateway.triton.dialects import tensorrt
 from gateway.triton.dialects.base import (
-    BackendRequest,
+    BackendStops,
     Dialect,
     EncodedRequest,
     Problem,
-    TextChunk,
     spellings,
 )
 from gateway.triton.dialects.text import TextReader, report_tensors
@@ -62,9 +62,14 @@ class Ensemble(Dialect):
             return "the engine model behind it, which does the guided decoding, was not found"
         return tensorrt.why_no_guides(self.signature.engine)
 
-    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        request, signature = backend_request.request, self.signature
-        limit = request.rules.max_new_tokens
+    def _check_generation(self, request: GenerateRequest) -> None:
+        super()._check_generation(request)
+        # The engine must be sent a stop that is a special token, and would obey it too early.
+        if request.rules.min_new_tokens:
+            self._refuse_special_token_stops(request)
+
+    def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
+        signature, limit = self.signature, request.rules.max_new_tokens
         echoes = self._echoes(request)
         streams = self.streams and (request.streamed or bool(echoes))
         inputs, outputs = report_tensors(signature)
@@ -81,17 +86,17 @@ class Ensemble(Dialect):
             {
                 "stream": streams,
                 "exclude_input_in_output": True,
-                "end_id": backend_request.end_id,
-                "stop_words": self._stop_words(backend_request) or None,
+                "end_id": stops.end_id,
+                "stop_words": self._stop_words(request, stops) or None,
             }
         )
         # An engine that was not found may be set to leave the prompt out.
         echoes = [*echoes, b""] if echoes and signature.engine is None else echoes
         reader = _Reader(limit, cumulative=streams, echoes=() if streams else echoes)
-        message = signature.request(backend_request.id, inputs, outputs)
+        message = signature.request(inputs, outputs)
         return EncodedRequest(message, None, reader, tokens_per_response=1 if streams else limit)
 
-    def _echoes(self, request: Request) -> list[bytes]:
+    def _echoes(self, request: GenerateRequest) -> list[bytes]:
         """The forms in which an unstreamed reply may start with the prompt. Empty if it does not.
 
         Releases before v0.14 leave the prompt out only if the engine's config says so. Otherwise
@@ -107,17 +112,14 @@ class Ensemble(Dialect):
         signature = self.signature
         return "return_log_probs" in signature.inputs and "output_log_probs" in signature.outputs
 
-    def _stop_words(self, backend_request: BackendRequest) -> list[str]:
+    def _stop_words(self, request: GenerateRequest, stops: BackendStops) -> list[str]:
         # The model takes only one end id, so further end ids are sent as stop words, in text.
-        ends = [i for i in self.tokenizer.end_ids if (i,) in backend_request.stop_words]
+        ends = [i for i in self.tokenizer.end_ids if (i,) in stops.words]
         # BLS shares one partial match among its stop words, and so can mistake parts of two stops
         # for one. It still gets every special token, which the gateway cannot see in its output.
-        stops = backend_request.stop_strings[: None if self.signature.platform == "ensemble" else 1]
-        if backend_request.request.rules.min_new_tokens:  # The engine would stop before that.
-            self._refuse_special_token_stops(backend_request.request)
-        stops = [*stops, *self._special_token_stops(backend_request.request)]
+        strings = stops.strings[: None if self.signature.platform == "ensemble" else 1]
         end_texts = (self.tokenizer.piece(i).decode(errors="replace") for i in ends)
-        return list(dict.fromkeys([*stops, *end_texts]))
+        return list(dict.fromkeys([*strings, *self._special_token_stops(request), *end_texts]))
 
 
 class _Reader(TextReader):

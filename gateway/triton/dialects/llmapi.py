@@ -2,8 +2,8 @@
 
 from typing import Any, ClassVar
 
-from gateway.request import Adapter
-from gateway.triton.dialects.base import BackendRequest, Dialect, EncodedRequest, Problem
+from gateway.request import Adapter, GenerateRequest
+from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest, Problem
 from gateway.triton.dialects.tensorrt import seed_for
 from gateway.triton.dialects.text import TextReader, report_tensors
 
@@ -47,9 +47,12 @@ class LlmApi(Dialect):
     def _why_not(self, adapter: Adapter) -> str | None:
         return None if adapter.folder else f"{self.title} needs its folder, as --lora NAME=FOLDER"
 
-    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        request, signature = backend_request.request, self.signature
+    def _check_generation(self, request: GenerateRequest) -> None:
+        super()._check_generation(request)
         self._refuse_special_token_stops(request)
+
+    def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
+        signature = self.signature
         parameters: dict[str, Any] = {
             "max_tokens": request.rules.max_new_tokens,
             "exclude_input_from_output": True,
@@ -68,8 +71,8 @@ class LlmApi(Dialect):
             inputs["lora_path"] = adapter.folder
         stop = {"text_input": "", "stop": True}
         return EncodedRequest(
-            signature.request(backend_request.id, inputs, outputs),
-            signature.request("", stop, outputs) if "stop" in signature.inputs else None,
+            signature.request(inputs, outputs),
+            signature.request(stop, outputs) if "stop" in signature.inputs else None,
             TextReader(cumulative=True),
             tokens_per_response=1 if self.streams else request.rules.max_new_tokens,
         )

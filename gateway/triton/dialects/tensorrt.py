@@ -3,7 +3,7 @@
 import secrets
 from typing import Any
 
-from gateway.request import GrammarEngine, Request, Sampling
+from gateway.request import GenerateRequest, GrammarEngine, Sampling
 from gateway.triton.tensors import Signature
 
 SEED = ["seed", "random_seed"]
@@ -61,7 +61,7 @@ def seed_for(sampling: Sampling) -> int:
     return secrets.randbits(63) if sampling.seed is None else sampling.seed
 
 
-def decoding_inputs(signature: Signature, request: Request, prefix: str) -> dict[str, Any]:
+def decoding_inputs(signature: Signature, request: GenerateRequest, prefix: str) -> dict[str, Any]:
     """The tensors for sampling, penalties, guides and LoRA. top_k and top_p get `prefix`."""
     inputs: dict[str, Any] = {
         signature.first_declared(*SUPPORTS["min_new_tokens"]): request.rules.min_new_tokens or None,

@@ -4,7 +4,7 @@ from os.path import commonprefix
 from typing import Any
 
 from gateway.request import FinishReason
-from gateway.triton.dialects.base import TextChunk
+from gateway.triton.chunks import TextChunk
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import Signature
 

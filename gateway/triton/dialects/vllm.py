@@ -4,11 +4,11 @@ import json
 from collections.abc import Collection
 from typing import Any, ClassVar
 
-from gateway.errors import InvalidRequest, quoted
-from gateway.request import Grammar, GrammarEngine, Pooling, Request
+from gateway.errors import InvalidRequest, Unsupported, quoted
+from gateway.request import EmbedRequest, GenerateRequest, Grammar, GrammarEngine, Request
 from gateway.triton.dialects.base import (
     ABILITIES,
-    BackendRequest,
+    BackendStops,
     Dialect,
     EncodedRequest,
     spellings,
@@ -60,20 +60,30 @@ class Vllm(Dialect):
             return "the gateway was started without --max-images"
         return super()._why_missing(ability)
 
-    def _encode(self, backend_request: BackendRequest) -> EncodedRequest:
-        request = backend_request.request
-        if request.pooling:
-            return self._encode_embedding(backend_request.id, request, request.pooling)
-        with_ids = "logprobs" in self.abilities and self._needs_ids(request)
-        if not with_ids:
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if isinstance(request, EmbedRequest) and request.adapter:
+            raise InvalidRequest(
+                f"{self.title} ignores adapters for embeddings. Name the base model."
+            )
+
+    def _check_generation(self, request: GenerateRequest) -> None:
+        super()._check_generation(request)
+        if "logprobs" not in self.abilities:
             self._refuse_special_token_stops(request)
+        _check_ranges(request)
+        self._check_bad_words(request.bad_words)
+        self._check_minimum_fits(request)
+
+    def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
+        with_ids = "logprobs" in self.abilities and self._needs_ids(request)
         # vLLM can stop on single token ids and on strings, but not on sequences of ids.
-        stop_words = [word for word in backend_request.stop_words if len(word) == 1]
+        stop_words = [word for word in stops.words if len(word) == 1]
         stop_ids = [i for (i,) in stop_words if with_ids or i in self.tokenizer.end_ids]
         # vLLM would match a string inside a marker or across one, where the gateway sees no stop.
         shows_special = ABILITIES["special_tokens"].is_needed_by(request)
         is_ambiguous = request.rules.marked_ids or (with_ids and shows_special)
-        stop_strings = [] if is_ambiguous else list(backend_request.stop_strings[:MAX_STOP_STRINGS])
+        stop_strings = [] if is_ambiguous else list(stops.strings[:MAX_STOP_STRINGS])
 
         # vLLM fails a request with a key that it does not know, so only the needed keys are sent.
         parameters = self._decoding_parameters(request) | {
@@ -95,28 +105,20 @@ class Vllm(Dialect):
             "return_logprobs": with_ids or None,
         }
         inputs |= self.signature.declared({"exclude_input_in_output": True})
-        message = self.signature.request(
-            backend_request.id, inputs, [*outputs, "logprobs"] if with_ids else outputs
-        )
+        message = self.signature.request(inputs, [*outputs, "logprobs"] if with_ids else outputs)
         if not with_ids:
             return EncodedRequest(message, None, VllmTextReader(stop_strings))
         reader = VllmIdReader(request, self._unknown_end_ids(stop_ids))
         return EncodedRequest(message, None, reader, stop_words)
 
-    def _encode_embedding(
-        self, request_id: str, request: Request, pooling: Pooling
-    ) -> EncodedRequest:
-        if request.adapter:
-            raise InvalidRequest(
-                f"{self.title} ignores adapters for embeddings. Name the base model."
-            )
-        options = {"dimensions": [pooling.dimensions]} if pooling.dimensions else {}
+    def _encode_embedding(self, request: EmbedRequest) -> EncodedRequest:
+        options = {"dimensions": [request.dimensions]} if request.dimensions else {}
         embedding = {"input": list(request.prompt_ids), "pooling_params": options}
         inputs = {"text_input": "", "embedding_request": json.dumps(embedding)}
-        message = self.signature.request(request_id, inputs, ["text_output"])
+        message = self.signature.request(inputs, ["text_output"])
         return EncodedRequest(message, None, read_embedding)
 
-    def _needs_ids(self, request: Request) -> bool:
+    def _needs_ids(self, request: GenerateRequest) -> bool:
         """Whether text alone would not do. Ids cost vLLM a log-softmax for each token."""
         rules, special_ids = request.rules, self.tokenizer.special_ids
         return (
@@ -129,11 +131,8 @@ class Vllm(Dialect):
         """The special tokens that must be vLLM's own EOS if vLLM stops on one of them."""
         return self.tokenizer.special_ids.difference(stop_ids, self.tokenizer.end_ids)
 
-    def _decoding_parameters(self, request: Request) -> dict[str, Any]:
+    def _decoding_parameters(self, request: GenerateRequest) -> dict[str, Any]:
         rules, sampling = request.rules, request.sampling
-        _check_ranges(request)
-        self._check_bad_words(request.bad_words)
-        self._check_minimum_fits(request)
         # A seed turns vLLM's fast sampler off for the whole batch, so none is made up.
         seed = sampling.seed if sampling else None
         parameters: dict[str, Any] = {
@@ -155,17 +154,17 @@ class Vllm(Dialect):
             parameters[key] = json.dumps(_guide(request.grammar))
         return parameters
 
-    def _check_minimum_fits(self, request: Request) -> None:
+    def _check_minimum_fits(self, request: GenerateRequest) -> None:
         """Refuse a minimum length that may not fit vLLM's context, on which vLLM would hang."""
         room = self.served.max_total_tokens or self.facts.room
         least = request.rules.min_new_tokens
         if least and len(request.prompt_ids) + least > room:
-            name = request.field_names.get("min_new_tokens", "min_new_tokens")
-            raise InvalidRequest(
-                f"The prompt and {name} do not fit in the backend's {room}-token context."
+            raise Unsupported(
+                "min_new_tokens",
+                f"and the prompt do not fit in the backend's {room}-token context."
                 if room
-                else f"{name} is unsafe to send, because vLLM has not told its context size. Leave "
-                "it out, or set --max-total-tokens on the gateway."
+                else "is unsafe to send, because vLLM has not told its context size. Leave it out, "
+                "or set --max-total-tokens on the gateway.",
             )
 
     def _check_bad_words(self, words: tuple[str, ...]) -> None:
@@ -191,7 +190,7 @@ class Vllm(Dialect):
         return "embedding_request" in self.signature.inputs
 
 
-def _check_ranges(request: Request) -> None:
+def _check_ranges(request: GenerateRequest) -> None:
     """Refuse the values that vLLM would answer with an error about something else."""
     if request.sampling and request.sampling.temperature > MAX_TEMPERATURE:
         raise InvalidRequest(f"temperature must be at most {MAX_TEMPERATURE} on vLLM.")

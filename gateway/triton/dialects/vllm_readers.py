@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 import orjson
 
-from gateway.request import Request, TopLogprobs
-from gateway.triton.dialects.base import IdChunk, TextChunk
+from gateway.request import GenerateRequest, TopLogprobs
+from gateway.triton.chunks import IdChunk, PromptChunk, TextChunk
 from gateway.triton.dialects.text import TextReader, finish_reason
 from gateway.triton.responses import MalformedResponse, Response
 
@@ -41,7 +41,7 @@ class VllmIdReader:
     token's id, and its other keys are the most likely tokens, which may include the sampled one.
     """
 
-    def __init__(self, request: Request, unknown_end_ids: Collection[int]) -> None:
+    def __init__(self, request: GenerateRequest, unknown_end_ids: Collection[int]) -> None:
         self._request, self._unknown_end_ids = request, unknown_end_ids
 
     def __call__(self, response: Response) -> IdChunk:
@@ -60,7 +60,7 @@ class VllmIdReader:
         return chunk
 
 
-def read_embedding(response: Response) -> TextChunk:
+def read_embedding(response: Response) -> PromptChunk:
     """Read the only response to an embedding request, whose text is a JSON list of numbers."""
     try:
         vector = np.array(orjson.loads(response.text("text_output") or b""), np.float32)
@@ -68,7 +68,7 @@ def read_embedding(response: Response) -> TextChunk:
         raise MalformedResponse("text_output is not an embedding") from error
     if vector.ndim != 1 or not np.isfinite(vector).all():
         raise MalformedResponse("text_output is not an embedding")
-    return TextChunk(b"", final=True, tokens=0, embedding=vector)
+    return PromptChunk(embedding=vector)
 
 
 def _candidates(response: Response) -> list[TopLogprobs]:

@@ -76,6 +76,6 @@ async def test_with_a_key_the_open_routes_do_not_say_why_a_model_is_down(triton)
         for path in ("/health", "/v2/health/ready"):
             reply = await gateway.get(path)
             assert reply.status_code == 503
-            assert reply.json()["error"] == "The model is not ready. GET /info says why."
+            assert reply.json()["error"] == "No model is ready. The gateway's log says why."
         info = await gateway.get("/info", headers={"x-api-key": "secret"})
     assert "tensorrt_llm" in info.json()["models"][0]["warnings"][0]

@@ -1,10 +1,8 @@
 import asyncio
-import gc
 from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.api.common.budget import BodyBudget
 from tests.support.gateway import running_gateway
 from tests.support.sockets import connection_to, post
 from tests.support.triton import eventually
@@ -44,13 +42,13 @@ async def test_bytes_that_are_only_announced_hold_nothing(gateway, script):
 
 
 async def test_slow_senders_hold_the_budget_only_against_large_bodies(gateway, script):
-    budgets, left = [each for each in gc.get_objects() if type(each) is BodyBudget], 32 * MIB
+    budget, left = gateway.context.bodies.budget, 32 * MIB
     async with AsyncExitStack() as stack:
         for size in (15 * MIB, 8 * MIB, 4 * MIB):
             unfinished = post({}, missing=size + 1) + b" " * size
             await stack.enter_async_context(connection_to(gateway, unfinished))
             left -= size
-            await eventually(lambda left=left: any(each.left < left + MIB for each in budgets))
+            await eventually(lambda left=left: budget.left < left + MIB)
         assert await status_of(gateway, script, 3) == 429
         assert await status_of(gateway, script, 3, chunked=True) == 429
         assert await status_of(gateway, script, 2) == 200

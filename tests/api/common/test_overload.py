@@ -149,7 +149,7 @@ async def test_responses_that_the_gateway_has_not_read_wait_in_triton(triton, sc
         async with open_channel(address, address, None) as channel:
             stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
             model = await stub.ModelConfig(service_pb2.ModelConfigRequest(name="tensorrt_llm"))
-            request = Signature(model.config).request("a", inputs | {"streaming": True}, OUTPUTS)
+            request = Signature(model.config).request(inputs | {"streaming": True}, OUTPUTS)
             responses = stub.ModelStreamInfer(iter([request]))
             assert await played.ended() == "finished"
             await eventually(lambda: passed["down"] > 200_000)

@@ -1,48 +1,61 @@
-from unittest.mock import patch
+import asyncio
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
+from gateway.api.common.responder import Result
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.chat_responder import ChatRenderer
-from gateway.generation.chat import ChatGeneration
-from gateway.request import Request, Rules
+from gateway.triton.chunks import IdChunk
 from tests.chat.families import BOTH
-from tests.chat.test_parsers import model_for, prepared, steps_of
+from tests.chat.test_parsers import model_for, prepared
+from tests.support.played_replica import with_played_replicas
 
 pytestmark = pytest.mark.slow
 
 
-def joined(messages, last_choice):
+async def reply(model, text, limit, *, stream):
+    """What a client gets when the model writes a text, as (reasoning, content, calls, reason)."""
+    rpcs, updates, result = [], [], Result()
+    params = ChatParams(messages=[{}], max_tokens=limit, stream=stream)
+    generation = params.chat_generation(with_played_replicas(model, rpcs), prepared(model))
+    running = asyncio.create_task(generation.run(updates.append))
+    await asyncio.sleep(0)
+    for token_ids in [*([i] for i in model.tokenizer.encode(text)), []]:
+        if rpcs[0].is_open:
+            rpcs[0].respond(IdChunk(token_ids, final=not token_ids))
+    updates.append(await running)
+    renderer = ChatRenderer(0, generation, generation.request, params)
+    if stream:
+        choices = [choice for update in updates for choice in renderer.chunks(update)]
+    else:
+        for update in updates:
+            result.add(update)
+        choices = [renderer.whole(result)]
+    messages = [choice.get("delta", choice.get("message")) for choice in choices]
     calls = [call["function"] for message in messages for call in message.get("tool_calls", [])]
-    texts = (
-        "".join(m.get(key) or "" for m in messages) for key in ("reasoning_content", "content")
-    )
-    return *texts, calls, last_choice["finish_reason"]
+    texts = ("".join(m.get(k) or "" for m in messages) for k in ("reasoning_content", "content"))
+    return *texts, calls, choices[-1]["finish_reason"]
 
 
-@given(st.sampled_from(list(BOTH)), st.data(), st.integers(1, 150))
-def test_a_streamed_message_joins_to_the_unstreamed_one(parser, data, limit):
-    fragments = st.sampled_from(
-        [BOTH[parser], BOTH[parser][:40], "<think>", "</think>", "Hm", "\n"]
-    )
-    model, text = model_for(parser), "".join(data.draw(st.lists(fragments, max_size=5)))
-    chat = prepared(model)
-    steps = list(steps_of(model, chat, model.tokenizer.encode(text), max_tokens=limit))
-    chunks = []
-    for streamed in (True, False):
-        rules = Rules(max_new_tokens=limit)
-        request = Request(prompt_ids=(5,), prompt_text=None, rules=rules, streamed=streamed)
-        with patch("gateway.generation.generation.Leg") as leg:  # The steps replace a backend.
-            generation = ChatGeneration(model, request, chat)
-        generation.start(lambda *_: None)
-        _, deliver = leg.return_value.start.call_args.args
-        choice = ChatRenderer(0, generation, ChatParams(messages=[{}]))
-        for step in steps:
-            deliver(step.tokens, step.ending)
-            chunks += choice.chunks(step.tokens, step.ending) if streamed else []
-    whole = choice.whole([token for step in steps for token in step.tokens], steps[-1].ending)
-    *_, calls, reason = result = joined([whole["message"]], whole)
-    assert joined([chunk["delta"] for chunk in chunks], chunks[-1]) == result
+FRAGMENTS = st.sampled_from(["CALLS", "HALF A CALL", "<think>", "</think>", "Hm", "\n"])
+
+
+@example("hermes", ["<think>", "CALLS"], 150)
+@given(st.sampled_from(list(BOTH)), st.lists(FRAGMENTS, max_size=5), st.integers(1, 150))
+def test_a_streamed_message_joins_to_the_unstreamed_one(parser, fragments, limit):
+    """There is one difference. If reasoning is never closed and ends in calls, a stream has sent
+    their text as reasoning before it can know that, and an unstreamed reply leaves it out.
+    """
+    written = {"CALLS": BOTH[parser], "HALF A CALL": BOTH[parser][:40]}
+    model, text = model_for(parser), "".join(written.get(each, each) for each in fragments)
+    streamed_reasoning, *streamed = asyncio.run(reply(model, text, limit, stream=True))
+    reasoning, *whole = asyncio.run(reply(model, text, limit, stream=False))
+    assert streamed == whole
+    _, calls, reason = whole
     assert reason == "length" or (reason == "tool_calls") == bool(calls)
+    if calls and "</think>" not in text.rpartition("<think>")[2] and "<think>" in text:
+        assert streamed_reasoning.startswith(reasoning)
+    else:
+        assert streamed_reasoning == reasoning

@@ -9,7 +9,7 @@ from gateway.api.common.params import fields
 from gateway.api.common.params.v1 import UNSUPPORTED_IN_GENERATION, V1Params
 from gateway.chat.request import ChatRequest
 from gateway.errors import InvalidRequest, PromptTooLong
-from gateway.generation.chat import ChatGeneration, chat_generation
+from gateway.generation.generation import Generation
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
 
@@ -54,15 +54,14 @@ class ConversationParams(V1Params):
     def to_chat_request(self, model: Model) -> ChatRequest:
         """Validate the conversation and the tools, and translate them for the chat layer."""
 
-    def generation(self, model: Model) -> ChatGeneration:
+    def generation(self, model: Model) -> Generation:
         chat = model.chat.prepare(self.to_chat_request(model))
         try:
-            request = self.request_for_chat(model, chat)
+            return self.chat_generation(model, chat)
         except PromptTooLong as error:
             # Agents decide from the count how much history to drop.
             error.tokens = error.tokens or self._count(model, chat.prompt)
             raise
-        return chat_generation(model, request, chat)
 
     def count_tokens(self, model: Model) -> int:
         """The input tokens that a reply to this body would report."""

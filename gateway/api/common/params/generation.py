@@ -1,18 +1,19 @@
-"""The generation parameters that all APIs share, and how they become a `Request`."""
+"""The generation parameters that all APIs share, and how they become a `Generation`."""
 
 import secrets
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
 from gateway.api.common.params import fields
 from gateway.api.common.params.params import Params
 from gateway.chat.prepared import PreparedChat
-from gateway.errors import InvalidRequest
+from gateway.errors import InvalidRequest, Unsupported
+from gateway.generation.generation import Generation
 from gateway.model import routing_keys
 from gateway.model.model import Model
-from gateway.request import Grammar, Request, Rules, Sampling, Truncation
+from gateway.request import GenerateRequest, Grammar, Rules, Sampling, ScoreRequest, Truncation
 
 MAX_GRAMMAR_BYTES = 256 * 1024
 
@@ -102,9 +103,8 @@ class GenerationParams(Params):
         grammar: Grammar | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
-        prompt_logprobs: int | None = None,
         chat: PreparedChat | None = None,
-    ) -> Request:
+    ) -> GenerateRequest:
         """Tokenize `prompt`, and check it and these parameters against the model's limits.
 
         `chat` is the chat whose prompt it is, if any.
@@ -124,10 +124,8 @@ class GenerationParams(Params):
         limit = self._output_limit(model, len(prompt_ids))
         if top_logprobs and self.max_new_tokens is None:
             limit = min(limit, model.max_scored_tokens or limit)
-        rules, names = self._rules(model, limit), self._field_names(prompt, grammar)
-        if chat and chat.has_special_tags:
-            names["special_tokens"] = 'Reasoning, which reasoning_effort "none" turns off,'
-        return Request(
+        rules = self._rules(model, limit)
+        return GenerateRequest(
             prompt_ids=prompt_ids,
             prompt_text=prompt_text,
             rules=chat.extend_rules(rules) if chat else rules,
@@ -141,18 +139,42 @@ class GenerationParams(Params):
             returns_ids=bool(self.id_field()),
             logprobs=logprobs,
             top_logprobs=top_logprobs,
-            prompt_logprobs=prompt_logprobs,
             adapter=model.adapter,
             images=chat.images if chat else (),
             streamed=self.stream,
             grammar=grammar,
             routing_key=self._routing_key(model, prompt_ids, chat),
-            field_names=names,
         )
 
-    def request_for_chat(self, model: Model, chat: PreparedChat, **scores: Any) -> Request:
-        """`scores` are the arguments of `request_for` that ask for log probabilities."""
-        return self.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat, **scores)
+    def generation_for(
+        self,
+        model: Model,
+        request: GenerateRequest,
+        *,
+        chat: PreparedChat | None = None,
+        prompt_logprobs: int | None = None,
+        only_scores: bool = False,
+    ) -> Generation:
+        """The generation of a request. A refusal names the field that the caller sent.
+
+        If `prompt_logprobs` is set, the prompt is scored first, with that many alternatives.
+        """
+        scoring = None
+        if prompt_logprobs is not None:
+            scoring = ScoreRequest(
+                prompt_ids=request.prompt_ids, adapter=request.adapter, top_logprobs=prompt_logprobs
+            )
+        try:
+            if scoring and only_scores:
+                return Generation(model, scoring)
+            return Generation(model, request, chat=chat, scoring=scoring)
+        except Unsupported as error:
+            subject = self._field_names(request).get(error.subject, error.subject)
+            raise Unsupported(subject, error.problem) from None
+
+    def chat_generation(self, model: Model, chat: PreparedChat) -> Generation:
+        request = self.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat)
+        return self.generation_for(model, request, chat=chat)
 
     def _routing_key(
         self, model: Model, prompt_ids: Sequence[int], chat: PreparedChat | None
@@ -246,9 +268,12 @@ class GenerationParams(Params):
             min_p=self.min_p,
         )
 
-    def _field_names(self, prompt: str | list[int], grammar: Grammar | None) -> dict[str, str]:
-        """For each optional backend feature, the request field to name if the model lacks it."""
-        if not isinstance(prompt, str):
+    def _field_names(self, request: GenerateRequest) -> dict[str, str]:
+        """For each of a backend's abilities, the request field to name if the model lacks it."""
+        needs_special_tokens = "tools" if self.skip_special_tokens else "skip_special_tokens: false"
+        if request.rules.has_special_tags:
+            needs_special_tokens = 'Reasoning, which reasoning_effort "none" turns off,'
+        if request.prompt_text is None:
             needs_ids = "A prompt of token ids"
         # A text prompt needs token ids only if it must lack its BOS, which a text backend always
         # adds.
@@ -261,11 +286,11 @@ class GenerationParams(Params):
             "stop_token_ids": self.id_field()
             or ("stop_token_ids" if self.stop_token_ids else "stop_token_sequences"),
             "min_new_tokens": self.name_of("min_new_tokens"),
-            "special_tokens": "tools" if self.skip_special_tokens else "skip_special_tokens: false",
+            "special_tokens": needs_special_tokens,
             "sampling": "Sampling (temperature, top_k or top_p)",
             "top_logprobs": self.top_logprobs_name,
             "prompt_logprobs": self.prompt_logprobs_name,
             "lora": "A LoRA adapter",
             "images": "An image",
-            "grammar": grammar.field_name if grammar else "grammar",
+            "grammar": request.grammar.field_name if request.grammar else "grammar",
         }

@@ -1,0 +1,33 @@
+"""The one type in which a generation's results come out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gateway.chat.reply.parts import Part
+from gateway.errors import GatewayError
+from gateway.request import TokenScore
+from gateway.stream import Finish, Token
+
+Ending = Finish | GatewayError
+
+
+@dataclass(slots=True)
+class Update:
+    """One step of a generation: the prompt's scores, a token, or the ending.
+
+    The scores come first, if they were asked for. Exactly one update has an `ending`, and it is the
+    last. For a prompt that is not a chat, the update with a `Finish` has the last token too.
+    """
+
+    token: Token | None = None
+    parts: Sequence[Part] = ()  # In a chat, the parts of the reply that `token` completed.
+    generated_tokens: int = 0  # How many tokens had been generated when this one arrived.
+    ending: Ending | None = None
+    prompt_scores: Sequence[TokenScore] = ()  # Of each token but the first, which nothing predicts.
+    embedding: NDArray[Any] | None = None
+
+
+OnUpdate = Callable[[Update], None]

@@ -1,0 +1,39 @@
+"""Charging a key for the tokens of one generation, while it runs."""
+
+from gateway.errors import GatewayError
+from gateway.keys.keyring import Key
+from gateway.keys.quotas import Quotas
+from gateway.stream import Finish
+
+TOKENS_PER_CHARGE = 32  # Output is charged in bulk, because each charge takes a lock.
+
+
+class Meter:
+    """Counts one generation's tokens toward a key's quota and its metrics."""
+
+    def __init__(self, key: Key, quotas: Quotas, model_name: str, prompt_tokens: int) -> None:
+        self._key, self._quotas, self._metrics = key, quotas, key.metrics[model_name]
+        self._prompt_tokens = prompt_tokens
+        self._generated_tokens = self._input_charged = self._output_charged = 0
+
+    def count(self, generated_tokens: int) -> None:
+        """Note how many tokens have been generated. The prompt is charged with the first one."""
+        self._generated_tokens = generated_tokens
+        uncharged = generated_tokens - self._output_charged
+        if uncharged >= (TOKENS_PER_CHARGE if self._input_charged else 1):
+            self._charge(self._prompt_tokens)
+
+    def close(self, ending: Finish | GatewayError | None) -> None:
+        """Charge what is left. A prompt is free only if an error came before the first token."""
+        if isinstance(ending, Finish):  # Only the backend knows how many tokens an image takes.
+            self._charge(max(ending.prompt_tokens, self._prompt_tokens))
+        elif ending is None or self._input_charged:
+            self._charge(self._prompt_tokens)
+
+    def _charge(self, prompt_tokens: int) -> None:
+        new_input = prompt_tokens - self._input_charged
+        new_output = max(self._generated_tokens - self._output_charged, 0)
+        self._input_charged, self._output_charged = prompt_tokens, self._generated_tokens
+        self._metrics.input_tokens.inc(new_input)
+        self._metrics.output_tokens.inc(new_output)
+        self._quotas.charge(self._key.settings, new_input + new_output)

@@ -1,0 +1,121 @@
+"""The gRPC client of one Triton server: what it says about its models, and the inference call."""
+
+import asyncio
+from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from gateway.config.settings import DEFAULT_TRITON_MODEL, BackendSettings
+from gateway.errors import SetupError
+from gateway.triton import grpc_channels
+from gateway.triton.dialects import is_engine, related_models
+from gateway.triton.rpc import serialize
+
+T = TypeVar("T")
+
+INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
+TIMEOUT_S = 5.0
+LIVENESS_TIMEOUT_S = 2.0
+
+
+class Undecided(SetupError):
+    """Triton cannot say yet what to serve, and may later."""
+
+
+class TritonDown(Undecided):
+    """No Triton server answers."""
+
+
+class TritonClient:
+    """The calls that the gateway makes on one channel. A failed one raises `AioRpcError`."""
+
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.channel, self._stub = channel, service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        # ModelStreamInfer has no deserializer here, so that each response arrives as raw bytes.
+        self.infer: Any = channel.stream_stream(INFER, serialize)
+
+    async def model_names(self) -> list[str]:
+        """The names of all models, in any state. Triton may be set to refuse this call."""
+        index = await self._call("RepositoryIndex")
+        return sorted({model.name for model in index.models})
+
+    async def metadata(self, model: str) -> Any:
+        return await self._call("ModelMetadata", name=model)
+
+    async def requests_served(self, model: str) -> int:
+        """How many requests a model has answered since Triton last loaded it."""
+        statistics = await self._call("ModelStatistics", name=model)
+        return sum(version.inference_stats.success.count for version in statistics.model_stats)
+
+    async def ready_config(self, model: str) -> Any:
+        """A model's config, or None if that model is not ready."""
+        try:
+            if (await self._call("ModelReady", name=model)).ready:
+                return (await self._call("ModelConfig", name=model)).config
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise
+        return None
+
+    async def configs_for(self, model: str) -> list[Any]:
+        """The configs of a model and of those that it works with. Raises if it is not ready."""
+        if config := await self.ready_config(model):
+            return [config, *await self._related_configs(config)]
+        if model in (names := await self.model_names()):
+            raise Undecided(f"Triton's model {model!r} is not ready; see Triton's log.")
+        listed = ", ".join(names) or "none yet"
+        raise Undecided(
+            f"Triton has no model {model!r}: set --model to one that it has ({listed})."
+        )
+
+    async def _related_configs(self, config: Any) -> list[Any]:
+        related = [found for n in related_models(config) if (found := await self.ready_config(n))]
+        # NVIDIA's preprocessing model belongs to the engine that has the stock name, or is alone.
+        if related and is_engine(config) and config.name != DEFAULT_TRITON_MODEL:
+            try:
+                others = [name for name in await self.model_names() if name != config.name]
+            except grpc.aio.AioRpcError:
+                return []
+            for name in others:
+                if (other := await self.ready_config(name)) and is_engine(other):
+                    return []
+        return related
+
+    async def is_live(self) -> bool:
+        with suppress(grpc.aio.AioRpcError):
+            await self._stub.ServerLive(service_pb2.ServerLiveRequest(), timeout=LIVENESS_TIMEOUT_S)
+            return True
+        return False
+
+    async def _call(self, method: str, **fields: Any) -> Any:
+        request = getattr(service_pb2, f"{method}Request")(**fields)
+        return await getattr(self._stub, method)(request, timeout=TIMEOUT_S)
+
+
+@asynccontextmanager
+async def first_live_triton(settings: BackendSettings) -> AsyncIterator[TritonClient]:
+    """A client of the first --triton server that answers. A failed call raises `TritonDown`."""
+    tls = grpc_channels.credentials(settings)
+    with suppress(grpc.aio.AioRpcError):
+        for name in settings.triton:
+            async with grpc_channels.open_channel(name, name, tls) as channel:
+                if await (client := TritonClient(channel)).is_live():
+                    yield client
+                    return
+    raise TritonDown(
+        f"Triton at {', '.join(settings.triton)} does not answer: check that it is running, and "
+        "that this is its gRPC port, usually 8001."
+    )
+
+
+def run_blocking(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run calls to Triton from code that cannot await, before the gateway has begun to serve.
+
+    The coroutine gets a thread of its own, because uvicorn builds the app inside a running loop.
+    """
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, coroutine).result()
