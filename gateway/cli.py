@@ -43,7 +43,7 @@ def main() -> None:
     _exit_on_signals(status=1 if name == "check" else 0)
     try:
         if unknown:
-            raise _unknown_argument(name, settings_type, unknown[0])
+            raise _unknown_argument(name, unknown[0])
         settings = (load := partial(loader.load, settings_type, flags, choices=CHOICES))()
         logs.configure(getattr(settings[0], "log_format", "text"))
         if command is commands.serve:
@@ -53,14 +53,11 @@ def main() -> None:
         sys.exit(f"triton-gateway: {error}")
 
 
-def _unknown_argument(
-    command: str, settings_type: type[CommandSettings], argument: str
-) -> SetupError:
+def _unknown_argument(command: str, argument: str) -> SetupError:
     if not argument.startswith("-"):  # Do not print the value, because it could be an API key.
         return SetupError("A value has no flag before it. For several values, repeat the flag.")
-    flag = argument.partition("=")[0]
-    known = [loader.flag(name) for name in _flag_fields(settings_type)]
-    nearest = loader.nearest(flag, known)
+    flag, (settings_type, _) = argument.partition("=")[0], COMMANDS[command]
+    nearest = loader.nearest(flag, [loader.flag(name) for name in _flag_fields(settings_type)])
     return SetupError(f"{command} has no flag {flag}; the nearest is {nearest}.")
 
 

@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from pydantic_settings import EnvSettingsSource
 
@@ -24,6 +24,7 @@ from gateway.config.settings import (
 from gateway.errors import SetupError
 
 S = TypeVar("S", bound=CommandSettings)
+M = TypeVar("M", bound=BaseModel)
 Given = dict[str, tuple[str, Any]]  # For each setting: where its value came from, and the value.
 
 PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
@@ -53,13 +54,11 @@ def load(
     `config` is the content of the config file, if that has been read already. `choices` has the
     allowed values of the settings that name a part of the gateway, such as a tool parser.
     """
-    variables = {
-        k: v for k, v in EnvSettingsSource(settings_type)().items() if k not in ONLY_IN_FILE
-    }
-    if str(variables.get("port")).startswith("tcp://"):
+    env = EnvSettingsSource(settings_type)()
+    if str(env.get("port")).startswith("tcp://"):
         # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
-        del variables["port"]
-    given: Given = {name: (variable(settings_type, name), v) for name, v in variables.items()}
+        del env["port"]
+    given = {k: (variable(settings_type, k), v) for k, v in env.items() if k not in ONLY_IN_FILE}
     given |= {name: (flag(name), value) for name, value in flags.items()}
     models = _read_config(Path(given["config"][1]), config) if "config" in given else [{}]
     for number, model in enumerate(models, 1):
@@ -102,30 +101,22 @@ def _api_key(table: dict[str, Any], file: Path, number: int) -> KeySettings:
         if name.replace("-", "_") not in KeySettings.model_fields:
             fields = ", ".join(KeySettings.model_fields)
             raise SetupError(f"{name} in {where} is unknown; a key takes {fields}.")
+    if "name" not in table:
+        raise SetupError(f"Give {where} a name.")
     given = _entries(table, KeySettings.model_fields, file, where)
-    try:
-        return KeySettings(**{name: value for name, (_, value) in given.items()})
-    except ValidationError as errors:
-        error = errors.errors()[0]
-        if error["type"] == "missing":
-            raise SetupError(f"Give {where} a name.") from None
-        source = given[str(error["loc"][0])][0] if error["loc"] else where
-        raise SetupError(f"{source}: {_problem(error)}.") from None
+    return _validated(KeySettings, given, {}, where)
 
 
 def _entries(table: dict[str, Any], known: Collection[str], file: Path, where: str) -> Given:
     given: Given = {}
     for key, value in table.items():
-        name = key.replace("-", "_")
-        if name not in known:
-            if name in ServerSettings.model_fields:
-                raise SetupError(
-                    f"{key} in {where} applies to all models: put it above [[models]]."
-                )
-            raise SetupError(
-                f"{key} in {where} is not a setting; the nearest is {nearest(name, known)}."
-            )
-        given[name] = (f"{key} in {where}", _resolve_path(file, name, value))
+        name, source = key.replace("-", "_"), f"{key} in {where}"
+        if name in known:
+            given[name] = source, _resolve_path(file, name, value)
+        elif name in ServerSettings.model_fields:
+            raise SetupError(f"{source} applies to all models: put it above [[models]].")
+        else:
+            raise SetupError(f"{source} is not a setting; the nearest is {nearest(name, known)}.")
     return given
 
 
@@ -152,7 +143,9 @@ def _resolve_lora(file: Path, value: Any) -> Any:
     ]
 
 
-def _validated(settings_type: type[S], given: Given, choices: Mapping[str, Sequence[str]]) -> S:
+def _validated(
+    settings_type: type[M], given: Given, choices: Mapping[str, Sequence[str]], where: str = ""
+) -> M:
     for name in given.keys() & choices.keys():
         source, value = given[name]
         if value not in choices[name]:
@@ -161,8 +154,8 @@ def _validated(settings_type: type[S], given: Given, choices: Mapping[str, Seque
         return settings_type(**{name: value for name, (_, value) in given.items()})
     except ValidationError as errors:
         error = errors.errors()[0]
-        name = str(error["loc"][0])
-        raise SetupError(f"{given[name][0]}: {_problem(error)}.") from None
+        source = given[str(error["loc"][0])][0] if error["loc"] else where
+        raise SetupError(f"{source}: {_problem(error)}.") from None
 
 
 def _problem(error: ErrorDetails) -> str:
@@ -170,7 +163,5 @@ def _problem(error: ErrorDetails) -> str:
     if error["type"] == "value_error":
         return problem
     problem = problem.partition(" after validation")[0]
-    shown = (
-        "" if error["loc"][0] in SECRETS or error["input"] == [] else f", not {error['input']!r}"
-    )
-    return f"{problem[0].lower()}{problem[1:]}{shown}"
+    is_shown = error["loc"][0] not in SECRETS and error["input"] != []
+    return problem[0].lower() + problem[1:] + (f", not {error['input']!r}" if is_shown else "")

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
@@ -17,7 +17,7 @@ JSON_LIST = re.compile(r'^\[(".*"|[^:]*)\]$')
 
 def _split(value: Any) -> Any:
     """Read a list setting from repeated flags, comma-separated text, or a JSON list."""
-    texts = value if isinstance(value, list) else [value]
+    texts = _listed(value)
     if not all(isinstance(text, str) for text in texts):
         return texts
     items = (item for text in texts for item in JSON_LIST.sub(r"\1", text).split(","))
@@ -106,12 +106,12 @@ def _loras(value: Any) -> Any:
     return [(name, folder or None) for name, _, folder in pairs]
 
 
-Names = Annotated[list[str], NoDecode, BeforeValidator(_split)]
-Addresses = Annotated[
-    list[Annotated[str, AfterValidator(_address)]], NoDecode, BeforeValidator(_split)
-]
-Secrets = Annotated[list[SecretStr], NoDecode, BeforeValidator(_split)]
-TokenIds = Annotated[list[int], NoDecode, BeforeValidator(_split)]
+T = TypeVar("T")
+ListOf = Annotated[list[T], NoDecode, BeforeValidator(_split)]
+Names = ListOf[str]
+Addresses = ListOf[Annotated[str, AfterValidator(_address)]]
+Secrets = ListOf[SecretStr]
+TokenIds = ListOf[int]
 JsonObject = Annotated[dict[str, Any], NoDecode, BeforeValidator(_json_if_text)]
 OneOrMore = BeforeValidator(_listed)
 Port = Annotated[int, Field(ge=0, le=65535)]

@@ -85,12 +85,11 @@ class CpuEngine:
         """Block until some sequences are ready to run. Returns none once the engine is closed."""
         with self._changed:
             self._sequences = [sequence for sequence in self._sequences if not sequence.ended]
-            self._changed.wait_for(
-                lambda: self._closed or any(sequence.ready for sequence in self._sequences)
-            )
-            return (
-                [] if self._closed else [sequence for sequence in self._sequences if sequence.ready]
-            )
+            while not self._closed:
+                if ready := [sequence for sequence in self._sequences if sequence.ready]:
+                    return ready
+                self._changed.wait()
+            return []
 
     def _start_or_stop(self, sequence: RunningSequence) -> None:
         if sequence.stop_requested or sequence.sender.is_cancelled():

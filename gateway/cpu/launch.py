@@ -12,16 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway.errors import SetupError
-from gateway.tokenizer.files import (
-    TOKENIZER_FILES,
-    count,
-    model_folder,
-    read_json_if_present,
-    section,
-)
+from gateway.tokenizer import files
 
 if TYPE_CHECKING:
     from gateway.cpu.server import Triton
@@ -38,9 +32,10 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
     from gateway.cpu.server import running_triton
 
     log.info("Loading %s. A model from Hugging Face is downloaded only once.", hf_model)
-    weights = model_folder(hf_model, [*TOKENIZER_FILES, "model*.safetensors*"], progress=True)
-    config = read_json_if_present(weights / "config.json")
-    vocab_size = count(config | section(config, "text_config"), "vocab_size")
+    patterns = [*files.TOKENIZER_FILES, "model*.safetensors*"]
+    weights = files.model_folder(hf_model, patterns, progress=True)
+    config = files.read_json_if_present(weights / "config.json")
+    vocab_size = files.count(config | files.section(config, "text_config"), "vocab_size")
     with tempfile.TemporaryDirectory(prefix="triton-gateway-models-") as repository:
         write_model(Path(repository), hf_model=str(weights), vocab_size=str(vocab_size or ""))
         with running_triton(Path(repository), host, port) as triton:
@@ -54,9 +49,7 @@ def write_model(repository: Path, **parameters: str) -> None:
     shipped = (root / "model_repository" / MODEL for root in (package, package.parent))
     model = repository / MODEL
     source = next(folder for folder in shipped if folder.is_dir())
-    config = text_format.Parse(
-        (source / "config.pbtxt").read_text(), model_config_pb2.ModelConfig()
-    )
+    config = text_format.Parse((source / "config.pbtxt").read_text(), ModelConfig())
     for key, value in parameters.items():
         config.parameters[key].string_value = value
     (model / "1").mkdir(parents=True)

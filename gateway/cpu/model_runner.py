@@ -121,12 +121,10 @@ def _attend(
     **_: Any,
 ) -> tuple[Tensor, None]:
     sizes = [len(ids) for _, ids in segments]
-    new_states = torch.cat([key, value])
-    parts = zip(
-        segments, torch.split(query, sizes, 2), torch.split(new_states, sizes, 2), strict=True
-    )
+    all_queries = torch.split(query, sizes, 2)
+    new_states = torch.split(torch.cat([key, value]), sizes, 2)
     outputs = []
-    for (cache, ids), queries, new in parts:
+    for (cache, ids), queries, new in zip(segments, all_queries, new_states, strict=True):
         seen = cache.extend(module.layer_idx, new)
         mask = _causal_mask(len(ids), seen.shape[2], sliding_window)
         outputs.append(

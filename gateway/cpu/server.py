@@ -164,10 +164,9 @@ def _kill(process: subprocess.Popen[bytes], shared_memory_prefix: str) -> None:
 
 
 def _is_alive(process: psutil.Process) -> bool:
-    try:
+    with suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    return False
 
 
 def _cause(log: str) -> str:

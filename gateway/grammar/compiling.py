@@ -59,9 +59,8 @@ def ascii_classes(pattern: str) -> str:
 def _source(grammar: Grammar, exact: bool) -> str:
     match grammar.kind:
         case "regex":
-            return LLMatcher.grammar_from_regex(
-                grammar.text if exact else ascii_classes(grammar.text)
-            )
+            pattern = grammar.text if exact else ascii_classes(grammar.text)
+            return LLMatcher.grammar_from_regex(pattern)
         case "ebnf":
             return lark.to_lark(grammar.text, exact=exact)
         case "json":

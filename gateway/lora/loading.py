@@ -69,6 +69,6 @@ def _check_fits_engine(weights: Weights, build: EngineBuild) -> None:
             f"its rank is {rank}, and the engine was built with --max_lora_rank "
             f"{build.max_lora_rank}"
         )
-    used = {module.name for module in Module if any(row.module == module for row in weights.rows)}
+    used = {Module(row.module).name for row in weights.rows}
     if build.lora_modules and (missing := used.difference(build.lora_modules)):
         raise SetupError(f"the engine was built without {min(missing)} in --lora_target_modules")

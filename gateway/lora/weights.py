@@ -143,14 +143,10 @@ def _read_peft(folder: Path) -> Weights:
 
 
 def _check_peft_config(config: dict[str, Any]) -> None:
-    if config.get("peft_type", "LORA") != "LORA" or type(config.get("lora_alpha")) not in (
-        int,
-        float,
-    ):
+    has_alpha = type(config.get("lora_alpha")) in (int, float)
+    if config.get("peft_type", "LORA") != "LORA" or not has_alpha:
         raise SetupError(f"{PEFT_CONFIG} must have the peft_type LORA, and a lora_alpha")
-    if used := [
-        option for option, value in config.items() if value and option not in PLAIN_OPTIONS
-    ]:
+    if used := [name for name, value in config.items() if value and name not in PLAIN_OPTIONS]:
         raise SetupError(f"{PEFT_CONFIG} sets {used[0]}, and the gateway serves only plain LoRA")
     initialization = config.get("init_lora_weights") or False
     if str(initialization).lower() not in PLAIN_INITIALIZATIONS:

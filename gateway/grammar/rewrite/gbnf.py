@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 
 from llguidance import gbnf_to_lark as syntax
@@ -18,6 +18,7 @@ from gateway.grammar.rewrite.expressions import (
     Productions,
     Repeat,
     RuleReference,
+    children,
     choice,
     descendants,
     repeat,
@@ -41,7 +42,7 @@ def parse_gbnf(text: str) -> Productions:
             except GuideError as error:
                 raise GuideError(f"in the rule {name}, {error}") from error
             wanted += [e.name for e in descendants(rules[name]) if isinstance(e, RuleReference)]
-    if endless := rules.keys() - rules_that(_can_end, rules):
+    if endless := rules.keys() - rules_that(partial(_can_match, with_text=True), rules):
         raise GuideError(f"no text can fit the rule {min(endless)}, because it never ends")
     return rules
 
@@ -88,18 +89,14 @@ def write_gbnf(rules: Productions, engine: GrammarEngine) -> str:
 
 def check_top_down(rules: Productions) -> None:
     """Refuse what sends a top-down parser, as old xgrammar releases have, into an endless loop."""
-    can_be_empty = rules_that(_can_be_empty, rules)
+    can_be_empty = rules_that(_can_match, rules)
     for name, rule in rules.items():
-        for part in descendants(rule):
-            if (
-                isinstance(part, Repeat)
-                and part.most != 1
-                and _can_be_empty(part.item, can_be_empty)
-            ):
-                raise GuideError(
-                    f"the rule {name} repeats something that can be empty, which this backend's "
-                    "old version of xgrammar cannot compile"
-                )
+        repeats = (p for p in descendants(rule) if isinstance(p, Repeat) and p.most != 1)
+        if any(_can_match(part.item, can_be_empty) for part in repeats):
+            raise GuideError(
+                f"the rule {name} repeats something that can be empty, which this backend's "
+                "old version of xgrammar cannot compile"
+            )
 
     def starts_safely(rule: Expression, safe: Collection[str]) -> bool:
         return all(name in safe for name in _leading_rules(rule, can_be_empty))
@@ -145,41 +142,27 @@ def _literal(characters: list[Expression]) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _can_end(expression: Expression, ending_rules: Collection[str]) -> bool:
-    return _can_match(expression, ending_rules, with_characters=True)
-
-
-def _can_be_empty(expression: Expression, empty_rules: Collection[str]) -> bool:
-    return _can_match(expression, empty_rules, with_characters=False)
-
-
-def _can_match(expression: Expression, rules: Collection[str], with_characters: bool) -> bool:
+def _can_match(expression: Expression, rules: Collection[str], with_text: bool = False) -> bool:
     """Whether an expression can match using only these rules, and characters only if allowed."""
     match expression:
         case RuleReference(name):
             return name in rules
         case Concatenation(items):
-            return all(_can_match(item, rules, with_characters) for item in items)
+            return all(_can_match(item, rules, with_text) for item in items)
         case Choice(options):
-            return any(_can_match(option, rules, with_characters) for option in options)
+            return any(_can_match(option, rules, with_text) for option in options)
         case Repeat(item, least):
-            return least == 0 or _can_match(item, rules, with_characters)
-    return with_characters
+            return least == 0 or _can_match(item, rules, with_text)
+    return with_text
 
 
 def _leading_rules(expression: Expression, can_be_empty: Collection[str]) -> set[str]:
     """The rules that an expression can enter before it has matched any character."""
+    if isinstance(expression, RuleReference):
+        return {expression.name}
     names: set[str] = set()
-    match expression:
-        case RuleReference(name):
-            names.add(name)
-        case Repeat(item):
-            names = _leading_rules(item, can_be_empty)
-        case Choice(options):
-            names = names.union(*(_leading_rules(option, can_be_empty) for option in options))
-        case Concatenation(items):
-            for item in items:
-                names |= _leading_rules(item, can_be_empty)
-                if not _can_be_empty(item, can_be_empty):
-                    break
+    for child in children(expression):
+        names |= _leading_rules(child, can_be_empty)
+        if isinstance(expression, Concatenation) and not _can_match(child, can_be_empty):
+            break
     return names

@@ -25,11 +25,7 @@ def safe_text(grammar: Grammar, engine: GrammarEngine) -> str:
         if grammar.kind == "json_schema":
             parsed = strict_json.decoder().decode(grammar.text)
             json.dumps(parsed, ensure_ascii=False).encode()  # Raises on an escaped lone surrogate.
-            schema = (
-                for_guide(parsed)
-                if is_llguidance
-                else SchemaRewriter(parsed, Budget(engine)).result
-            )
+            schema = for_guide(parsed) if is_llguidance else SchemaRewriter(parsed, engine).result
             return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         if grammar.kind == "regex":
             rules = {"root": ParsedRegex(grammar.text).expression}

@@ -82,8 +82,8 @@ class ParsedRegex:
         pattern = respelled(pattern, ESCAPES_FOR_PYTHON)
         pattern = respelled(pattern, OPERATORS_FOR_PYTHON, outside=ESCAPE_OR_CLASS)
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")  # Python only warns of set operations, as in [a&&b].
+            # Python only warns of a set operation such as [a&&b], so a warning must be an error.
+            with warnings.catch_warnings(action="error"):
                 tree = PARSER.parse(pattern)
         except (re.error, OverflowError, Warning) as error:
             raise GuideError(f"the regex has an unsupported or invalid part: {error}") from error

@@ -52,12 +52,8 @@ def string_schema(keywords: Schema, budget: Budget) -> Schema | None:
         for option in (_with_lengths(pattern, least or 0, most), pattern):
             if budget.affords(cost.cost_of(option)):
                 return {"type": "string", "pattern": f"^{write_regex(option)}$"}
-    name = keywords.get("format")
-    if (
-        isinstance(name, str)
-        and name in FORMATS
-        and budget.affords(FORMATS[name] * cost.WIDE_CLASS)
-    ):
+    name = str(keywords.get("format"))
+    if name in FORMATS and budget.affords(FORMATS[name] * cost.WIDE_CLASS):
         return {"type": "string", "format": name}
     lengths = {"minLength": least, "maxLength": most}
     kept = {key: n for key, n in lengths.items() if n and budget.affords(n * cost.WIDE_CLASS)}
@@ -94,11 +90,8 @@ def _bound(keywords: Schema, sign: int) -> tuple[float, bool]:
     name = "Minimum" if sign > 0 else "Maximum"
     inclusive, exclusive = keywords.get(name.lower()), keywords.get(f"exclusive{name}")
     # In draft 4, the exclusive keyword is a flag on the other one.
-    given: list[tuple[Any, bool]] = [
-        (-sign * math.inf, False),
-        (inclusive, exclusive is True),
-        (exclusive, True),
-    ]
+    unbounded = -sign * math.inf, False
+    given: list[tuple[Any, bool]] = [unbounded, (inclusive, exclusive is True), (exclusive, True)]
     bounds = [(value, is_open) for value, is_open in given if type(value) in (int, float)]
     return max(bounds, key=lambda bound: (sign * bound[0], bound[1]))
 

@@ -12,8 +12,8 @@ from gateway.errors import quoted
 from gateway.grammar.compiling import GuideError
 from gateway.grammar.references import SchemaDocument
 from gateway.grammar.rewrite import cost, scalars
-from gateway.grammar.rewrite.cost import Budget
 from gateway.grammar.schemas import Schema
+from gateway.request import GrammarEngine
 
 # Each JSON type, with the keywords that suggest it when a schema has no `type`.
 TYPES = {
@@ -58,8 +58,8 @@ class Place(NamedTuple):
 class SchemaRewriter:
     """Rewrites one schema into `result`. Raises `GuideError` if it is invalid or too large."""
 
-    def __init__(self, schema: Any, budget: Budget) -> None:
-        self._document, self._budget = SchemaDocument(schema), budget
+    def __init__(self, schema: Any, engine: GrammarEngine) -> None:
+        self._document, self._budget = SchemaDocument(schema), cost.Budget(engine)
         self._names: dict[object, str] = {}
         self._definitions: dict[str, Schema] = {}
         self._unsatisfiable: set[str] = set()
@@ -92,10 +92,9 @@ class SchemaRewriter:
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
     def _if_satisfiable(self, schemas: list[Any], place: Place) -> Schema | None:
-        try:
+        with suppress(UnsatisfiableError):
             return self._rewrite(schemas, place)
-        except UnsatisfiableError:
-            return None
+        return None
 
     def _unions(self, schema: Schema, place: Place) -> list[str]:
         unions = (key for key in UNIONS if isinstance(schema.get(key), list))
@@ -119,10 +118,7 @@ class SchemaRewriter:
                 self._budget.charge(len(json.dumps(values)), TOO_LARGE_ADVICE)
                 return {"enum": values}
             types = list(dict.fromkeys(TYPE_OF_VALUE[type(value)] for value in values))
-        types = (
-            types if types is not None else [t for t in TYPES if keywords.keys() & TYPES[t]] or None
-        )
-        if types is None:
+        if types is None and not (types := [t for t in TYPES if keywords.keys() & TYPES[t]]):
             return {}
         if len(types) == 1:  # Let an error keep the path of the innermost value that caused it.
             return _any_of([self._of_type(types[0], parts, keywords, place)], place)
