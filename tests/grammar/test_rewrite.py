@@ -4,8 +4,11 @@ import datetime
 import decimal
 import enum
 import json
+import os
 import pathlib
 import re
+import subprocess
+import sys
 import uuid
 from contextlib import suppress
 from typing import Annotated, Literal
@@ -35,6 +38,41 @@ COMPILE = {
 }
 
 
+# An xgrammar as old as TensorRT-LLM v0.19's. TensorRT-LLM moved to 0.1.18 only after that release.
+OLD_VERSION = "0.1.17"
+# Prints xgrammar's version, and then each grammar before compiling it, so a crash names its cause.
+COMPILE_EACH = """
+import importlib.metadata, json, sys, xgrammar
+
+print(importlib.metadata.version("xgrammar"), flush=True)
+vocab = xgrammar.TokenizerInfo([bytes([n]) for n in range(256)] + [b""], stop_token_ids=[256])
+compiler = xgrammar.GrammarCompiler(vocab, max_threads=1, cache_enabled=False)
+for kind, text in json.load(sys.stdin):
+    print(kind, ascii(text), flush=True)
+    getattr(compiler, "compile_" + kind.replace("ebnf", "grammar"))(text)
+"""
+
+
+@pytest.fixture(scope="module")
+def with_old_xgrammar(tmp_path_factory):
+    """An environment in which an old release of xgrammar hides the installed one."""
+    target = tmp_path_factory.mktemp("old-xgrammar")
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
+    subprocess.run([*install, f"xgrammar=={OLD_VERSION}"], check=True)
+    return os.environ | {"PYTHONPATH": str(target)}
+
+
+def compile_in(environment, grammars):
+    """Compile (kind, text) pairs in a subprocess, because old xgrammar can crash or hang."""
+    argv, texts = [sys.executable, "-c", COMPILE_EACH], json.dumps(grammars)
+    result = subprocess.run(
+        argv, input=texts, env=environment, capture_output=True, text=True, timeout=100
+    )
+    lines = result.stdout.splitlines()
+    assert result.returncode == 0, f"xgrammar failed on {lines[-1:]}: {result.stderr[-1000:]}"
+    assert (lines[0], len(lines[1:])) == (OLD_VERSION, len(grammars))
+
+
 def sent(kind, text, engine=GrammarEngine.XGRAMMAR):
     return prepare(Grammar(kind, text if isinstance(text, str) else json.dumps(text)), engine)
 
@@ -45,16 +83,24 @@ def accepts(compiled, text):
 
 
 @pytest.mark.parametrize("kind", BY_KIND)
-def test_whatever_would_be_sent_to_old_xgrammar_compiles_too(kind):
+def test_whatever_would_be_sent_to_old_xgrammar_compiles_in_old_and_new(with_old_xgrammar, kind):
+    texts = []
+
     @settings(max_examples=150)
     @given(BY_KIND[kind])
-    def check(grammar):
+    def collect(grammar):
         with suppress(GuideError):
-            compiled.append(COMPILE[kind](prepare(grammar, GrammarEngine.OLD_XGRAMMAR)))
+            texts.append(prepare(grammar, GrammarEngine.OLD_XGRAMMAR))
 
-    compiled = []
-    check()
-    assert len(compiled) > 50
+    collect()
+    assert len(texts) > 50
+    for grammar in AWKWARD:
+        if grammar["kind"] == kind:
+            with suppress(GuideError):
+                texts.append(sent(**grammar, engine=GrammarEngine.OLD_XGRAMMAR))
+    compile_in(with_old_xgrammar, [(kind, text) for text in texts])
+    for text in texts:  # vLLM before Triton 25.11 gets these too, and may have a newer xgrammar.
+        COMPILE[kind](text)
 
 
 @pytest.mark.parametrize("kind", BY_KIND)
