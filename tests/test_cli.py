@@ -6,10 +6,16 @@ from signal import SIGINT, SIGTERM
 
 import pytest
 
+from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
 from tests.support.gateway import Client, command, events_of
 from tests.support.tokenizers import folder
 
 pytestmark = pytest.mark.slow
+
+PARSER_NAMES = {
+    "tool-parser": ", ".join(["auto", *TOOL_PARSERS]),
+    "reasoning-parser": ", ".join(["auto", "none", *REASONING_PARSERS]),
+}
 
 
 def serve(*flags, **variables):
@@ -79,6 +85,28 @@ async def test_a_mistake_gets_one_sentence(flags, variables, sentence):
         assert await gateway.status() == 1
         [line] = gateway.messages()
     assert sentence in line
+
+
+@pytest.mark.parametrize("setting", PARSER_NAMES)
+@pytest.mark.parametrize("in_file", [False, True], ids=["flag", "file"])
+async def test_a_wrong_parser_is_refused_with_its_source_and_the_names(setting, in_file, tmp_path):
+    flags, source = [f"--{setting}", "nope"], f"--{setting}"
+    if in_file:
+        (file := tmp_path / "gateway.toml").write_text(f"[[models]]\n{setting} = 'nope'")
+        flags, source = ["--config", file], f"{setting} in model 1 of {file}"
+    with serve(*flags) as gateway:
+        assert await gateway.status() == 1
+        [line] = gateway.messages()
+    assert line == f"triton-gateway: {source}: 'nope' is not one of {PARSER_NAMES[setting]}."
+
+
+async def test_help_lists_the_names_of_the_parsers():
+    with serve("--help", COLUMNS="1000") as gateway:
+        assert await gateway.status() == 0
+        options = gateway.output().split("\n  --")
+    for setting, names in PARSER_NAMES.items():
+        [option] = [text for text in options if text.startswith(f"{setting} ")]
+        assert f"(one of {names})" in option
 
 
 async def test_a_port_in_use_gets_one_sentence(triton):
