@@ -54,7 +54,7 @@ def main() -> None:
 
 
 def _unknown_argument(command: str, argument: str) -> SetupError:
-    if not argument.startswith("-"):  # Do not print the value, because it could be an API key.
+    if not argument.startswith("-"):  # A stray argument is not printed: it could be an API key.
         return SetupError("A value has no flag before it. For several values, repeat the flag.")
     flag, (settings_type, _) = argument.partition("=")[0], COMMANDS[command]
     nearest = loader.nearest(flag, [loader.flag(name) for name in _flag_fields(settings_type)])

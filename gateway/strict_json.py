@@ -1,11 +1,10 @@
-"""Reading JSON that a model wrote. Python's own decoder accepts NaN and Infinity; JSON does not."""
+"""A JSON decoder that refuses NaN and Infinity, which Python accepts although JSON does not."""
 
 import json
 from typing import Any, NoReturn
 
 
 def decoder(**options: Any) -> json.JSONDecoder:
-    """A `JSONDecoder` with these options that raises on NaN and Infinity."""
     return json.JSONDecoder(parse_constant=_refuse_constant, **options)
 
 

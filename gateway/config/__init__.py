@@ -1,1 +1,1 @@
-"""The settings: their declarations, loading them from flags and a file, and reloading it."""
+"""The gateway's settings: declaring them, loading them, and reloading the config file."""

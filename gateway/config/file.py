@@ -7,12 +7,12 @@ from pathlib import Path
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 
-# Gives each model's settings from a config file's content, with the flags and variables applied.
+# A function that turns a config file's content, plus flags and variables, into per-model settings.
 Parse = Callable[[bytes], list[Settings]]
 
 
 class ConfigFile:
-    """Compares content and not times, so any way of replacing the file works, links included."""
+    """Detects changes to the config file by content, not by mtime, so a swapped symlink counts."""
 
     def __init__(self, path: Path, parse: Parse) -> None:
         self.path, self.parse = path, parse
@@ -31,7 +31,10 @@ class ConfigFile:
         signal.signal(signal.SIGHUP, note)
 
     def poll(self) -> bool:
-        """Whether to reload. New content must last for two polls, as it may be half written."""
+        """Whether to reload the config file: after a SIGHUP, or when its content has changed.
+
+        New content must be the same in two polls, because the file may be half written.
+        """
         got_sighup, self._got_sighup = self._got_sighup, False
         before, self._last_read = self._last_read, self._read()
         is_new, is_stable = self._last_read != self.content, self._last_read == before
@@ -48,14 +51,16 @@ class ConfigFile:
 
 
 class WorkersCopy:
-    """The last config that loaded. Workers follow this copy, so none starts from a broken file."""
+    """A copy of the last valid config file, which workers read so that none gets a broken one."""
 
     def __init__(self, original: ConfigFile, folder: Path) -> None:
         self._original, self.path, self._version = original, folder / "config.toml", 0
         self.update()
 
     def update(self) -> None:
-        self._version += 1  # It makes workers reload after a SIGHUP that changed no content.
+        # The copy ends with a version number, so that workers reload after a SIGHUP even if the
+        # config file has not changed.
+        self._version += 1
         draft = self.path.with_suffix(".draft")
         draft.write_bytes(b"%b\n# version %d\n" % (self._original.content or b"", self._version))
         draft.replace(self.path)

@@ -28,7 +28,8 @@ M = TypeVar("M", bound=BaseModel)
 Given = dict[str, tuple[str, Any]]  # For each setting: where its value came from, and the value.
 
 PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
-SECRETS = {"api_key", "limits_store", "key", "key_sha256"}  # An error never shows their values.
+# The settings that hold secrets, whose values an error message must never show.
+SECRETS = {"api_key", "limits_store", "key", "key_sha256"}
 
 
 def flag(name: str) -> str:
@@ -49,7 +50,7 @@ def load(
     config: bytes | None = None,
     choices: Mapping[str, Sequence[str]] = {},
 ) -> list[S]:
-    """One settings object for each `[[models]]` table, or just one if there are no such tables.
+    """Load one settings object per `[[models]]` table of the config file, or one if it has none.
 
     `config` is the content of the config file, if that has been read already. `choices` has the
     allowed values of the settings that name a part of the gateway, such as a tool parser.
@@ -132,11 +133,14 @@ def _resolve_path(file: Path, name: str, value: Any) -> Any:
 
 
 def _resolve_lora(file: Path, value: Any) -> Any:
-    """The same for adapters. A folder that is not here may be on Triton's disk, and so is kept."""
+    """Resolve LoRA folders against the config file's folder, if they exist there.
+
+    Any other path is kept as written, because it may be on Triton's disk.
+    """
     try:
         adapters = ModelSettings(lora=value).lora
     except ValidationError:
-        return value  # It is reported later, with its source.
+        return value  # An invalid `lora` setting is reported later, by `_validated`.
     return [
         (name, str(path) if folder and (path := file.parent / folder).is_dir() else folder)
         for name, folder in adapters

@@ -26,7 +26,8 @@ from gateway.config.value_types import (
 
 DEFAULT_HF_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_TRITON_MODEL = "tensorrt_llm"
-# These have no flag and no variable. A [[models]] table spells the second `max_streams`.
+# The settings that exist only in the config file, with no flag or environment variable.
+# `max_model_streams` is written `max_streams` inside a [[models]] table.
 ONLY_IN_FILE = {"keys", "max_model_streams"}
 
 Grace = Annotated[
@@ -39,7 +40,7 @@ LogitsMib = Annotated[
     int,
     Field(
         ge=0,
-        le=2000,  # gRPC cannot carry a message of 2 GiB.
+        le=2000,  # The logits come in one gRPC message, which must be under 2 GiB.
         description="the MiB of logits that one generation may fetch from TensorRT-LLM's engine, "
         "for top and prompt log probabilities; 0 turns those off",
     ),
@@ -50,7 +51,7 @@ HfModel = Annotated[
 
 
 class KeySettings(BaseModel, frozen=True):
-    """A `[[keys]]` table: a named API key and its limits. Several secrets let it be rotated."""
+    """A named API key and its limits, from a `[[keys]]` table. Several secrets allow rotation."""
 
     name: KeyName
     key: Annotated[list[KeySecret], OneOrMore] = []
@@ -69,18 +70,21 @@ class KeySettings(BaseModel, frozen=True):
 
 
 class CommandSettings(BaseSettings):
-    """The base class of every command's settings."""
+    """The base class of the settings of each command, such as `serve` or `check`."""
 
     model_config = SettingsConfigDict(env_prefix="GATEWAY_", env_ignore_empty=True, frozen=True)
 
     @classmethod
     def settings_customise_sources(cls, *_: Any, **sources: Any) -> tuple[Any, ...]:
-        """Skip the environment, which `loader.py` reads so that errors can name a variable."""
+        """Keep pydantic from reading environment variables.
+
+        `loader.py` reads them instead, so that an error can name the variable that was wrong.
+        """
         return (sources["init_settings"],)
 
 
 class BackendSettings(CommandSettings):
-    """Where one model's tokenizer and Triton servers are."""
+    """The settings that locate one model's tokenizer and Triton servers."""
 
     tokenizer: str = Field(
         "",
@@ -95,8 +99,8 @@ class BackendSettings(CommandSettings):
     model: str = Field(
         DEFAULT_TRITON_MODEL,
         min_length=1,
-        description="the model's name in Triton; if left out and Triton has no tensorrt_llm, its "
-        "only language model",
+        description="the model's name in Triton; without this flag, a Triton that has no "
+        "tensorrt_llm must have just one language model, which is used",
     )
     triton_tls: bool = Field(
         False, description="connect to Triton over TLS, trusting the default CA certificates"
@@ -116,7 +120,7 @@ class BackendSettings(CommandSettings):
 
 
 class ModelSettings(CommandSettings):
-    """How one model is served."""
+    """The settings for serving one model: its names, token limits, chat format and routing."""
 
     served_name: Names = Field(
         [],
@@ -145,13 +149,13 @@ class ModelSettings(CommandSettings):
     )
     allow_special_tokens_in_messages: bool = Field(
         False,
-        description="read text in a chat message that spells a special token as that token, with "
-        "which a message can forge turns",
+        description="encode text such as <|im_end|> in a chat message as the special token; this "
+        "lets a message forge other turns of the chat",
     )
     tool_parser: str = Field(
         "auto",
-        description="the format in which the model writes tool calls; auto takes the chat "
-        "template's own",
+        description="the format in which the model writes tool calls; auto detects it from the "
+        "chat template",
     )
     stream_tool_arguments: bool = Field(
         False,
@@ -160,13 +164,13 @@ class ModelSettings(CommandSettings):
     )
     reasoning_parser: str = Field(
         "auto",
-        description="the tags in which the model writes its reasoning; auto takes the chat "
-        "template's own, and none leaves reasoning in the text",
+        description="the tags in which the model writes its reasoning; auto detects them from the "
+        "chat template, and none leaves reasoning in the text",
     )
     lora: Loras = Field(
         [],
         description="NAME=FOLDER of a LoRA adapter, which clients choose as the model NAME; "
-        "repeatable. For vLLM, the NAME alone",
+        "repeatable. For vLLM, give only the NAME",
     )
     max_logits_mib: LogitsMib = 0
     max_images: Limit = Field(
@@ -203,7 +207,7 @@ class ServerSettings(CommandSettings):
         1024, description="the maximum number of concurrent generations in each worker"
     )
     max_queue: Limit = Field(
-        0, description="the maximum number of requests that wait for room in each worker"
+        0, description="the maximum number of requests that each worker queues when it is full"
     )
     queue_timeout: Seconds = Field(30, description="seconds that a request may wait in the queue")
     limits_store: RedisUrl | None = Field(
@@ -259,16 +263,12 @@ class DemoSettings(ServerSettings, ModelSettings):
 
 
 class CheckSettings(BackendSettings):
-    """The settings of `check`."""
-
     token_timeout: Seconds = Field(60, description="seconds to wait for each test generation")
     as_json: bool = Field(False, description="print the findings as JSON")
 
 
 class CpuTritonSettings(CommandSettings):
-    """The settings of `cpu-triton`."""
-
-    # A separate prefix, because GATEWAY_PORT in the same shell is meant for the gateway.
+    # cpu-triton's variables have their own prefix, since GATEWAY_PORT is meant for the gateway.
     model_config = SettingsConfigDict(env_prefix="GATEWAY_CPU_")
 
     hf_model: HfModel = DEFAULT_HF_MODEL

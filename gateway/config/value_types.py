@@ -36,7 +36,7 @@ def _address(text: str) -> str:
 
 
 def _json_if_text(value: Any) -> Any:
-    """A flag or a variable holds JSON text, where a config file has a table."""
+    """Parse a setting given as JSON text in a flag or variable. A TOML table passes through."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except ValueError as error:
@@ -75,7 +75,7 @@ def _sha256(text: str) -> str:
 
 
 def _redis_url(secret: SecretStr) -> SecretStr:
-    """A Redis URL. Valkey speaks the same protocol, so its scheme becomes Redis's."""
+    """Check a Redis URL, rewriting valkey:// to redis://, since both use the same protocol."""
     url = re.sub("^valkey", "redis", secret.get_secret_value())
     with suppress(ValueError):
         parts = urlsplit(url)
@@ -85,14 +85,14 @@ def _redis_url(secret: SecretStr) -> SecretStr:
 
 
 class Lora(NamedTuple):
-    """A LoRA adapter's name, and its folder. vLLM needs no folder."""
+    """A LoRA adapter's name and folder, as given to `--lora`. With vLLM the folder is optional."""
 
     name: str
     folder: str | None
 
 
 def _loras(value: Any) -> Any:
-    """Read adapters from NAME=FOLDER texts, or from a config file's table of folders by name."""
+    """Read LoRA adapters from NAME=FOLDER texts, or from a TOML table of folders by name."""
     if isinstance(value, dict):
         return list(value.items())
     items = _split(value)

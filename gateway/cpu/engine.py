@@ -14,14 +14,14 @@ from gateway.cpu.request import EngineConfig, EngineRequest, Inputs, InvalidInpu
 from gateway.cpu.sequence import ResponseSender, RunningSequence
 
 MAX_RUNNING = 64
-# Chunked prefill: a long prompt is spread over many passes, so other streams keep moving.
+# Chunked prefill: a long prompt is spread over many forward passes, so other streams keep moving.
 TOKENS_PER_PASS = 128
-# Tokens that a guide forces are not split over passes, unless there are more than this many.
+# A run of tokens that a grammar forces goes into one forward pass, up to this many tokens.
 MAX_FORCED_TOKENS = 512
 
 
 class CpuEngine:
-    """Schedules requests and runs the model, on a thread of its own."""
+    """The demo's inference engine, which batches requests and runs the model on its own thread."""
 
     def __init__(
         self,
@@ -78,11 +78,12 @@ class CpuEngine:
                 self._step(running)
             for sequence in sequences:
                 if sequence.ended:
-                    with suppress(RuntimeError):  # torch raises this if memory is short.
+                    # Prefix caching is optional, so ignore torch's out-of-memory RuntimeError.
+                    with suppress(RuntimeError):
                         sequence.keep_cache(self._prefixes)
 
     def _wait_for_sequences(self) -> list[RunningSequence]:
-        """Block until some sequences are ready to run. Returns none once the engine is closed."""
+        """Block until some sequences are ready to run. Returns [] once the engine is closed."""
         with self._changed:
             self._sequences = [sequence for sequence in self._sequences if not sequence.ended]
             while not self._closed:
@@ -119,7 +120,7 @@ class CpuEngine:
 
 @contextmanager
 def _failing_alone(sequence: RunningSequence) -> Iterator[None]:
-    """Fail only this sequence on an exception, such as a bad grammar or no allowed token."""
+    """On an exception, such as a bad grammar, fail one sequence and not the whole batch."""
     try:
         yield
     except Exception as error:
@@ -127,7 +128,7 @@ def _failing_alone(sequence: RunningSequence) -> Iterator[None]:
 
 
 def _schedule(sequences: list[RunningSequence]) -> dict[RunningSequence, Segment]:
-    """The next pass's tokens. The shortest inputs go first, so no stream waits for a prompt."""
+    """Choose the next forward pass's tokens, shortest input first, so prefill delays no decode."""
     segments: dict[RunningSequence, Segment] = {}
     room = TOKENS_PER_PASS
     for sequence in sorted(sequences, key=lambda sequence: len(sequence.uncached())):

@@ -1,4 +1,4 @@
-"""Compiling guides on a separate thread, so that the running batch does not wait for them."""
+"""Compiling grammars on a separate thread, so that the running batch does not wait for them."""
 
 import asyncio
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +16,7 @@ CACHED_GUIDES = 32
 
 
 class GuideCompiler:
-    """Gives each request its own copy of a guide, and caches the compiled ones."""
+    """Compiles and caches grammars, and gives each request its own copy of the resulting guide."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -35,8 +35,8 @@ class GuideCompiler:
         return AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
     def _compile(self, grammar: Grammar) -> Guide:
-        # Check in a subprocess first. A request that did not come through the gateway could hold a
-        # grammar that hangs or crashes llguidance.
+        # Test the grammar in a subprocess first. A request that did not come through the gateway
+        # could hold a grammar that hangs or crashes llguidance.
         checking = self._grammar_checker.prepare(grammar, GrammarEngine.LLGUIDANCE)
         if error := asyncio.run(checking).error:
             raise GuideError(error)

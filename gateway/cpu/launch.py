@@ -28,7 +28,7 @@ MODEL = "cpu_llm"
 @contextmanager
 def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"]:
     _check_machine()
-    # Imported only here, since it needs the demo extra.
+    # `cpu.server` is imported late, because it needs packages that only the `demo` extra installs.
     from gateway.cpu.server import running_triton
 
     log.info("Loading %s. A model from Hugging Face is downloaded only once.", hf_model)
@@ -43,7 +43,7 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
 
 
 def write_model(repository: Path, **parameters: str) -> None:
-    """Put a copy of `cpu_llm` in `repository`, with these parameters in its config."""
+    """Copy the `cpu_llm` model into a Triton model repository, setting its config's parameters."""
     # model_repository is inside the package in a wheel, and beside the package in a checkout.
     package = Path(__file__).parents[1]
     shipped = (root / "model_repository" / MODEL for root in (package, package.parent))

@@ -1,4 +1,4 @@
-"""LoRA in the CPU engine: adapters in TensorRT-LLM's tensors, several to a forward pass."""
+"""LoRA for the CPU engine. Adapters come in TensorRT-LLM's format, and can share a forward pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from gateway.cpu.request import InvalidInputs
 from gateway.lora import modules
 
-Place = tuple[int, int]  # A module's id, and its layer.
+Place = tuple[int, int]  # Identifies a linear layer by TensorRT-LLM's module id and layer number.
 
 
 @dataclass(frozen=True)
 class LoadedAdapter:
-    """An adapter's matrices A and B, for each linear layer that it changes."""
+    """A LoRA adapter's matrices A and B, for each linear layer that it changes."""
 
     task_id: int
     matrices: dict[Place, tuple[Tensor, Tensor]]
 
 
 class LoraLayers:
-    """Makes a model's linear layers add each adapter's update to that adapter's own tokens."""
+    """Hooks a model's linear layers to add each LoRA's update to the tokens that use that LoRA."""
 
     def __init__(self, model: nn.Module) -> None:
-        # Each sequence of the current pass: its adapter, and how many tokens it has there.
+        # For each sequence in the current forward pass: its LoRA adapter and its number of tokens.
         self.spans: Sequence[tuple[LoadedAdapter | None, int]] = ()
         self._linears: dict[Place, tuple[str, nn.Linear]] = {}
         for path, linear in model.named_modules():
@@ -37,7 +37,7 @@ class LoraLayers:
                 linear.register_forward_hook(partial(self._add_updates, place))
 
     def load(self, task_id: int, weights: NDArray[Any], config: NDArray[Any]) -> LoadedAdapter:
-        """Errors use TensorRT-LLM's wording, by which clients recognise them."""
+        """Unpack a request's LoRA tensors. Errors copy TensorRT-LLM's, which clients match on."""
         if len(weights) != len(config):
             raise InvalidInputs("Assertion failed: lora_weights and lora_config differ in rows")
         matrices = {}
@@ -68,11 +68,11 @@ class LoraLayers:
 
 
 class AdapterCache:
-    """Keeps the most recently used adapters. A running request keeps its own, evicted or not."""
+    """An LRU cache of LoRA adapters. Evicting an adapter does not affect requests that use it."""
 
     def __init__(self, layers: LoraLayers, size: int) -> None:
         self._layers, self._size = layers, size
-        self._adapters: dict[int, LoadedAdapter] = {}  # In the order of their last use.
+        self._adapters: dict[int, LoadedAdapter] = {}  # LoRAs by task id, least recent first.
 
     def for_request(self, inputs: dict[str, Any]) -> LoadedAdapter | None:
         if "lora_task_id" not in inputs:

@@ -19,7 +19,7 @@ ATTENTION = "triton_gateway_packed"
 
 
 class KvCache:
-    """One sequence's attention keys and values, for every layer. They depend on its adapter."""
+    """One sequence's attention keys and values for every layer, and the LoRA that produced them."""
 
     def __init__(self, adapter: LoadedAdapter | None = None) -> None:
         self.adapter, self.length = adapter, 0
@@ -27,18 +27,18 @@ class KvCache:
 
     @property
     def size_in_bytes(self) -> int:
-        """The size of the tokens' keys and values, without any spare room."""
+        """The size of the cached keys and values, not counting preallocated space."""
         return sum(store[:, :, : self.length].nbytes for store in self._layers.values())
 
     def first(self, length: int, adapter: LoadedAdapter | None = None) -> "KvCache":
-        """A copy that has only the first tokens, and goes on with `adapter`."""
+        """Copy the KV cache's first `length` tokens, for a sequence that uses `adapter`."""
         copy = KvCache(adapter)
         copy.length = length
         copy._layers = {n: store[:, :, :length].clone() for n, store in self._layers.items()}
         return copy
 
     def extend(self, layer: int, new: Tensor) -> Tensor:
-        """Append keys and values, and return all so far, as [2, heads, tokens, head size]."""
+        """Append to a layer's KV cache, and return all of it as [2, heads, tokens, head size]."""
         end = self.length + new.shape[2]
         store = self._layers.get(layer)
         if store is None or store.shape[2] < end:
@@ -50,7 +50,7 @@ class KvCache:
         return store[:, :, :end]
 
 
-# One sequence's share of a forward pass: its cache and its new token ids.
+# One sequence's share of a forward pass: its KV cache and its new token ids.
 Segment = tuple[KvCache, Sequence[int]]
 
 
@@ -72,9 +72,9 @@ class ModelRunner:
     def forward(
         self, segments: Sequence[Segment], scored: Collection[KvCache] = ()
     ) -> list[Tensor]:
-        """Add each segment's ids to its cache, and return each one's logits.
+        """Run one forward pass, extending each sequence's KV cache, and return each one's logits.
 
-        They have a row for the last token alone, or for every token if the cache is in `scored`.
+        The logits cover only the last token, or every new token if the cache is in `scored`.
         """
         positions = [cache.length + n for cache, ids in segments for n in range(len(ids))]
         rows = [len(ids) if cache in scored else 1 for cache, ids in segments]
@@ -95,8 +95,7 @@ class ModelRunner:
     def _switch_attention(self) -> None:
         """Switch the model to packed attention, and verify that its logits do not change.
 
-        A model that mixes tokens outside the attention interface would leak one request into
-        another.
+        A model that mixes tokens outside attention would leak one request into another.
         """
         ids, cache = [token_id % self.vocab_size for token_id in range(100, 106)], KvCache()
         with torch.inference_mode():

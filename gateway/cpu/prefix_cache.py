@@ -8,23 +8,23 @@ from gateway.cpu.model_runner import KvCache
 
 
 class PrefixCache:
-    """Keeps caches within a size in bytes, and drops the least recently used first.
+    """Keeps KV caches within a size in bytes, and drops the least recently used first.
 
-    Each is a full copy, cut to whole blocks, so a common system prompt counts once for each chat.
+    Each is a full copy, cut to whole blocks, so a shared system prompt is stored once per chat.
     """
 
     def __init__(self, max_bytes: int, tokens_per_block: int) -> None:
         self._max_bytes, self._block = max_bytes, tokens_per_block
-        self._caches: dict[tuple[int, ...], KvCache] = {}  # In the order of their last use.
+        self._caches: dict[tuple[int, ...], KvCache] = {}  # KV caches, least recently used first.
 
     @property
     def size_in_bytes(self) -> int:
         return sum(cache.size_in_bytes for cache in self._caches.values())
 
     def longest_match(self, prompt: Sequence[int], adapter: LoadedAdapter | None = None) -> KvCache:
-        """A new cache with as much of the prompt as is known for this adapter.
+        """A new KV cache that holds the longest cached prefix of a prompt, for this LoRA adapter.
 
-        The last token is always left out, because the engine needs its logits.
+        The prompt's last token is always left out, because the engine needs its logits.
         """
         wanted = _key(adapter, prompt[:-1])
         matches = {key: len(commonprefix([key, wanted])) - 1 for key in self._caches}  # noqa: RUF071
@@ -35,7 +35,7 @@ class PrefixCache:
         return self._caches[best].first(length, adapter)
 
     def keep(self, ids: Sequence[int], cache: KvCache) -> None:
-        """Keep a copy of a finished sequence's cache, or of as much of it as may fit."""
+        """Keep a copy of a finished sequence's KV cache, cut to the size limit if necessary."""
         if not cache.length:
             return
         fitting = self._max_bytes * cache.length // cache.size_in_bytes
@@ -44,7 +44,7 @@ class PrefixCache:
         new = _key(cache.adapter, ids[:length])
         if any(kept[: len(new)] == new for kept in self._caches):
             return
-        # The earlier turns of this conversation are contained in the new entry.
+        # Drop cache entries that are a prefix of the new one, such as a chat's earlier turns.
         self._caches = {kept: c for kept, c in self._caches.items() if new[: len(kept)] != kept}
         self._caches[new] = cache.first(length)
         while self.size_in_bytes > self._max_bytes:
@@ -55,5 +55,5 @@ class PrefixCache:
 
 
 def _key(adapter: LoadedAdapter | None, ids: Sequence[int]) -> tuple[int, ...]:
-    """The ids after their adapter's, so that no prefix is shared between adapters."""
+    """A prefix cache key: the LoRA's id and then the token ids, so that LoRAs share no prefix."""
     return (adapter.task_id if adapter else -1, *ids)

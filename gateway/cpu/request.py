@@ -1,4 +1,4 @@
-"""A request's input tensors, read and checked as TensorRT-LLM does."""
+"""Reading and validating a request's input tensors in the CPU engine, as TensorRT-LLM does."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from gateway.request import Grammar, GrammarKind
 
-Inputs = dict[str, Any]  # Each input tensor's values as a flat list, or for `ARRAYS` as an array.
+# A request's input tensors by name. Each is a flat list, except that `ARRAYS` stay numpy arrays.
+Inputs = dict[str, Any]
 ARRAYS = {"embedding_bias", "lora_weights", "lora_config"}
 
 GUIDE_TYPES: dict[bytes | None, GrammarKind] = {
@@ -27,7 +28,7 @@ class InvalidInputs(Exception):
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """The settings that a real engine fixes when it is built or loaded."""
+    """The CPU engine's settings, most of which TensorRT-LLM fixes when it is built or loaded."""
 
     vocab_size: int
     max_sequence_length: int
@@ -77,8 +78,8 @@ class EngineRequest:
         _check(inputs, prompt, bad_words, config)
         temperature, top_k = one("temperature", 1.0), one("runtime_top_k")
         top_p = max(one("runtime_top_p", 0.0), 0.0)
-        # As in TensorRT-LLM, temperature 0 is greedy only if top-k is set. With only top-p, it
-        # samples from the whole distribution.
+        # As in TensorRT-LLM, temperature 0 is greedy unless top-p is set without top-k. In that
+        # case, sampling is from the whole distribution.
         if temperature == 0:
             temperature, top_k, top_p = 1.0, None if top_k is None else 1, top_p and 1.0
         return cls(
@@ -122,7 +123,7 @@ RANGES: dict[str, Callable[[Any], bool]] = {
 def _check(
     inputs: Inputs, prompt: list[int], bad_words: list[list[int]], config: EngineConfig
 ) -> None:
-    """Validate a request. Errors use TensorRT-LLM's wording, by which clients recognise them."""
+    """Validate a request's tensors. Errors copy TensorRT-LLM's wording, which clients match on."""
     for name, holds in RANGES.items():
         if name in inputs and not holds(inputs[name][0]):
             raise InvalidInputs(f"Assertion failed: {name} is out of range: {inputs[name][0]}")
@@ -154,7 +155,7 @@ def _grammar(guide_type: bytes | None, guide: bytes | None) -> Grammar | None:
 
 
 def _words(inputs: Inputs, name: str) -> list[list[int]]:
-    """Decode a word list tensor: row 0 has all the ids, and row 1 each word's end offset or -1."""
+    """Decode a stop or bad words tensor: row 0 has the ids, and row 1 each word's end, or -1."""
     tensor = inputs.get(name, [])
     ids, offsets = tensor[: len(tensor) // 2], tensor[len(tensor) // 2 :]
     ends = offsets[: len(offsets) - offsets.count(-1)]

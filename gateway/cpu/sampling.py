@@ -1,4 +1,4 @@
-"""Choosing one sequence's next token."""
+"""Sampling a sequence's next token from its logits, in the CPU engine."""
 
 from math import inf
 
@@ -18,7 +18,7 @@ class Sampler:
         self._random = torch.Generator().manual_seed(request.seed)
 
     def scores(self, logits: Tensor, sequence: list[int]) -> Tensor:
-        """The adjusted logits. `sequence` is the prompt followed by the tokens generated so far."""
+        """Apply bias, temperature, penalties and bans to logits. `sequence` includes the prompt."""
         request = self._request
         if request.bias is not None:
             logits = logits + torch.tensor(request.bias)

@@ -15,11 +15,11 @@ from gateway.guides import FastForward, Guide, GuideLogitsProcessor
 
 
 class ResponseSender(Protocol):
-    """Sends responses to the caller of one request."""
+    """The interface through which the CPU engine sends one request's responses to its caller."""
 
     def respond(self, ids: list[int], log_probs: list[float] | None, final: bool) -> None: ...
     def add_logits(self, output: str, rows: Tensor) -> None:
-        """Add rows to an output of the next response."""
+        """Add rows of logits to the named output tensor of the request's next response."""
 
     def fail(self, message: str) -> None: ...
     def note_reuse(self, tokens: int) -> None: ...
@@ -27,7 +27,7 @@ class ResponseSender(Protocol):
 
 
 class RunningSequence:
-    """One request's tokens, KV cache, sampler and guide."""
+    """The state of one request in the running batch: its tokens, KV cache, sampler and guide."""
 
     def __init__(
         self,
@@ -66,7 +66,8 @@ class RunningSequence:
 
     def begin(self, prefixes: PrefixCache, fast_forward: bool) -> None:
         self.begun, request = True, self._request
-        # Neither a reused token nor a forced one has logits.
+        # Tokens from the prefix cache and fast-forwarded tokens get no logits, so each feature is
+        # off for a request that needs those logits.
         if not request.context_logits:
             self.cache = prefixes.longest_match(self._ids, self.cache.adapter)
         fast_forward &= not (request.context_logits or request.generation_logits)
@@ -105,7 +106,7 @@ class RunningSequence:
         while self._forced and not self.ended and (forced := self._forced(self.generated())):
             for token_id in forced:
                 if not self.ended:
-                    self._append(token_id, 0.0)  # A forced token has probability 1.
+                    self._append(token_id, 0.0)  # A token that a grammar forces has log prob 0.
         size = self._request.tokens_per_response
         if size and not self.ended and len(self._ids) - self._sent >= size:
             self._respond()
@@ -113,8 +114,7 @@ class RunningSequence:
     def _append(self, token_id: int, log_prob: float) -> None:
         request, ids = self._request, self._ids
         if token_id == request.end_id:
-            # TensorRT-LLM signals EOS by a last response with no ids, so send the waiting ids
-            # first.
+            # TensorRT-LLM signals EOS by a last response with no ids, so flush unsent ids first.
             if request.tokens_per_response and self._sent < len(ids):
                 self._respond()
             self.end()

@@ -23,9 +23,8 @@ from gateway.server.sockets import address_of, listen
 
 READY = "Started GRPCInferenceService"
 POLL_S = 0.05
-# A command prefix that sets PR_SET_PDEATHSIG. If this process is killed, Triton gets a SIGTERM and
-# frees its shared memory. `preexec_fn` is not used because its fork can crash a process that uses
-# gRPC.
+# A command prefix that sets PR_SET_PDEATHSIG, so Triton gets a SIGTERM and frees its shared memory
+# if this process is killed. `preexec_fn` would need a fork, which can crash a process using gRPC.
 WITH_PARENT = [
     sys.executable,
     "-Ic",
@@ -83,8 +82,7 @@ class Triton:
             if status < 0:
                 how = f"was killed by {signal.Signals(-status).name}"
             return f"Triton {how}. {_cause(self.log())}".strip()
-        # Triton keeps running if its Python model's process dies, and every request would then
-        # hang.
+        # Check the Python model's process too: if it dies, Triton stays up and all requests hang.
         if not all(map(_is_alive, self._stubs)):
             return "The process that runs Triton's model died. It may have run out of memory."
         return None
@@ -119,8 +117,8 @@ def running_triton(
 
 def _command(repository: Path, address: str, folder: Path) -> list[str]:
     server = _site_packages() / "pytriton" / "tritonserver"
-    # The Python backend needs the stub for this Python version in its own folder. The installed
-    # wheel may be read-only, so the folder is copied.
+    # Triton's Python backend needs the stub for this Python version in the backend's folder. The
+    # installed wheel may be read-only, so that folder is copied.
     backend = shutil.copytree(server / "backends" / "python", folder / "backends" / "python")
     stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
     Path(shutil.copy(stubs / "triton_python_backend_stub", backend)).chmod(0o755)

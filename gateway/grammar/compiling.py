@@ -11,19 +11,19 @@ from gateway.grammar import lark, relaxing
 from gateway.request import Grammar
 
 JSON_OPTIONS: Any = {
-    # Fixed separators. Optional whitespace would be a choice between any two tokens, which would
-    # leave few forced tokens to fast-forward.
+    # Guided JSON has fixed separators. Optional whitespace would be a choice between any two
+    # tokens, which would leave few forced tokens to fast-forward.
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
-    # Skip keywords that no grammar can enforce, such as uniqueItems. Ordinary schemas have them.
+    # Skip the schema keywords that no grammar can enforce: ordinary schemas use uniqueItems.
     "lenient": True,
     "coerce_one_of": True,
 }
 
 
 class GuideError(ValueError):
-    """A grammar that cannot be used, or a token that it does not allow."""
+    """The error for a grammar that cannot be used, or for a token that a grammar does not allow."""
 
 
 def compile_matcher(grammar: Grammar, vocabulary: LLTokenizer, *, exact: bool = False) -> LLMatcher:
@@ -75,7 +75,7 @@ def _source(grammar: Grammar, exact: bool) -> str:
 
 
 def _brief(error: str) -> str:
-    """The gist of an llguidance error, without its quote of a grammar the caller never wrote."""
+    """Shorten an llguidance error to its reason, dropping its quote of the translated grammar."""
     reason = re.search(r"^error: (.*)", error, re.MULTILINE)
     line = f"bad regex: {reason[1]}" if reason else error.partition("\n")[0]
     return re.sub(r"^at \d+\(\d+\): ", "", line)[:300]

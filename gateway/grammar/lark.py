@@ -6,7 +6,7 @@ from collections import Counter
 from llguidance import gbnf_to_lark as syntax
 
 ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[abfnrtv0]|[^\w\n])")
-# Matches a string literal, a character class, a comment, or a line break within a rule.
+# Matches a GBNF string literal, character class or comment, or a line break within a rule.
 LEXEME = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^]\\])*\]|#.*|\r|\n(?![ \t]*[\w-]+\s*::=)')
 RULE = re.compile(r"^[ \t]*([\w-]+)\s*::=", re.MULTILINE)
 CONTROLS = dict(zip("abfnrtv0", "\a\b\f\n\r\t\v\0", strict=True))
@@ -14,7 +14,7 @@ CHARACTER = re.compile(r"\\x..|.", re.DOTALL)
 
 
 def parse(gbnf: str) -> dict[str, syntax.RuleNode]:
-    """The rules of a GBNF grammar by name. Raises if `root` or a rule that is used is missing."""
+    """Parse a GBNF grammar into its rules. Raises if `root` or a referenced rule is undefined."""
     rules = syntax.GrammarParser().parse(_plain(gbnf))
     if missing := {"root"}.union(*map(_references, rules.values())) - rules.keys():
         raise ValueError(f"there is no rule named {min(missing)}")
@@ -22,11 +22,10 @@ def parse(gbnf: str) -> dict[str, syntax.RuleNode]:
 
 
 def to_lark(gbnf: str, *, exact: bool = False) -> str:
-    """Translate a GBNF grammar. Each non-recursive rule becomes one lexeme, so masks are quick.
+    """Translate GBNF to Lark. Each non-recursive rule becomes one lexeme, for quick token masks.
 
-    Lexemes are greedy, so a recursive grammar may then reject some texts that it should allow. With
-    `exact`, each character is its own lexeme. That rejects no valid text, but is too slow for
-    masks.
+    Lexemes are greedy, so a recursive grammar may then reject some valid texts. With `exact`, each
+    character is its own lexeme, which rejects no valid text but is too slow for token masks.
     """
     rules = parse(gbnf)
     regular = _regular_rules(rules)
@@ -55,7 +54,7 @@ def to_lark(gbnf: str, *, exact: bool = False) -> str:
 
 
 def _regular_rules(rules: dict[str, syntax.RuleNode]) -> set[str]:
-    """The names of the rules that lead to no recursion, and so describe a regular language."""
+    """The names of the GBNF rules that lead to no recursion, and so describe a regular language."""
     uses = {name: _references(rule) for name, rule in rules.items()}
     regular: set[str] = set()
     while more := {name for name in rules.keys() - regular if uses[name] <= regular}:
@@ -78,7 +77,7 @@ def _plain(gbnf: str) -> str:
         escaped = ESCAPE.sub(_plain_escape, lexeme[0])
         return re.sub("[&~\x7f\n]", lambda odd: f"\\x{ord(odd[0]):02x}", escaped)
 
-    # Every line break that is left ends a rule, but the parser would read on after a `|`.
+    # Each remaining line break ends a GBNF rule, but llguidance would read on after a trailing `|`.
     text = LEXEME.sub(plain, gbnf) + "\n"
     text = re.sub(r"\|[ \t]*\n", '| ""\n', text)
     if twice := [name for name, count in Counter(RULE.findall(text)).items() if count > 1]:
@@ -87,7 +86,7 @@ def _plain(gbnf: str) -> str:
 
 
 def _plain_escape(escape: re.Match[str]) -> str:
-    """Rewrite an escape sequence, since llguidance lacks some and misreads `\\u00e9`."""
+    """Respell a GBNF escape sequence, since llguidance lacks some and misreads `\\u00e9`."""
     body = escape[1]
     code = int(body[1:], 16) if len(body) > 1 else ord(CONTROLS.get(body, body))
     return f"\\x{code:02x}" if code < 0x80 else chr(code)

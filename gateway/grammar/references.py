@@ -10,7 +10,7 @@ from gateway.grammar.schemas import Schema, transform
 
 
 class SchemaDocument:
-    """A caller's whole schema, in which references can be looked up. Nothing is ever fetched."""
+    """A caller's whole JSON schema, in which each `$ref` is resolved locally and never fetched."""
 
     def __init__(self, schema: Any) -> None:
         root_id = schema.get("$id") if isinstance(schema, dict) else None
@@ -20,7 +20,7 @@ class SchemaDocument:
         self._named[self._base] = self.root
 
     def expand(self, schemas: list[Any]) -> list[Any]:
-        """These schemas and all that their `$ref` and `allOf` include. A value must fit each."""
+        """The given schemas, plus every schema that they include through `$ref` or `allOf`."""
         found: dict[int, Any] = {}
         waiting = schemas[::-1]
         while waiting:
@@ -34,7 +34,7 @@ class SchemaDocument:
         return list(found.values())
 
     def at(self, pointer: str) -> Any:
-        """A copy to embed at `pointer` in another schema, with each `$ref` rewritten to match."""
+        """Copy the schema for embedding at `pointer` in another one, with each `$ref` adjusted."""
         paths = {id(node): path for node, path in _with_paths(self.root, pointer)}
 
         def relocate(schema: Schema) -> Schema:

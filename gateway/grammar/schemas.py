@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 Schema = dict[str, Any]
-# Keywords whose value maps names to subschemas. A property may well be called `$id` or `default`.
+# JSON Schema keywords that map names to subschemas. A name may look like a keyword, as `$id` does.
 NAMED_SUBSCHEMAS = {
     "properties",
     "patternProperties",
@@ -13,7 +13,7 @@ NAMED_SUBSCHEMAS = {
     "$defs",
     "definitions",
 }
-# Keywords whose value is data, which may look like a schema but is not one.
+# JSON Schema keywords whose value is literal data, even if the data looks like a schema.
 DATA = {"const", "enum", "default", "examples", "dependentRequired"}
 
 

@@ -17,15 +17,16 @@ from gateway.grammar.rewrite.regex import HYPHENS, respelled
 from gateway.grammar.schemas import Schema, transform
 from gateway.request import Grammar
 
-BYTES = LLTokenizer("byte")  # A vocabulary of single bytes, so checks need no model's tokenizer.
-# Keywords that constrain nothing. Schemas often get their types wrong, which need not be an error.
+# An llguidance vocabulary of single bytes, so that checking a grammar needs no model's tokenizer.
+BYTES = LLTokenizer("byte")
+# Schema keywords that constrain nothing. Validation drops them, as their values are often mistyped.
 ANNOTATIONS = {"title", "description", "examples", "$comment", "deprecated", "format"}
 
 
 def _number(text: str) -> Decimal:
     """A JSON number as a decimal, so that 19.99 is a multiple of 0.01.
 
-    It is rounded as a double first, because old xgrammar writes 0.1 as 0.10000000000000001.
+    The number is first rounded to a double, because old xgrammar writes 0.1 as 0.10000000000000001.
     """
     return Decimal(repr(rounded) if math.isfinite(rounded := float(text)) else text)
 
@@ -34,11 +35,12 @@ JSON = strict_json.decoder(parse_float=_number)
 
 
 def output_error(grammar: Grammar, text: str) -> str | None:
-    """Why `text` does not fit a grammar, or None if it does. Raises if that cannot be decided."""
+    """Why an output does not fit its grammar, or None if it fits. Raises if the check fails."""
     if grammar.kind in ("json", "json_schema"):
         return _json_error(grammar, text)
     readings = [grammar]
-    if grammar.kind == "regex":  # In xgrammar, `.` also matches a newline, and \W also matches é.
+    # A regex's output may also fit xgrammar's reading, where `.` matches a newline and \W an é.
+    if grammar.kind == "regex":
         readings.append(Grammar("regex", "(?s)" + ascii_classes(grammar.text)))
     data = list(text.encode())
     for reading in readings:
@@ -52,7 +54,7 @@ def output_error(grammar: Grammar, text: str) -> str | None:
 
 @lru_cache(32)
 def schema_validator(text: str) -> Any:
-    """A validator of every keyword but `format`. Raises `GuideError` if the schema is invalid."""
+    """A JSON Schema validator that ignores `format`. Raises `GuideError` for an invalid schema."""
     schema = transform(JSON.decode(text), _tidied)
     options: Any = {"validate_formats": False, "offline": True}
     try:
@@ -67,8 +69,8 @@ def schema_validator(text: str) -> Any:
 
 
 def _json_error(grammar: Grammar, text: str) -> str | None:
-    # JSON is checked by a schema validator. llguidance would reject valid JSON that has reordered
-    # keys, other spacing or some escapes.
+    # JSON output is checked by a schema validator, because llguidance would reject valid JSON that
+    # has reordered keys, other spacing or some escapes.
     try:
         value = JSON.decode(text)
     except json.JSONDecodeError as error:
@@ -84,7 +86,7 @@ def _described(error: jsonschema_rs.ValidationError) -> str:
 
 
 def _tidied(schema: Schema) -> Schema:
-    """One subschema, with the sloppy and outdated spellings that the validator refuses mended."""
+    """Mend a subschema's sloppy or outdated spellings, which the schema validator would refuse."""
 
     def constrains(keyword: str, value: Any) -> bool:
         is_draft_3_flag = keyword == "required" and isinstance(value, bool)
@@ -95,7 +97,7 @@ def _tidied(schema: Schema) -> Schema:
     if isinstance(pattern := tidy.get("pattern"), str):
         tidy["pattern"] = respelled(pattern, HYPHENS)
     for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
-        # In draft 4, the exclusive keyword is a flag on the other one.
+        # In JSON Schema draft 4, `exclusiveMinimum` is a boolean that makes `minimum` exclusive.
         if isinstance(tidy.get(exclusive), bool) and tidy.pop(exclusive) and bound in tidy:
             tidy[exclusive] = tidy.pop(bound)
     return tidy

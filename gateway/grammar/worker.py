@@ -1,4 +1,4 @@
-"""The subprocess of a `Lane`, which prepares grammars and validates outputs."""
+"""The subprocess that rewrites grammars and validates outputs, with a CPU time limit on each."""
 
 import json
 import multiprocessing
@@ -16,31 +16,31 @@ from gateway.request import Grammar, GrammarEngine
 
 
 def prepare(grammar: Grammar, engine: GrammarEngine) -> str:
-    """The text to send to a backend, once it has compiled here. Raises `GuideError` otherwise."""
+    """Rewrite a grammar for a backend, and test-compile the result. Raises `GuideError`."""
     text = safe_text(grammar, engine)
     compile_matcher(replace(grammar, text=text), BYTES)
     if grammar.kind == "json_schema":
-        schema_validator(grammar.text)  # It must be able to enforce what was left out.
+        # The schema must also suit the validator, which enforces the keywords that were left out.
+        schema_validator(grammar.text)
     return text
 
 
 def answer(question: dict[str, Any]) -> dict[str, str | None]:
-    """The answer to one of `GrammarChecker`'s questions. It is empty if there is none."""
+    """Run one grammar or output check for `GrammarChecker`. Returns {} if it cannot be decided."""
     grammar = Grammar(question["kind"], question["text"])
-    try:
+    with suppress(ValueError, RecursionError):
         if "output" in question:
             return {"error": output_error(grammar, question["output"])}
         try:
             return {"text": prepare(grammar, GrammarEngine(question["engine"]))}
         except GuideError as error:
             return {"error": str(error)}
-    except (ValueError, RecursionError):
-        return {}
+    return {}
 
 
 def answer_until_killed(pipe: Connection, parents_end: Connection, cpu_seconds: float) -> None:
-    """Answer the parent's questions. One that exceeds its CPU time kills this with SIGPROF."""
-    parents_end.close()  # So that the parent's death ends the input.
+    """Run the checks sent through `pipe`. SIGPROF kills this process if one takes too much CPU."""
+    parents_end.close()  # Close the inherited end of the pipe, so that the parent's death is EOF.
     with suppress(EOFError, ConnectionError):
         while True:
             question = pipe.recv()
@@ -51,10 +51,10 @@ def answer_until_killed(pipe: Connection, parents_end: Connection, cpu_seconds: 
 
 
 def main() -> None:
-    """Answer each JSON line on standard input with one on standard output.
+    """Read grammar checks as JSON lines on standard input, and write each result as a JSON line.
 
-    A forked child does the work. When a check kills it, a new fork takes milliseconds, where a new
-    interpreter would take half a second.
+    A forked child does the work. When a check kills the child, a new fork takes milliseconds, where
+    a new interpreter would take half a second.
     """
     fork, child = multiprocessing.get_context("fork"), None
     for line in sys.stdin:

@@ -16,7 +16,7 @@ G = TypeVar("G", bound="Guide")
 
 
 class IllegalToken(GuideError):
-    """A token that the grammar does not allow at this position. The guide is left unchanged."""
+    """Raised for a token that the grammar does not allow next. The guide keeps its position."""
 
 
 class Guide:
@@ -24,12 +24,12 @@ class Guide:
 
     @classmethod
     def from_regex(cls, pattern: str, tokenizer: Any) -> Self:
-        """A guide for output that matches `pattern` as a whole."""
+        """Compile a guide that constrains the whole output to match a regex."""
         return compile_guide(cls, Grammar("regex", pattern), tokenizer)
 
     @classmethod
     def from_json_schema(cls, schema: dict[str, Any] | str, tokenizer: Any) -> Self:
-        """A guide for JSON that fits a schema, given as a dict or as JSON text."""
+        """Compile a guide that constrains the output to a JSON schema, given as a dict or text."""
         if not isinstance(schema, dict | str):
             raise TypeError("Give the schema as a dict or as JSON, as from model_json_schema().")
         text = schema if isinstance(schema, str) else json.dumps(schema)
@@ -37,7 +37,7 @@ class Guide:
 
     @classmethod
     def from_choices(cls, choices: Iterable[str], tokenizer: Any) -> Self:
-        """A guide for output that is exactly one of `choices`."""
+        """Compile a guide that constrains the output to be exactly one of `choices`."""
         listed = [] if isinstance(choices, str) else list(choices)
         if not listed or not all(isinstance(choice, str) for choice in listed):
             raise GuideError("choices must be a list of one or more strings")
@@ -45,7 +45,7 @@ class Guide:
 
     @classmethod
     def from_ebnf(cls, grammar: str, tokenizer: Any) -> Self:
-        """A guide for a GBNF grammar, which starts at its rule `root`."""
+        """Compile a guide that constrains the output to a GBNF grammar, from its rule `root`."""
         return compile_guide(cls, Grammar("ebnf", grammar), tokenizer)
 
     def __init__(self, matcher: LLMatcher, vocabulary: LLTokenizer, token_ids: list[int]) -> None:
@@ -54,15 +54,15 @@ class Guide:
         self._token_ids = token_ids
 
     def copy(self) -> Self:
-        """A guide at the same position that shares no state with this one."""
+        """Copy the guide at its position in the grammar. The copy advances independently."""
         return type(self)(self._matcher.deep_copy(), self._vocabulary, list(self._token_ids))
 
     def advance(self, token_ids: Iterable[int]) -> None:
-        """Consume tokens, or raise `IllegalToken`. Tokens after EOS are ignored as padding."""
+        """Move past tokens in the grammar, or raise `IllegalToken`. Ids after EOS are ignored."""
         ids = [] if self._has_ended() else self._through_eos(token_ids)
         if not ids:
             return
-        # Stop before an id outside the vocabulary, which would break the matcher permanently.
+        # Stop before a token id outside the vocabulary, which would break the matcher permanently.
         known = takewhile(lambda i: 0 <= i < self._vocabulary.vocab_size, self._text_ids(ids))
         taken = self._matcher.try_consume_tokens(list(known))
         check(self._matcher)
@@ -74,7 +74,7 @@ class Guide:
         self._token_ids += ids
 
     def move_to(self, generated_ids: Iterable[int]) -> None:
-        """Move to the position after exactly these tokens, rolling back first if necessary."""
+        """Set the guide's position to just after `generated_ids`, rolling back if necessary."""
         ids, taken = self._through_eos(generated_ids), self._token_ids
         shared = min(len(ids), len(taken))
         if ids[:shared] != taken[:shared]:
@@ -85,7 +85,7 @@ class Guide:
         self.advance(ids[shared:])
 
     def next_instruction(self) -> Write | Generate:
-        """The forced next tokens as a `Write`, or else the allowed ones as a `Generate`.
+        """The tokens that the grammar forces next as a `Write`, or those it allows as a `Generate`.
 
         A complete text gives `Write([EOS])`. After EOS, only EOS is allowed, and nothing is forced.
         """
@@ -110,6 +110,6 @@ class Guide:
 
 
 def compile_guide(guide_type: type[G], grammar: Grammar, tokenizer: Any) -> G:
-    """A guide at the start of a grammar of any kind, for a transformers tokenizer."""
+    """Compile any kind of grammar into a guide, for a transformers tokenizer's vocabulary."""
     vocabulary = vocabulary_of(tokenizer)
     return guide_type(compile_matcher(grammar, vocabulary), vocabulary, [])

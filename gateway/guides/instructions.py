@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class Write:
-    """The grammar leaves no choice: these tokens come next, in this order."""
+    """A guide's instruction when the grammar leaves no choice: these tokens come next, in order."""
 
     tokens: list[int]
 
@@ -20,17 +20,20 @@ class Write:
 
 @dataclass(frozen=True)
 class Generate:
-    """The model chooses one of the legal tokens."""
+    """A guide's instruction when the grammar allows several tokens next, for the model to pick."""
 
     _bitmask: bytes = field(repr=False)
 
     def mask(self, size: int) -> NDArray[np.bool_]:
-        """A boolean mask of the allowed ids among `size`. Vocabulary padding is never allowed."""
+        """A boolean mask over `size` token ids, true for those that the grammar allows next.
+
+        The ids with which a model pads its vocabulary are never allowed.
+        """
         bits = np.unpackbits(np.frombuffer(self._bitmask, np.uint8), count=size, bitorder="little")
         return bits.view(np.bool_)
 
     @cached_property
     def legal_next_tokens(self) -> list[int]:
-        """The allowed token ids. Built only on demand, since it can be most of the vocabulary."""
+        """The token ids that may come next. Listed lazily, as they can be most of a vocabulary."""
         tokens: list[int] = np.flatnonzero(self.mask(8 * len(self._bitmask))).tolist()
         return tokens

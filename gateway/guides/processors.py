@@ -11,7 +11,7 @@ import numpy as np
 from gateway.guides.guide import Guide, IllegalToken
 from gateway.guides.instructions import Generate, Write
 
-Scores = TypeVar("Scores")  # A numpy array or a torch tensor.
+Scores = TypeVar("Scores")  # The logits, as a numpy array or a torch tensor.
 
 
 class GuideLogitsProcessor:
@@ -60,7 +60,7 @@ class BatchLogitsProcessor:
 def _instruction(guide: Guide, generated_ids: list[int]) -> Write | Generate:
     try:
         guide.move_to(generated_ids)
-    except IllegalToken:  # This row has ended and is being padded, or is a beam that was dropped.
+    except IllegalToken:  # The batch row has finished and is being padded, or is a dropped beam.
         return Write([guide.eos_token_id])
     return guide.next_instruction()
 

@@ -13,7 +13,7 @@ _built: WeakKeyDictionary[Any, LLTokenizer] = WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: Any) -> LLTokenizer:
-    """llguidance's vocabulary for a tokenizer. It takes about a second to build, so is cached."""
+    """Build llguidance's vocabulary for a tokenizer. It is cached, as building takes a second."""
     if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
         raise TypeError(
             "A guide needs a transformers tokenizer with an EOS, as from AutoTokenizer."

@@ -1,4 +1,4 @@
-"""Loading a model's LoRA adapters, and refusing at start one that does not fit the model."""
+"""Loading a model's LoRA adapters at startup, and refusing any that does not fit the model."""
 
 import hashlib
 from pathlib import Path
@@ -15,7 +15,10 @@ from gateway.triton.engine_build import EngineBuild
 
 
 def load_adapter(lora: Lora, model_folder: Path, build: EngineBuild) -> Adapter:
-    """Check an adapter's folder. One that is not here serves only backends that load their own."""
+    """Read a LoRA adapter, and check that it fits the model and the TensorRT-LLM engine.
+
+    If its folder is not on this machine, only a backend that loads adapters itself can use it.
+    """
     folder = Path(lora.folder).expanduser() if lora.folder else None
     if not (folder and folder.exists()):
         digest = hashlib.sha256(repr(tuple(lora)).encode()).digest()
@@ -40,7 +43,7 @@ def _check_fits_model(weights: Weights, config: dict[str, Any]) -> None:
     head_size = count(config, "head_dim") or (hidden and heads and hidden // heads)
     kv_heads = count(config, "num_key_value_heads")
     kv = head_size and kv_heads and head_size * kv_heads
-    # Each module's input and output size, where the config settles it.
+    # The input and output size of each linear module, or None where config.json does not give it.
     expected: dict[int, tuple[int | None, int | None]] = {
         Module.attn_k: (hidden, kv),
         Module.attn_v: (hidden, kv),

@@ -1,25 +1,25 @@
-"""TensorRT-LLM's ids for the linear layers that an adapter can change."""
+"""TensorRT-LLM's ids for the linear layers that a LoRA adapter can change."""
 
 import re
 from enum import IntEnum
 
 
 class Module(IntEnum):
-    """Named as `trtllm-build --lora_target_modules` names them."""
+    """TensorRT-LLM's LoRA module ids, under the names of `trtllm-build --lora_target_modules`."""
 
     attn_qkv = 0
     attn_q = 1
     attn_k = 2
     attn_v = 3
     attn_dense = 4
-    # NVIDIA's converter makes 5 the gate projection and 7 the up one. Its comments say the reverse.
+    # NVIDIA's LoRA converter gives gate_proj id 5 and up_proj id 7, though its comments swap them.
     mlp_h_to_4h = 5
     mlp_4h_to_h = 6
     mlp_gate = 7
 
 
 FUSED_GATE_AND_UP = "mlp.gate_up_proj"
-# By the names that transformers' models give them.
+# TensorRT-LLM's LoRA module id for each name that a linear layer has in a transformers model.
 MODULES = {
     "self_attn.qkv_proj": Module.attn_qkv,
     "self_attn.query_key_value": Module.attn_qkv,
@@ -39,6 +39,6 @@ PATH = re.compile(rf"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\.({'|'.join(map(re.es
 
 
 def locate(path: str) -> tuple[int, str] | None:
-    """The layer and the `MODULES` name of a path such as `model.layers.3.mlp.up_proj`, if any."""
+    """Split a path such as `model.layers.3.mlp.up_proj` into its layer and a `MODULES` key."""
     found = PATH.fullmatch(path)
     return (int(found[1]), found[2]) if found else None

@@ -1,4 +1,4 @@
-"""An adapter's weights, from a PEFT folder or from the files of NVIDIA's converter."""
+"""Reading a LoRA adapter's weights, from a PEFT folder or from the files of NVIDIA's converter."""
 
 import hashlib
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401 (It gives numpy the type bfloat16, in which adapters are often saved.)
+import ml_dtypes  # noqa: F401 (This import adds bfloat16, common in LoRA adapters, to numpy.)
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError
@@ -22,21 +22,21 @@ FILES = (PEFT_CONFIG, PEFT_WEIGHTS, NVIDIA_CONFIG, NVIDIA_WEIGHTS)
 # The options of adapter_config.json that are known to leave an adapter a plain LoRA on an unchanged
 # base model. Any other option is refused if it is set, because PEFT keeps adding variants.
 PLAIN_OPTIONS = {
-    # They describe the adapter, or only its training.
+    # PEFT options that only describe the adapter or its training.
     *("auto_mapping", "base_model_name_or_path", "peft_type", "peft_version", "revision"),
     *("inference_mode", "lora_dropout", "runtime_config", "task_type"),
-    # The saved tensors show their effect, and are checked themselves.
+    # PEFT options whose effect shows in the saved tensors, which are checked directly.
     *("r", "rank_pattern", "bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("megatron_config", "megatron_core"),
-    # They are read here.
+    # PEFT options that this module reads, to scale the weights or to refuse the adapter.
     *("lora_alpha", "use_rslora", "init_lora_weights"),
-    # They act only through init_lora_weights or use_qalora.
+    # PEFT options that have no effect unless init_lora_weights or use_qalora turns them on.
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
     "qalora_group_size",
 }
-# The values of init_lora_weights that leave the base weights alone. Others, such as PiSSA, take
-# the adapter's first value out of those weights, so the adapter is wrong on the original ones.
+# The values of PEFT's init_lora_weights that leave the base weights alone. Others, such as PiSSA,
+# subtract the adapter's initial value from them, so the adapter is wrong on the original model.
 PLAIN_INITIALIZATIONS = {"true", "false", "gaussian", "eva", "mica", "nora", "orthogonal"}
 
 
@@ -54,13 +54,19 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class Weights:
-    """An adapter's rows. `shapes` has each module's input and output size, if the files show it."""
+    """A LoRA adapter's weights, with one row for each linear module that it changes in each layer.
+
+    `shapes` holds (module, input size, output size), and is empty for NVIDIA's converted files.
+    """
 
     rows: list[Row]
     shapes: set[tuple[int, int, int]] = field(default_factory=set)
 
     def task_id(self) -> int:
-        """A hash, so that all workers agree on an id, and changed weights get a new one."""
+        """The adapter's id in TensorRT-LLM's LoRA cache, which is a hash of the weights.
+
+        All workers thus agree on the id, and changed weights get a new one.
+        """
         digest = hashlib.sha256(self.config_tensor().tobytes())
         for row in self.rows:
             digest.update(row.values.tobytes())
@@ -77,7 +83,7 @@ class Weights:
 
 
 def read_weights(folder: Path) -> Weights:
-    """Raises `SetupError` for an adapter that the engine could not apply exactly."""
+    """Read a LoRA adapter's folder. Raises `SetupError` if TensorRT-LLM cannot apply it exactly."""
     try:
         if (folder / NVIDIA_WEIGHTS).exists():
             weights = _read_converted(folder)
@@ -96,7 +102,7 @@ def read_weights(folder: Path) -> Weights:
         row.module in list(modules.Module) and row.layer >= 0 and row.rank >= 1
         for row in weights.rows
     ):
-        raise SetupError("it has a row twice, or one with an unknown module, layer or rank")
+        raise SetupError("it adapts a module twice, or has an invalid module, layer or rank")
     if not all(np.abs(row.values).max() <= np.finfo(np.float16).max for row in weights.rows):
         raise SetupError("it has a weight that is not a number, or is too large for 16 bits")
     return weights
@@ -104,13 +110,14 @@ def read_weights(folder: Path) -> Weights:
 
 def _read_converted(folder: Path) -> Weights:
     config, values = (np.load(folder / name) for name in (NVIDIA_CONFIG, NVIDIA_WEIGHTS))
-    if values.dtype.kind in "Vui" and values.itemsize == 2:  # .npy has no name for bfloat16.
+    # A .npy file has no bfloat16 type, so such weights are saved as raw bytes or 16-bit integers.
+    if values.dtype.kind in "Vui" and values.itemsize == 2:
         values = values.view("bfloat16")
     if values.ndim != 3 or config.shape not in [(1, values.shape[1], size) for size in (3, 4)]:
         raise SetupError(
             f"{NVIDIA_CONFIG} must be [1, rows, 3 or 4], and the weights [1, rows, width]"
         )
-    # Newer converters add a fourth column, which marks DoRA. Triton's config still declares three.
+    # NVIDIA's newer converters add a fourth config column, marking DoRA. Triton takes only three.
     if config[0, :, 3:].any():
         raise SetupError("it uses DoRA, which the gateway cannot send")
     rows = zip(config[0, :, :3].astype(int).tolist(), values[0], strict=True)
@@ -129,8 +136,9 @@ def _read_peft(folder: Path) -> Weights:
             raise SetupError(f"the matrices A and B of {path} do not fit together")
         (layer, name), rank = place, len(a)
         scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        b = b.astype(np.float32) * np.float32(scale)  # The engine is given no scale.
-        if name == modules.FUSED_GATE_AND_UP:  # The engine has the two halves the other way round.
+        b = b.astype(np.float32) * np.float32(scale)  # TensorRT-LLM has no input for LoRA's scale.
+        # TensorRT-LLM orders the halves of a fused gate and up projection opposite to transformers.
+        if name == modules.FUSED_GATE_AND_UP:
             b = np.roll(b, len(b) // 2, axis=0)
         module = modules.MODULES[name]
         values = np.concatenate([a.astype(np.float32).ravel(), b.ravel()])

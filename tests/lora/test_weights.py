@@ -112,7 +112,7 @@ BUILD = {"max_seq_len": 9, "lora_config": {"max_lora_rank": 4, "lora_target_modu
         ({}, {}, "no weights"),
         (matrices(sizes=(64, 64)), {}, "attn_q has a size of 64, and this model's has 576"),
         (matrices("self_attn.v_proj"), {}, "attn_v has a size of 576, and this model's has 192"),
-        (matrices("mlp.gate_proj") | matrices("mlp.c_fc"), {}, "a row twice"),
+        (matrices("mlp.gate_proj") | matrices("mlp.c_fc"), {}, "a module twice"),
         (matrices(layer=30), {}, "only 30 layers"),
         (matrices(rank=8), {}, "--max_lora_rank 4"),
         (

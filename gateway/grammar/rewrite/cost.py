@@ -1,4 +1,4 @@
-"""Estimating how long xgrammar takes to compile a grammar, which stalls TensorRT-LLM meanwhile.
+"""Estimating how long xgrammar takes to compile a grammar, during which TensorRT-LLM stalls.
 
 xgrammar precomputes a token mask for each position in a grammar. The unit of cost is one literal
 character. docs/guides.md gives the compile times behind these numbers.
@@ -21,14 +21,15 @@ from gateway.grammar.rewrite.expressions import (
 from gateway.request import GrammarEngine
 
 NARROW_CLASS, WIDE_CLASS = 4, 100
-# A class with more characters, or more letters, than this matches much of a vocabulary.
+# A character class with more characters or more letters than these limits is "wide": it matches
+# much of a vocabulary, and so is slow to compile.
 MAX_NARROW_SIZE, MAX_NARROW_LETTERS = 20, 6
 PROPERTY = ARRAY_ITEM = BRANCH = 20
 NUMBER_BOUND = 300
 
 
 class CostLimits(NamedTuple):
-    """The most that a grammar may cost. A keyword over its limits is left out, not refused."""
+    """Limits on a grammar's compile cost. A costly schema keyword is left out, and not refused."""
 
     grammar: int
     all_keywords: int
@@ -42,23 +43,24 @@ LIMITS = {
 
 
 def cost_of_rules(rules: Productions, engine: GrammarEngine) -> int:
-    """The cost of a whole regex or GBNF grammar."""
+    """The estimated cost for xgrammar to compile a whole regex or GBNF grammar."""
 
     def has_wide_class(rule: Expression, wide_rules: Collection[str]) -> bool:
         return any(_is_wide(part, wide_rules) for part in descendants(rule))
 
     wide_rules = rules_that(has_wide_class, rules)
     cost = sum(cost_of(rule, wide_rules) for rule in rules.values())
-    if engine is GrammarEngine.OLD_XGRAMMAR:  # Its time also grows with the square of a count.
+    # Old xgrammar's compile time also grows with the square of each repetition's count.
+    if engine is GrammarEngine.OLD_XGRAMMAR:
         repeats = (p for rule in rules.values() for p in descendants(rule) if isinstance(p, Repeat))
         cost += sum((repeat.most or repeat.least) ** 2 // 200 for repeat in repeats)
     return cost
 
 
 def cost_of(expression: Expression, wide_rules: Collection[str] = (), copied: bool = False) -> int:
-    """The cost of an expression, with its counted repetitions written out.
+    """The estimated compile cost of an expression, with its counted repetitions written out.
 
-    xgrammar may inline a rule into each copy, so there a reference costs what a class does.
+    xgrammar may inline a rule into each copy, so a `copied` reference costs as much as a class.
     """
     match expression:
         case Characters() if expression.size > 1:
@@ -79,13 +81,16 @@ def _is_wide(expression: Expression, wide_rules: Collection[str]) -> bool:
 
 
 class Budget:
-    """The compile cost that one grammar has left."""
+    """Tracks how much more estimated compile cost one grammar may add before it hits its limits."""
 
     def __init__(self, engine: GrammarEngine) -> None:
         self._left, self._left_for_keywords, self._keyword_limit = LIMITS[engine]
 
     def charge(self, cost: int, advice: str) -> None:
-        """Pay for something that cannot be left out, or raise `GuideError`."""
+        """Count the compile cost of a part of a grammar that cannot be left out.
+
+        Raises `GuideError`, ending in `advice`, once the grammar is over its limit.
+        """
         self._left -= cost
         if self._left < 0:
             raise GuideError(
@@ -94,7 +99,10 @@ class Budget:
             )
 
     def affords(self, cost: int) -> bool:
-        """Pay for a schema keyword if it is cheap enough. If not, only the validator gets it."""
+        """Whether an optional schema keyword is cheap enough to send, and if so add its cost.
+
+        A keyword that is not sent to the backend is still enforced on the finished output.
+        """
         if cost > min(self._keyword_limit, self._left_for_keywords):
             return False
         self._left_for_keywords -= cost

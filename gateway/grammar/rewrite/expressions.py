@@ -6,20 +6,20 @@ from typing import Self
 
 from gateway.grammar.compiling import GuideError
 
-# Every character except NUL, which ends xgrammar's C strings, and the surrogates.
+# The code points that a grammar may match: all but surrogates and NUL, which ends a C string.
 ALL_CHARACTERS = ((1, 0xD7FF), (0xE000, 0x10FFFF))
 
 
 @dataclass(frozen=True)
 class Characters:
-    """Matches one character of a set, given as sorted and disjoint ranges of code points."""
+    """A grammar node that matches one character from sorted, disjoint ranges of code points."""
 
     ranges: tuple[tuple[int, int], ...]
-    is_dot: bool = False  # Whether the caller wrote a regex's `.`, which is sent as it is.
+    is_dot: bool = False  # True for a regex's `.`, which is sent as `.` and not as a class.
 
     @classmethod
     def of(cls, ranges: Iterable[tuple[int, int]]) -> Self:
-        """The set of the characters in these ranges, which may overlap and be in any order."""
+        """Build a character set from ranges of code points, which may overlap or be unsorted."""
         merged: list[tuple[int, int]] = []
         for start, end in sorted(ranges):
             if merged and start <= merged[-1][1] + 1:
@@ -42,8 +42,8 @@ class Characters:
         return self.of(self.complement().ranges + other.ranges).complement()
 
     def as_class(self, spell: Callable[[int], str]) -> str:
-        """The set as `[...]`. `spell` writes one code point."""
-        # Old xgrammar mishandles a range of multi-byte characters, so "any" is written "not NUL".
+        """Write the characters as a class, such as `[a-z]`. `spell` writes one code point."""
+        # "Any character" is written "not NUL", since old xgrammar mishandles multi-byte ranges.
         complement = self.complement().ranges or ((0, 0),)
         is_negated = self.ranges[-1][1] == 0x10FFFF
         items = (
@@ -55,21 +55,21 @@ class Characters:
 
 @dataclass(frozen=True)
 class Concatenation:
-    """Matches each of its items in turn. With no items, it matches the empty string."""
+    """A grammar node that matches its items in order, or the empty string if it has none."""
 
     items: tuple["Expression", ...] = ()
 
 
 @dataclass(frozen=True)
 class Choice:
-    """Matches any one of its options."""
+    """A grammar node that matches any one of its options, as `a|b` does."""
 
     options: tuple["Expression", ...]
 
 
 @dataclass(frozen=True)
 class Repeat:
-    """Matches `item` from `least` to `most` times. A `most` of None means no limit."""
+    """A grammar node that matches `item` from `least` to `most` times, where None is unlimited."""
 
     item: "Expression"
     least: int
@@ -85,7 +85,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class RuleReference:
-    """Matches what the GBNF rule of this name matches."""
+    """A grammar node that refers to a GBNF rule by name."""
 
     name: str
 
@@ -96,13 +96,13 @@ EMPTY = Concatenation()
 
 
 def sequence(items: Iterable[Expression]) -> Expression:
-    """A sequence with nested sequences flattened. A single item stands for itself."""
+    """Concatenate grammar nodes, flattening nested concatenations. A lone node is not wrapped."""
     flat = [part for i in items for part in (i.items if isinstance(i, Concatenation) else [i])]
     return flat[0] if len(flat) == 1 else Concatenation(tuple(flat))
 
 
 def choice(options: Iterable[Expression]) -> Expression:
-    """A choice with no empty option, which xgrammar refuses: `a|` becomes `a?`."""
+    """Build an alternation. xgrammar refuses an empty alternative, so `a|` becomes `a?`."""
     distinct = list(dict.fromkeys(options))
     rest = [option for option in distinct if option != EMPTY]
     chosen = Choice(tuple(rest)) if len(rest) > 1 else sequence(rest)
@@ -127,7 +127,7 @@ def children(expression: Expression) -> tuple[Expression, ...]:
 
 
 def descendants(expression: Expression) -> Iterator[Expression]:
-    """An expression and everything inside it."""
+    """A grammar node and all the nodes nested in it."""
     yield expression
     for child in children(expression):
         yield from descendants(child)
@@ -136,11 +136,15 @@ def descendants(expression: Expression) -> Iterator[Expression]:
 def rules_that(
     holds: Callable[[Expression, Collection[str]], bool], rules: Productions
 ) -> set[str]:
-    """The rules with a property that depends on the rules they use: a least fixed point."""
+    """The names of the GBNF rules with a recursive property, found as a least fixed point.
+
+    `holds` tests one rule, given the names of the rules that are already known to pass.
+    """
     found: set[str] = set()
     while True:
         count = len(found)
-        for name in reversed(rules):  # A rule mostly uses later ones, so this needs fewer rounds.
+        # GBNF rules mostly refer to later rules, so going backwards needs fewer rounds.
+        for name in reversed(rules):
             if name not in found and holds(rules[name], found):
                 found.add(name)
         if len(found) == count:

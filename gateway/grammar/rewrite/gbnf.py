@@ -33,7 +33,7 @@ LITERAL_CHARACTER = re.compile(r"\\x..|\\.|.", re.DOTALL)
 
 
 def parse_gbnf(text: str) -> Productions:
-    """The rules that `root` uses, by their names. Raises `GuideError` if one can never end."""
+    """Parse the GBNF rules reachable from `root`. Raises `GuideError` if a rule can never end."""
     parsed, rules, wanted = lark.parse(text), {}, ["root"]
     while wanted:
         if (name := wanted.pop()) not in rules:
@@ -48,14 +48,15 @@ def parse_gbnf(text: str) -> Productions:
 
 
 def write_gbnf(rules: Productions, engine: GrammarEngine) -> str:
-    """The rules as GBNF, with new names, since xgrammar reserves some such as `true`."""
+    """Write rules as GBNF text, renaming them because xgrammar reserves names such as `true`."""
     names = {name: f"r{number}" for number, name in enumerate(rules)} | {"root": "root"}
 
     def class_member(code: int) -> str:
-        # Every ASCII character is escaped, because xgrammar reads `\x41B` as one character.
+        # Escape all ASCII in a GBNF class, because xgrammar reads `\x41B` as one character.
         if code < 0x80:
             return f"\\x{code:02x}"
-        # Old xgrammar needs an escape here, and llguidance, which vLLM may use, misreads one.
+        # Non-ASCII members of a class are escaped only for old xgrammar, which needs that. vLLM may
+        # compile with llguidance, which misreads such escapes.
         return unicode_escape(code) if engine is GrammarEngine.OLD_XGRAMMAR else chr(code)
 
     def write(expression: Expression) -> str:
@@ -69,7 +70,8 @@ def write_gbnf(rules: Productions, engine: GrammarEngine) -> str:
             case Choice(options):
                 return f"({' | '.join(map(write, options))})"
             case Repeat(Repeat() as item) if engine is not GrammarEngine.OLD_XGRAMMAR:
-                # Without the `""`, llguidance drops the parentheses, and then fails on `a**`.
+                # A nested repetition is written `(a* "")*`. Without the `""`, llguidance drops the
+                # parentheses, and then fails on `a**`.
                 return f'({write(item)} ""){expression.quantifier}'
             case Repeat(Concatenation() | Repeat() as item):
                 return f"({write(item)}){expression.quantifier}"
@@ -88,7 +90,10 @@ def write_gbnf(rules: Productions, engine: GrammarEngine) -> str:
 
 
 def check_top_down(rules: Productions) -> None:
-    """Refuse what sends a top-down parser, as old xgrammar releases have, into an endless loop."""
+    """Refuse left recursion, and repeats of what can be empty, on which old xgrammar would hang.
+
+    Old releases have a top-down parser, which either construct sends into an endless loop.
+    """
     can_be_empty = rules_that(_can_match, rules)
     for name, rule in rules.items():
         repeats = (p for p in descendants(rule) if isinstance(p, Repeat) and p.most != 1)
@@ -115,7 +120,7 @@ def _expression(node: syntax.ASTNode) -> Expression:
         case syntax.LiteralNode(value):
             return sequence(map(_character, LITERAL_CHARACTER.findall(value)))
         case syntax.RegexNode(regex):
-            # llguidance has turned a class into a regex. In GBNF, `.` also matches a newline.
+            # llguidance parses a GBNF class or `.` as a regex. GBNF's `.` also matches a newline.
             return ANY if regex == "." else character_class(regex)
         case syntax.RepetitionNode(item, least, most):
             return repeat(_expression(item), least, most)
@@ -130,7 +135,7 @@ def _character(spelling: str) -> Expression:
 
 
 def _is_literal(expression: Expression) -> bool:
-    """Whether an expression is one character that needs no escape but JSON's most common ones."""
+    """Whether a grammar node is one printable character, tab or line break, to write in quotes."""
     if not (isinstance(expression, Characters) and expression.size == 1):
         return False
     character = chr(expression.ranges[0][0])
@@ -143,7 +148,10 @@ def _literal(characters: list[Expression]) -> str:
 
 
 def _can_match(expression: Expression, rules: Collection[str], with_text: bool = False) -> bool:
-    """Whether an expression can match using only these rules, and characters only if allowed."""
+    """Whether a grammar node can match the empty string, or any string at all if `with_text`.
+
+    `rules` names the GBNF rules that are already known to do so.
+    """
     match expression:
         case RuleReference(name):
             return name in rules
@@ -157,7 +165,7 @@ def _can_match(expression: Expression, rules: Collection[str], with_text: bool =
 
 
 def _leading_rules(expression: Expression, can_be_empty: Collection[str]) -> set[str]:
-    """The rules that an expression can enter before it has matched any character."""
+    """The GBNF rules that an expression can enter before it has matched any character."""
     if isinstance(expression, RuleReference):
         return {expression.name}
     names: set[str] = set()

@@ -1,4 +1,4 @@
-"""The entry point of the rewriting, for a grammar of any kind."""
+"""Rewriting a regex, GBNF grammar or JSON schema into text that a backend compiles safely."""
 
 import json
 
@@ -15,16 +15,17 @@ from gateway.request import Grammar, GrammarEngine
 
 
 def safe_text(grammar: Grammar, engine: GrammarEngine) -> str:
-    """The text to send for a grammar. Raises `GuideError` if it has no safe form."""
+    """Rewrite a grammar for a backend's compiler. Raises `GuideError` if it has no safe form."""
     if grammar.kind == "json":
         return grammar.text
     is_llguidance = engine is GrammarEngine.LLGUIDANCE
     if is_llguidance and grammar.kind != "json_schema":
-        return grammar.text  # The gateway's check compiles this same text with llguidance.
+        return grammar.text  # llguidance needs no rewrite: the gateway test-compiles with it too.
     try:
         if grammar.kind == "json_schema":
             parsed = strict_json.decoder().decode(grammar.text)
-            json.dumps(parsed, ensure_ascii=False).encode()  # Raises on an escaped lone surrogate.
+            # Encoding raises if the schema has an escaped lone surrogate, such as "\ud800".
+            json.dumps(parsed, ensure_ascii=False).encode()
             schema = for_guide(parsed) if is_llguidance else SchemaRewriter(parsed, engine).result
             return json.dumps(schema, ensure_ascii=False, separators=(",", ":"))
         if grammar.kind == "regex":

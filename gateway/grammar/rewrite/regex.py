@@ -20,7 +20,8 @@ from gateway.grammar.rewrite.expressions import (
     unicode_escape,
 )
 
-# The standard library's regex parser has no public name, but has had this interface since 3.11.
+# Python's regex parser is private, so a new Python may change its output. The shape that this
+# module relies on is pinned by tests/grammar/test_regex_parser.py.
 PARSER = import_module("re._parser")
 Respellings = list[tuple[re.Pattern[str], Any]]
 # JavaScript allows a bare hyphen beside a class, as in [\w-.]. Other regex engines need an escape.
@@ -28,15 +29,15 @@ HYPHENS: Respellings = [
     (re.compile(r"(\\[dDsSwW])-"), r"\1\\x2d"),
     (re.compile(r"-(\\[dDsSwW])"), r"\\x2d\1"),
 ]
-# Spellings that other regex dialects accept and Python's does not, each with Python's spelling.
+# Escapes that other regex dialects accept and Python does not, each with Python's spelling.
 ESCAPES_FOR_PYTHON: Respellings = [
     *HYPHENS,
     (re.compile(r"\\[xu]\{([0-9a-fA-F]{1,6})\}"), lambda code: f"\\U{code[1]:0>8}"),
     (re.compile(r"\\z"), r"\\Z"),
 ]
 OPERATORS_FOR_PYTHON: Respellings = [
-    (re.compile(r"\(\?<(?=\w+>)"), "(?P<"),  # A named group.
-    (re.compile(r"\{ *(\d+) *(,?) *(\d*) *\}"), r"{\1\2\3}"),  # Spaces in a count, as in {1, 3}.
+    (re.compile(r"\(\?<(?=\w+>)"), "(?P<"),  # Python spells the group (?<name>…) as (?P<name>…).
+    (re.compile(r"\{ *(\d+) *(,?) *(\d*) *\}"), r"{\1\2\3}"),  # Python needs {1, 3} without spaces.
 ]
 ESCAPED_BACKSLASH_OR_HYPHEN = re.compile(r"(\\[\\-])")
 ESCAPE_OR_CLASS = re.compile(r"(\\.|\[\^?\]?(?:\\.|[^]\\])*\])", re.DOTALL)
@@ -49,7 +50,8 @@ ASCII_CLASSES = {
 ASCII = Characters.of([(0, 0x7F)])
 ANY = Characters(ALL_CHARACTERS)
 DOT = Characters(Characters.of([(0x0A, 0x0A)]).complement().ranges, is_dot=True)
-# Constructs that no grammar can express: Python's names for them, ours, and how to locate one.
+# The regex constructs that no grammar can express, by their names in Python's parser. Each has a
+# description for the error message, and a regex that finds its position.
 UNSUPPORTED = {
     "ASSERT": ("a look-around", r"\(\?<?="),
     "ASSERT_NOT": ("a look-around", r"\(\?<?!"),
@@ -67,7 +69,7 @@ MAX_LISTED_CHARACTERS = 100
 
 
 class ParsedRegex:
-    """A regex as an `Expression`. Raises `GuideError`, naming the construct, if it has none."""
+    """Parses a regex into an `Expression`. Raises `GuideError` naming any unsupported construct."""
 
     def __init__(self, pattern: str) -> None:
         self._pattern = pattern
@@ -82,7 +84,7 @@ class ParsedRegex:
         pattern = respelled(pattern, ESCAPES_FOR_PYTHON)
         pattern = respelled(pattern, OPERATORS_FOR_PYTHON, outside=ESCAPE_OR_CLASS)
         try:
-            # Python only warns of a set operation such as [a&&b], so a warning must be an error.
+            # Python only warns of a regex set operation such as [a&&b], so make warnings errors.
             with warnings.catch_warnings(action="error"):
                 tree = PARSER.parse(pattern)
         except (re.error, OverflowError, Warning) as error:
@@ -107,7 +109,8 @@ class ParsedRegex:
             case "SUBPATTERN":
                 _, added, removed, tree = value
                 return self._sequence(tree, (flags | added) & ~removed, at_start, at_end)
-            case "MAX_REPEAT" | "MIN_REPEAT":  # Lazy or greedy, the same texts match as a whole.
+            # Lazy and greedy quantifiers are alike here, since a regex must match the whole text.
+            case "MAX_REPEAT" | "MIN_REPEAT":
                 least, most, tree = value
                 item = self._sequence(tree, flags, False, False)
                 return repeat(item, least, None if most == PARSER.MAXREPEAT else most)
@@ -124,7 +127,7 @@ class ParsedRegex:
 
 
 def write_regex(expression: Expression) -> str:
-    """An expression as a regex that xgrammar and llguidance both read in the same way."""
+    """Write an expression as a regex that xgrammar and llguidance both read in the same way."""
     match expression:
         case Characters(is_dot=True):
             return "."
@@ -143,7 +146,7 @@ def write_regex(expression: Expression) -> str:
 
 
 def character_class(text: str) -> Expression:
-    """A GBNF class such as `[a-z]`, in which `&&` and `[:a:]` are ordinary characters."""
+    """Parse a GBNF class such as `[a-z]`, in which `&&` and `[:a:]` are ordinary characters."""
     try:
         with warnings.catch_warnings(action="ignore"):
             [(kind, value)] = PARSER.parse(respelled(text, ESCAPES_FOR_PYTHON))
@@ -155,7 +158,7 @@ def character_class(text: str) -> Expression:
 def respelled(
     pattern: str, respellings: Respellings, outside: re.Pattern[str] = ESCAPED_BACKSLASH_OR_HYPHEN
 ) -> str:
-    """A pattern with these replacements made, except in the parts that `outside` matches."""
+    """Apply `respellings` to a regex's text, except in the parts that `outside` matches."""
     parts = outside.split(pattern)
     for spelling, replacement in respellings:
         parts[::2] = [spelling.sub(replacement, part) for part in parts[::2]]
@@ -168,7 +171,10 @@ def _class_member(code: int) -> str:
 
 
 def _one_character(kind: str, value: Any, flags: int) -> Expression:
-    """A literal or a class. Non-ASCII members become a choice, which xgrammar 0.1.25 needs."""
+    """Convert a regex's literal or class, listing a few non-ASCII members as alternatives.
+
+    xgrammar up to 0.1.25 misreads a class that has non-ASCII members.
+    """
     negation = [("NEGATE", None)] if kind == "NOT_LITERAL" else []
     characters = _class(value if kind == "IN" else [*negation, ("LITERAL", value)], flags)
     if characters.ranges[-1][1] < 0x80:

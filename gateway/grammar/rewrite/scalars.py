@@ -1,4 +1,4 @@
-"""The safe form of a JSON schema for a string, a number, or a list of allowed values."""
+"""Rewriting the JSON schemas of strings, numbers and enums into forms that xgrammar compiles."""
 
 import json
 import math
@@ -12,22 +12,24 @@ from gateway.grammar.rewrite.gbnf import check_top_down
 from gateway.grammar.rewrite.regex import ANY, ParsedRegex, write_regex
 from gateway.grammar.schemas import Schema
 
-MAX_BOUND = 10**9  # Old xgrammar releases keep bounds in 32 bits.
-SMALLEST_STEP = 1e-3  # xgrammar rounds a number's bounds, and may then find nothing between them.
-# The formats that are sent, each with about as many wide classes as it takes to compile.
+MAX_BOUND = 10**9  # The largest numeric bound that is sent. Old xgrammar keeps bounds in 32 bits.
+# Numeric bounds closer than this to zero or to each other are not sent, because xgrammar rounds
+# bounds, and may then find no number between them.
+SMALLEST_STEP = 1e-3
+# The string formats that are sent to xgrammar, each with its compile cost in `cost.WIDE_CLASS`es.
 FORMATS = dict.fromkeys(("date", "time", "date-time", "duration", "ipv4", "ipv6", "uuid"), 1)
 FORMATS |= dict.fromkeys(("email", "hostname", "uri"), 8)
-# xgrammar applies a pattern to a string's JSON spelling, in which these characters need escapes.
+# The characters that JSON escapes. xgrammar matches a `pattern` against the escaped string.
 NEED_ESCAPES = Characters.of([(0, 0x1F), (ord('"'), ord('"')), (ord("\\"), ord("\\"))])
 
 
 def is_safe_name(name: str) -> bool:
-    """Whether xgrammar can spell a property name. Some releases fail on one that needs escapes."""
+    """Whether a property name is safe for xgrammar. Some releases fail on names needing escapes."""
     return is_safe_value(name) and json.dumps(name, ensure_ascii=False) == f'"{name}"'
 
 
 def is_safe_value(value: Any) -> bool:
-    """Whether xgrammar can spell a value of an `enum` or a `const`."""
+    """Whether an `enum` or `const` value is safe for xgrammar: no NUL, and no number over 2**53."""
     if isinstance(value, str):
         return "\0" not in value
     if isinstance(value, list | dict):
@@ -41,14 +43,14 @@ def count(keywords: Schema, keyword: str) -> int | None:
 
 
 def string_schema(keywords: Schema, budget: Budget) -> Schema | None:
-    """The schema to send for a string, or None if no string can fit."""
+    """Rewrite a string's JSON schema for xgrammar. Returns None if no string can fit."""
     least, most = count(keywords, "minLength"), count(keywords, "maxLength")
     if least is not None and most is not None and least > most:
         return None
     if most == 0:
         return {"enum": [""]}
     if pattern := _pattern(keywords.get("pattern")):
-        # xgrammar ignores the lengths beside a pattern, so they are put into it if possible.
+        # xgrammar ignores minLength and maxLength beside a pattern, so try to fold them into it.
         for option in (_with_lengths(pattern, least or 0, most), pattern):
             if budget.affords(cost.cost_of(option)):
                 return {"type": "string", "pattern": f"^{write_regex(option)}$"}
@@ -61,7 +63,7 @@ def string_schema(keywords: Schema, budget: Budget) -> Schema | None:
 
 
 def number_schema(kind: str, keywords: Schema, budget: Budget) -> Schema | None:
-    """The schema to send for an `integer` or a `number`. None if no such value can fit."""
+    """Rewrite an `integer` or `number` schema for xgrammar. Returns None if no value can fit."""
     (low, low_is_open), (high, high_is_open) = _bound(keywords, +1), _bound(keywords, -1)
     if kind == "integer":
         if math.isfinite(low):
@@ -86,18 +88,18 @@ def number_schema(kind: str, keywords: Schema, budget: Budget) -> Schema | None:
 
 
 def _bound(keywords: Schema, sign: int) -> tuple[float, bool]:
-    """The tightest lower bound (`sign` +1) or upper bound (-1), and whether it is exclusive."""
+    """A schema's tightest lower (`sign` +1) or upper (-1) bound, and whether it is exclusive."""
     name = "Minimum" if sign > 0 else "Maximum"
     inclusive, exclusive = keywords.get(name.lower()), keywords.get(f"exclusive{name}")
-    # In draft 4, the exclusive keyword is a flag on the other one.
     unbounded = -sign * math.inf, False
+    # In JSON Schema draft 4, `exclusiveMinimum` is a boolean that makes `minimum` exclusive.
     given: list[tuple[Any, bool]] = [unbounded, (inclusive, exclusive is True), (exclusive, True)]
     bounds = [(value, is_open) for value, is_open in given if type(value) in (int, float)]
     return max(bounds, key=lambda bound: (sign * bound[0], bound[1]))
 
 
 def _pattern(pattern: Any) -> Expression | None:
-    """A schema's `pattern` as an expression for a whole string, or None if it cannot be sent."""
+    """Parse a schema's `pattern` to match a whole string, or None if xgrammar cannot take it."""
     if not isinstance(pattern, str):
         return None
     try:
@@ -114,7 +116,7 @@ def _pattern(pattern: Any) -> Expression | None:
 
 
 def _with_lengths(pattern: Expression, least: int, most: int | None) -> Expression:
-    """A pattern such as `[a-z]+` with its count narrowed to these lengths. Others are unchanged."""
+    """Fold length limits into a pattern such as `[a-z]+`. Other patterns are returned unchanged."""
     if isinstance(pattern, Repeat) and isinstance(pattern.item, Characters):
         least = max(least, pattern.least)
         most = min(filter(None, (most, pattern.most)), default=None)

@@ -31,13 +31,13 @@ TIGHTEST = dict.fromkeys(("minimum", "exclusiveMinimum", "minLength", "minItems"
 TIGHTEST |= dict.fromkeys(("maximum", "exclusiveMaximum", "maxLength", "maxItems"), min)
 UNIONS = ("anyOf", "oneOf")
 USED_KEYWORDS = {"type", "enum", "const", "format", "propertyNames"}.union(*TYPES.values())
-# A deeper subschema moves to `$defs`, because xgrammar's JSON parser has a nesting limit.
+# Subschemas nested deeper than this move to `$defs`, as xgrammar's JSON parser has a depth limit.
 MAX_INLINE_DEPTH = 12
 TOO_LARGE_ADVICE = "use fewer properties, enum values or alternatives"
 
 
 class UnsatisfiableError(GuideError):
-    """No value fits a subschema. That is an error only if the output must have such a value."""
+    """No value fits a subschema. The whole schema is refused only if it requires that value."""
 
     def __init__(self, path: str) -> None:
         super().__init__(f"no value can fit the schema at {path or '/'}, as its keywords conflict")
@@ -48,7 +48,7 @@ class Place(NamedTuple):
 
     path: str = ""
     depth: int = 0
-    # The unions that have already been split into their branches for this value.
+    # The `anyOf` and `oneOf` keywords that were already split into branches for this JSON value.
     split_unions: frozenset[tuple[int, str]] = frozenset()
 
     def child(self, name: object) -> "Place":
@@ -56,7 +56,7 @@ class Place(NamedTuple):
 
 
 class SchemaRewriter:
-    """Rewrites one schema into `result`. Raises `GuideError` if it is invalid or too large."""
+    """Rewrites a JSON schema for xgrammar. Raises `GuideError` if it is invalid or too large."""
 
     def __init__(self, schema: Any, engine: GrammarEngine) -> None:
         self._document, self._budget = SchemaDocument(schema), cost.Budget(engine)
@@ -67,7 +67,7 @@ class SchemaRewriter:
         self.result = root | {"$defs": self._definitions} if self._definitions else root
 
     def _rewrite(self, schemas: list[Any], place: Place) -> Schema:
-        """The safe schema for a value that must fit all of `schemas`."""
+        """Build one schema, safe for xgrammar, for a value that must fit all of `schemas`."""
         try:
             expanded = self._document.expand(schemas)
         except GuideError as error:
@@ -78,7 +78,7 @@ class SchemaRewriter:
         parts = [s for s in dicts if s.keys() & USED_KEYWORDS or self._unions(s, place)]
         if not any("$ref" in schema for schema in dicts) and place.depth < MAX_INLINE_DEPTH:
             return self._combine(parts, place)
-        # A referenced schema is written once, which also ends any recursion.
+        # A `$ref` target is written to `$defs` only once, so rewriting a recursive schema ends.
         key = tuple((id(part), *self._unions(part, place)) for part in parts)
         if key not in self._names:
             name = self._names[key] = f"d{len(self._names)}"
@@ -103,7 +103,7 @@ class SchemaRewriter:
     def _combine(self, parts: list[Schema], place: Place) -> Schema:
         for part in parts:
             for union in self._unions(part, place):
-                # xgrammar ignores the keywords beside a union, so each branch gets them.
+                # xgrammar ignores keywords beside `anyOf` or `oneOf`, so each branch gets a copy.
                 split = place.split_unions | {(id(part), union)}
                 inner = Place(place.path, place.depth + 1, split)
                 branches = [self._if_satisfiable([*parts, b], inner) for b in part[union]]
@@ -120,7 +120,8 @@ class SchemaRewriter:
             types = list(dict.fromkeys(TYPE_OF_VALUE[type(value)] for value in values))
         if types is None and not (types := [t for t in TYPES if keywords.keys() & TYPES[t]]):
             return {}
-        if len(types) == 1:  # Let an error keep the path of the innermost value that caused it.
+        # With one type, UnsatisfiableError is not caught, so it names the innermost value at fault.
+        if len(types) == 1:
             return _any_of([self._of_type(types[0], parts, keywords, place)], place)
         options = []
         for kind in types:
@@ -153,7 +154,7 @@ class SchemaRewriter:
         if (allowed_names := self._listed_names(keywords)) is not None:
             declared = {name: declared.get(name, others or []) for name in allowed_names}
             others = [False]
-        for name in required:  # xgrammar forgets a required name that `properties` lacks.
+        for name in required:  # xgrammar ignores a `required` name that is not in `properties`.
             declared.setdefault(name, others or [])
 
         properties = {}
@@ -168,7 +169,8 @@ class SchemaRewriter:
                 properties[name] = self._rewrite(subschemas, place.child(name))
             elif (rewritten := self._if_satisfiable(subschemas, place.child(name))) is not None:
                 properties[name] = rewritten
-        optional = len(properties.keys() - required)  # Each may be followed by any later one.
+        # Compile cost is quadratic in the optional properties: any later one may follow each.
+        optional = len(properties.keys() - required)
         size = sum(len(name) + cost.PROPERTY for name in properties) + optional**2 // 2
         self._budget.charge(size, TOO_LARGE_ADVICE)
         schema: Schema = {"type": "object"}
@@ -182,7 +184,7 @@ class SchemaRewriter:
         return schema
 
     def _other_properties(self, keywords: Schema, place: Place) -> list[Any] | None:
-        """The schemas for a property that is not listed. None if the caller's schema is silent."""
+        """The schemas for an object's keys that `properties` omits, or None if none is given."""
         additional = keywords.get("additionalProperties", keywords.get("unevaluatedProperties"))
         if by_pattern := list(_value(keywords, "patternProperties", dict, place).values()):
             return by_pattern if len(by_pattern) == 1 and not additional else []
@@ -191,7 +193,7 @@ class SchemaRewriter:
         return [additional]
 
     def _listed_names(self, keywords: Schema) -> list[str] | None:
-        """The only names allowed, if `propertyNames` is an enum, as for `dict[Enum, …]`."""
+        """An object's allowed keys, if its `propertyNames` is an enum, as for `dict[Enum, …]`."""
         for schema in self._document.expand([keywords.get("propertyNames", True)]):
             if isinstance(schema, dict) and isinstance(schema.get("enum"), list):
                 return [name for name in schema["enum"] if isinstance(name, str)]
@@ -199,7 +201,7 @@ class SchemaRewriter:
 
     def _array(self, keywords: Schema, place: Place) -> Schema | None:
         prefix, rest = _value(keywords, "prefixItems", list, place), keywords.get("items")
-        if isinstance(rest, list):  # A tuple, as draft 7 writes it.
+        if isinstance(rest, list):  # JSON Schema draft 7 writes a tuple as a list under `items`.
             prefix, rest = rest, keywords.get("additionalItems")
         least, most = (scalars.count(keywords, key) for key in ("minItems", "maxItems"))
         least = least or 0
@@ -209,7 +211,8 @@ class SchemaRewriter:
                 rest = False
                 break
             first.append(item)
-        if rest is None:  # A tuple with no `items` is sent closed, unless `minItems` needs more.
+        # A tuple schema without `items` is sent as allowing no more, unless `minItems` needs more.
+        if rest is None:
             rest = not prefix or least > len(prefix)
         items = self._if_satisfiable([rest], place.child("*"))
         if items is None or most == len(first):
@@ -218,7 +221,7 @@ class SchemaRewriter:
             return None
         if most == 0:
             return {"enum": [[]]}
-        # xgrammar needs every item of a tuple, and fails on counts that disagree with it.
+        # xgrammar requires all of `prefixItems`, and fails if minItems or maxItems is below that.
         counts = {"minItems": max(least, len(first)), "maxItems": most}
         counts = {
             k: n for k, n in counts.items() if n and self._budget.affords(n * cost.ARRAY_ITEM)
@@ -235,9 +238,9 @@ def _any_of(options: list[Schema | None], place: Place) -> Schema:
 
 
 def _merged(parts: list[Schema]) -> Schema:
-    """The keywords of all the parts, with the tightest of each bound.
+    """Merge the keywords of several schemas for one value, keeping the tightest of each bound.
 
-    Where parts disagree on another keyword, the first is sent and the validator enforces the rest.
+    Where they disagree on another keyword, the first is sent and the validator enforces the rest.
     """
     keywords = {key: value for part in reversed(parts) for key, value in part.items()}
     for key in keywords.keys() & TIGHTEST:
@@ -249,7 +252,7 @@ def _merged(parts: list[Schema]) -> Schema:
 
 
 def _listed_values(parts: list[Schema]) -> list[Any] | None:
-    """The values that every `enum` and `const` allows, or None if no part has one."""
+    """The values that every `enum` and `const` of these schemas allows, or None if none has one."""
     lists = [[part["const"]] for part in parts if "const" in part]
     lists += [part["enum"] for part in parts if isinstance(part.get("enum"), list)]
     if not lists:
@@ -258,7 +261,7 @@ def _listed_values(parts: list[Schema]) -> list[Any] | None:
 
 
 def _types(parts: list[Schema], place: Place) -> list[str] | None:
-    """The types that every part allows, or None if no part has a `type`."""
+    """The JSON types that all of these schemas allow, or None if none of them has a `type`."""
     types = None
     for given in (part["type"] for part in parts if "type" in part):
         listed = given if isinstance(given, list) else [given]
@@ -282,9 +285,9 @@ def _has_type(value: Any, types: list[str]) -> bool:
 
 
 def _value(schema: Schema, keyword: str, kind: type, place: Place) -> Any:
-    """A keyword's value, which must be an object or an array. An absent one counts as empty."""
+    """Read a schema keyword that must hold an object or an array. If absent, it counts as empty."""
     value = schema.get(keyword)
-    # In draft 3, `required` is a flag on the property itself.
+    # In JSON Schema draft 3, `required` is a boolean on the property itself, and is ignored here.
     if value is None or (keyword == "required" and isinstance(value, bool)):
         return kind()
     if not isinstance(value, kind):
