@@ -69,9 +69,13 @@ class Encoder:
         return token_id
 
     def stage(self, name: str) -> Any:
-        """The JSON of one stage, such as the normalizer or the decoder. None if there is none."""
-        stage = getattr(self._editable, name, None)
-        return None if stage is None else json.loads(stage.__getstate__())
+        """The JSON of a tokenizer stage, such as the normalizer or decoder. None if it has none."""
+        if (stage := getattr(self._editable, name, None)) is None:
+            return None
+        # Serialize the stage in an empty tokenizer, because the real one is megabytes of JSON.
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+        setattr(empty, name, stage)
+        return json.loads(empty.to_str())[name]
 
     def with_stages(self, stages: Mapping[str, Any]) -> Self:
         spec = json.dumps(json.loads(self._editable.to_str()) | dict(stages))

@@ -24,7 +24,6 @@ def for_mid_text(encoder: Encoder) -> Encoder:
 
     If `encoder` already adds none, it is returned itself.
     """
-    # Inspect only these stages, because the whole tokenizer is megabytes of JSON.
     names = ("normalizer", "piece_normalizer", "pre_tokenizer")
     stages = {name: stage for name in names if (stage := encoder.stage(name))}
     wanted = {name: _without_dummy_space(stage) for name, stage in stages.items()}
