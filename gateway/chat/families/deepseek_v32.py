@@ -11,14 +11,8 @@ SECTIONS = ("function_calls", "tool_calls")
 OPENERS = ('<｜DSML｜invoke name="', *(f"<｜DSML｜{section}>" for section in SECTIONS))
 CLOSERS = ("</｜DSML｜invoke>", *(f"</｜DSML｜{section}>" for section in SECTIONS))
 IS_STRING = {'" string="true">': True, '" string="false">': False, '">': None}
-
-
-def read_key_end(reader: Reader) -> Reading[bool | None]:
-    return IS_STRING[(yield from reader.expect(*IS_STRING))]
-
-
 ARGUMENTS = TaggedArguments(
-    '<｜DSML｜parameter name="', read_key_end, ("</｜DSML｜parameter>",), OPENERS + CLOSERS
+    '<｜DSML｜parameter name="', IS_STRING, ("</｜DSML｜parameter>",), OPENERS + CLOSERS
 )
 
 

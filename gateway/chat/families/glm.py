@@ -9,14 +9,9 @@ from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
 
 OPENER, CLOSER = "<tool_call>", "</tool_call>"
 KEY_END, VALUE_START = "</arg_key>", "<arg_value>"
-
-
-def read_key_end(reader: Reader) -> Reading[None]:
-    yield from reader.expect(KEY_END)
-    yield from reader.expect(VALUE_START)
-
-
-ARGUMENTS = TaggedArguments("<arg_key>", read_key_end, ("</arg_value>",), (OPENER, CLOSER))
+ARGUMENTS = TaggedArguments(
+    "<arg_key>", {KEY_END: None}, ("</arg_value>",), (OPENER, CLOSER), VALUE_START
+)
 
 
 def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:

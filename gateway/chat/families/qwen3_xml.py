@@ -8,14 +8,9 @@ from gateway.chat.reply.syntax.tagged_arguments import TaggedArguments
 from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
 
 FUNCTION, FUNCTION_END, CLOSER = "<function=", "</function>", "</tool_call>"
-
-
-def read_key_end(reader: Reader) -> Reading[None]:
-    yield from reader.expect(">\n", ">")
-
-
+KEY_ENDS = dict.fromkeys((">\n", ">"))
 ARGUMENTS = TaggedArguments(
-    "<parameter=", read_key_end, ("\n</parameter>", "</parameter>"), (FUNCTION_END, CLOSER)
+    "<parameter=", KEY_ENDS, ("\n</parameter>", "</parameter>"), (FUNCTION_END, CLOSER)
 )
 
 

@@ -2,27 +2,32 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
+from gateway.chat.reply.parts import new_call_id
 from gateway.chat.reply.syntax.reader import Reader, Reading
 from gateway.grammar.references import SchemaDocument
 from gateway.request import ReasoningTags
 
 
-class CallBuilder(Protocol):
-    """Receives one tool call while a family's parser reads it."""
+class CallBuilder:
+    """Collects one tool call's name, id and arguments while a model family's parser reads it."""
 
-    has_started: bool
-
-    @property
-    def schema(self) -> SchemaDocument:
-        """The schema of the called tool's arguments."""
+    def __init__(
+        self, schema_of: Callable[[str], SchemaDocument], on_start: Callable[["CallBuilder"], None]
+    ) -> None:
+        self.schema_of, self._on_start = schema_of, on_start
+        self.name = self.id = ""
+        self.arguments: list[str] = []  # The fragments of the JSON object of the call's arguments.
+        self.write = self.arguments.append
 
     def start(self, name: str, call_id: str | None = None) -> None:
-        """Name the tool. Call this where its arguments begin. Without an id, one is made up."""
+        """Name the tool, where its arguments begin. A call without an id gets a random one."""
+        self.name, self.id = name, call_id or new_call_id()
+        self._on_start(self)
 
-    def write(self, text: str) -> None:
-        """Add to the arguments, which must come to one JSON object."""
+    @property
+    def has_started(self) -> bool:
+        return bool(self.id)
 
 
 @dataclass(frozen=True)

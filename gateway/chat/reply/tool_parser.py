@@ -2,18 +2,10 @@
 
 from collections.abc import Callable
 
-from gateway.chat.reply.parts import (
-    CallArguments,
-    CallBreak,
-    CallStart,
-    Part,
-    Text,
-    ToolCall,
-    new_call_id,
-)
+from gateway.chat.reply.parts import CallArguments, CallBreak, CallStart, Part, Text, ToolCall
 from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, TextEnding
+from gateway.chat.reply.tool_format import CallBuilder
 from gateway.chat.tool_use import ToolUse
-from gateway.grammar.references import SchemaDocument
 from gateway.stream.events import Marker
 
 # Going back after a malformed call copies the unread text, so a long segment is fed in slices.
@@ -43,8 +35,8 @@ class ToolCallParser:
         self._transcript: list[str] = []  # Every piece of text that was cut from the reader.
         # For each call, how many pieces of the transcript precede it, and precede its arguments.
         self._places: dict[ToolCall, tuple[int, int]] = {}
-        self._reread_chars = 0
-        self._new_arguments: list[str] = []  # Streamed arguments that are not yet in `_parts`.
+        self._arguments_at = self._reread_chars = 0
+        self._streamed_call: CallBuilder | None = None
         self.is_in_call = False
 
     def feed(self, segment: str | Marker) -> list[Part]:
@@ -104,7 +96,7 @@ class ToolCallParser:
             yield from reader.space()
         yield from reader.accept("[")
         while True:
-            call = _Call(self._tool_use, self._start_call, self._new_arguments.append)
+            call = CallBuilder(self._tool_use.schema_document, self._start_call)
             self.is_in_call = True
             try:
                 yield from self._format.read_call(reader, call)
@@ -115,7 +107,7 @@ class ToolCallParser:
             finally:
                 self.is_in_call = False
             end = self._cut()
-            if call.is_known:
+            if call.name in self._tool_use.schemas:
                 self._finish_call(call, start)
                 self._awaits_closer = not closer
                 self._add_text("" if closer else space)
@@ -141,36 +133,36 @@ class ToolCallParser:
         self._transcript.append(self._reader.cut())
         return len(self._transcript)
 
-    def _start_call(self, call: "_Call") -> None:
-        call.arguments_at = self._cut()
+    def _start_call(self, call: CallBuilder) -> None:
+        self._arguments_at = self._cut()
         # A strict call cannot be streamed, since its arguments may yet have to be corrected.
         if call.name in self._tool_use.strict:
             self._streams_arguments = False  # The calls after it wait too, to keep their order.
-        if self._streams_arguments and call.is_known:
-            call.is_streamed = True
+        if self._streams_arguments and call.name in self._tool_use.schemas:
+            self._streamed_call = call
             self._add_call(CallStart(call.name, call.id))
 
     def _pass_on_arguments(self) -> None:
-        if text := "".join(self._new_arguments):
+        if (call := self._streamed_call) and (text := "".join(call.arguments)):
             self._parts.append(CallArguments(text))
-        self._new_arguments.clear()
+            call.arguments.clear()
 
-    def _finish_call(self, call: "_Call", start: int) -> None:
-        if call.is_streamed:
+    def _finish_call(self, call: CallBuilder, start: int) -> None:
+        if call is self._streamed_call:
             self._pass_on_arguments()
         else:
             whole = ToolCall(call.name, "".join(call.arguments), call.id)
-            self._places[whole] = (start, call.arguments_at)
+            self._places[whole] = (start, self._arguments_at)
             self._add_call(whole)
 
     def _add_call(self, part: ToolCall | CallStart) -> None:
         self._whitespace, self._after_call = [], True
         self._parts.append(part)
 
-    def _return_as_text(self, call: "_Call", start: int) -> None:
+    def _return_as_text(self, call: CallBuilder, start: int) -> None:
         """Give up on a call, whose text begins with this piece of the transcript."""
         self._cut()
-        if call.is_streamed:
+        if call is self._streamed_call:
             self._pass_on_arguments()
             self._parts.append(CallBreak())
             return
@@ -189,35 +181,3 @@ class ToolCallParser:
             self._whitespace, self._after_call = [], False
         if len(visible) < len(text):
             self._whitespace.append(text[len(visible) :])
-
-
-class _Call:
-    """The `CallBuilder` of the call that is being read."""
-
-    def __init__(
-        self,
-        tool_use: ToolUse,
-        on_start: Callable[["_Call"], None],
-        on_streamed_arguments: Callable[[str], None],
-    ) -> None:
-        self._tool_use, self._on_start = tool_use, on_start
-        self._on_streamed_arguments = on_streamed_arguments
-        self.name = self.id = ""
-        self.arguments: list[str] = []
-        self.arguments_at = 0
-        self.has_started = self.is_known = self.is_streamed = False
-
-    @property
-    def schema(self) -> SchemaDocument:
-        return self._tool_use.schema_document(self.name)
-
-    def start(self, name: str, call_id: str | None = None) -> None:
-        self.name, self.id = name, call_id or new_call_id()
-        self.has_started, self.is_known = True, name in self._tool_use.schemas
-        self._on_start(self)
-
-    def write(self, text: str) -> None:
-        if not self.is_streamed:
-            self.arguments.append(text)
-        elif text:
-            self._on_streamed_arguments(text)

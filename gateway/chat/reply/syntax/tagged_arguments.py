@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -27,11 +27,12 @@ class TaggedArguments:
     """The tags around each argument of a call."""
 
     key_start: str
-    # Reads from the end of a key to the start of its value. Returns whether the value is a string,
-    # or None if the format does not say.
-    read_key_end: Callable[[Reader], Reading[bool | None]]
+    # Each tag that may end an argument's name, and whether it marks the value as a string. None
+    # leaves the value's type to the tool's schema.
+    key_ends: Mapping[str, bool | None]
     value_ends: tuple[str, ...]
     call_ends: tuple[str, ...]  # What may follow the last argument. It is left unread.
+    value_start: str = ""  # The tag that opens a value, in a format that has a separate one.
 
     @property
     def delimiters(self) -> tuple[str, ...]:
@@ -49,10 +50,12 @@ class TaggedArguments:
         position = 0
         while (yield from reader.accept(self.key_start)):
             key = (yield from reader.run(KEY)).strip()
-            is_string = yield from self.read_key_end(reader)
+            is_string = self.key_ends[(yield from reader.expect(*self.key_ends))]
+            if self.value_start:
+                yield from reader.expect(self.value_start)
             call.write(member_start(key, position))
             if is_string is None:
-                value = _TypedValue(argument_types(call.schema, key), call.write)
+                value = _TypedValue(argument_types(call.schema_of(call.name), key), call.write)
             else:
                 value = _TypedValue({"string"} if is_string else set(), call.write)
             yield from self._read_value(reader, value.write)
