@@ -38,7 +38,7 @@ def choose_tool_use(
     """The tool use that a request asks for, or None if its reply cannot contain a call."""
     functions = [tool["function"] for tool in request.offered_tools]
     schemas = {function["name"]: function.get("parameters") or {} for function in functions}
-    schema = None
+    schema, parallel = None, request.parallel_tool_calls
     match request.tool_choice:
         case "none" | "auto" if not schemas:
             return None
@@ -51,16 +51,13 @@ def choose_tool_use(
                 "--tool-parser."
             )
         case "required" if schemas:
-            schema, tool_format = forced_tools.required(
-                schemas, parallel=request.parallel_tool_calls
-            )
+            schema, tool_format = forced_tools.required(schemas, parallel=parallel)
         case NamedTool(name) if name in schemas:
             schema, tool_format = forced_tools.named(name, schemas[name])
         case NamedTool(name):
             raise InvalidRequest(f"tool_choice names {quoted(name)}, which is not listed in tools.")
         case _:
             raise InvalidRequest("tool_choice forces a tool call, but the request has no tools.")
-    parallel = request.parallel_tool_calls
     if schema:
         return ToolUse(tool_format, schemas, parallel, Grammar.of_schema(schema, "tool_choice"))
     strict = frozenset(function["name"] for function in functions if function.get("strict"))

@@ -24,7 +24,8 @@ class TokenCounter:
     def prefix_up_to(self, text: bytes, total: int) -> bytes:
         """The longest start of `text` that keeps the output's token count within `total`."""
         ids = self._ids(self._tail + text)[: max(total - self._settled, 0)]
-        return text[: max(self._size(ids) - len(self._tail), 0)]
+        size = sum(len(self._tokenizer.piece(token_id)) for token_id in ids)
+        return text[: max(size - len(self._tail), 0)]
 
     def add(self, text: bytes, tokens: int | None, total: int) -> None:
         self.total = total
@@ -45,6 +46,3 @@ class TokenCounter:
 
     def _ids(self, text: bytes) -> list[int]:
         return self._tokenizer.encode(text.decode(errors="ignore"))
-
-    def _size(self, ids: list[int]) -> int:
-        return sum(len(self._tokenizer.piece(token_id)) for token_id in ids)

@@ -19,10 +19,10 @@ class Piece(NamedTuple):
 class ReasoningSplitter(ABC):
     """Keeps the reasoning in a model's output, and passes the rest on as the answer."""
 
-    def __init__(self) -> None:
-        self.is_in_reasoning = False
+    def __init__(self, mode: ThinkingMode) -> None:
+        self.is_in_reasoning = mode == "open"
         # Whether some reasoning has been closed, or the answer has started without any.
-        self.is_past_reasoning = False
+        self.is_past_reasoning = mode == "closed"
         # Whether the latest token was at least partly reasoning, or one of its tags.
         self.last_was_reasoning = False
         self._reasoning = TextBuffer()
@@ -53,9 +53,8 @@ class TagSplitter(ReasoningSplitter):
     """
 
     def __init__(self, tags: ReasoningTags, mode: ThinkingMode) -> None:
-        super().__init__()
+        super().__init__(mode)
         self._open, self._close = tags.open.encode(), tags.close.encode()
-        self.is_in_reasoning, self.is_past_reasoning = mode == "open", mode == "closed"
         # "at_tag": only whitespace has come since the start or the last tag, so a tag may be next.
         self._state: Literal["at_tag", "reasoning", "answer"] = "at_tag"
         # The tokens that are held in that state, and their text after any whitespace.

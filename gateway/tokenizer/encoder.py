@@ -33,11 +33,8 @@ class Encoder:
         if unknown := self._unknown_tokens(listed_tokens):
             self._editable.add_tokens(unknown)
             self._compiled = self._compile()
-        added = (
-            self._compiled.added_tokens
-            if IS_VERSION_1
-            else self._compiled.get_added_tokens_decoder()
-        )
+        compiled = self._compiled
+        added = compiled.added_tokens if IS_VERSION_1 else compiled.get_added_tokens_decoder()
         # The tokens that are matched whole before the rest is tokenized, special or not.
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
@@ -95,9 +92,8 @@ class Encoder:
     def _unknown_tokens(self, listed: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
         """The tokens that only tokenizer_config.json lists, which transformers adds too."""
         tokens: list[tokenizers.AddedToken] = []
-        size = self._compiled.get_vocab_size()
         # The library gives a new token the next free id, so one listed after a gap is left out.
-        for token_id in count(size):
+        for token_id in count(self._compiled.get_vocab_size()):
             token = listed.get(str(token_id))
             if not token or self.id_of(token["content"]) is not None:
                 break

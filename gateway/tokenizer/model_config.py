@@ -28,9 +28,8 @@ def _scaled_positions(config: dict[str, Any]) -> int | None:
     rope = section(config, "rope_scaling") or section(config, "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
     # With other kinds of scaling, and in Gemma 3, the number is already the scaled one.
-    is_unscaled = kind in ("linear", "dynamic", "yarn") and "gemma3" not in str(
-        config.get("model_type")
-    )
+    is_gemma3 = "gemma3" in str(config.get("model_type"))
+    is_unscaled = kind in ("linear", "dynamic", "yarn") and not is_gemma3
     if not (positions and is_unscaled and isinstance(factor, int | float)):
         return positions
     original = count(rope, "original_max_position_embeddings") or positions

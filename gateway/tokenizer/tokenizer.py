@@ -85,9 +85,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The ids of `text` in the middle of a sequence, with no BOS and no dummy space."""
-        return [
-            token_id for piece in text.split(BREAK) for token_id in self._mid_text.encode(piece)
-        ]
+        return list(chain.from_iterable(map(self._mid_text.encode, text.split(BREAK))))
 
     def encode_prompt(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The ids of a prompt. It has the tokenizer's BOS or other prefix exactly once."""

@@ -6,7 +6,6 @@ chat template gives it: ` to=functions.NAME<|channel|>commentary json<|message|>
 """
 
 import re
-from typing import Literal
 
 from gateway.chat.reply.syntax.json_calls import read_json_arguments
 from gateway.chat.reply.syntax.reader import Reader, Reading
@@ -33,11 +32,10 @@ class ChannelSplitter(ReasoningSplitter):
     """
 
     def __init__(self, tokenizer: Tokenizer, mode: ThinkingMode) -> None:
-        super().__init__()
+        super().__init__(mode)
         special = tokenizer.special_by_piece
         self._end_ids = {special[end] for end in BODY_ENDS if end in special}
-        self.is_in_reasoning, self.is_past_reasoning = mode == "open", mode == "closed"
-        self._state: Literal["header", "body"] = "body" if mode == "open" else "header"
+        self._is_in_header = mode != "open"
         self._held = b""  # A header so far, or the end of a body that may begin a delimiter.
         self._end_scanner = Scanner(BODY_ENDS)
 
@@ -50,7 +48,7 @@ class ChannelSplitter(ReasoningSplitter):
             return [] if self.is_in_reasoning else [piece]
         answer: list[Piece] = []
         while piece.data:
-            read = self._read_header if self._state == "header" else self._read_body
+            read = self._read_header if self._is_in_header else self._read_body
             piece = piece._replace(data=read(piece, answer))
             self.last_was_reasoning |= self.is_in_reasoning
         return answer
@@ -60,7 +58,7 @@ class ChannelSplitter(ReasoningSplitter):
         if self.is_in_reasoning:
             self._reasoning.add(held)
         self._released += self._reasoning.flush()[0]
-        is_header = self._state == "header" and held.lstrip().startswith(HEADER_STARTS)
+        is_header = self._is_in_header and held.lstrip().startswith(HEADER_STARTS)
         return [] if self.is_in_reasoning or is_header or not held else [Piece(NO_ID, held, True)]
 
     def _read_header(self, piece: Piece, answer: list[Piece]) -> bytes:
@@ -74,7 +72,7 @@ class ChannelSplitter(ReasoningSplitter):
         if is_header and not is_whole:
             self._held = text
             return b""
-        self._state, self._end_scanner = "body", Scanner(BODY_ENDS)
+        self._is_in_header, self._end_scanner = False, Scanner(BODY_ENDS)
         if is_header and (recipient := RECIPIENT.search(header)):
             call_header = b" %b<|channel|>commentary json%b" % (recipient[0], BODY_START)
             answer.append(Piece(NO_ID, call_header, piece.may_stop))
@@ -100,7 +98,7 @@ class ChannelSplitter(ReasoningSplitter):
         else:
             answer.append(piece._replace(data=text))
         if ends:
-            self._state, self.is_in_reasoning, self.is_past_reasoning = "header", False, True
+            self._is_in_header, self.is_in_reasoning, self.is_past_reasoning = True, False, True
         return rest
 
 

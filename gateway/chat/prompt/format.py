@@ -80,8 +80,7 @@ class ChatFormat:
         return bool(self.max_images) and any(images.END in m.content for m in request.messages)
 
     def _with_usable_images(self, request: ChatRequest) -> ChatRequest:
-        usable = images.keep_usable(request.messages, self.max_images)
-        return request if usable is request.messages else replace(request, messages=usable)
+        return replace(request, messages=images.keep_usable(request.messages, self.max_images))
 
     def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
         """The request's images, in the prompt's order. The backend needs a place for each."""

@@ -1,8 +1,9 @@
 """Finding the system and user messages that a chat template drops, and merging them into others."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import pairwise
+from typing import Any
 
 from gateway.chat.prompt.history import Conversation
 from gateway.chat.request import SYSTEM_ROLES
@@ -33,12 +34,8 @@ def render_without_loss(conversation: Conversation, render: Render) -> str:
     return render(merged)
 
 
-def _must_be_kept(conversation: Conversation) -> list[int]:
-    return [
-        position
-        for position, message in enumerate(conversation)
-        if message["role"] in MUST_BE_KEPT and message["content"].strip()
-    ]
+def _must_be_kept(message: Mapping[str, Any]) -> bool:
+    return message["role"] in MUST_BE_KEPT and bool(message["content"].strip())
 
 
 def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
@@ -47,8 +44,8 @@ def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
     if any(role in SYSTEM_ROLES and before not in SYSTEM_ROLES for before, role in pairwise(roles)):
         return False  # Templates often drop a late system message, and a reply may quote its text.
     end = 0
-    for position in _must_be_kept(conversation):
-        text = conversation[position]["content"].strip()
+    for message in filter(_must_be_kept, conversation):
+        text = message["content"].strip()
         start = prompt.find(text, end)
         if start < 0:
             return False
@@ -58,11 +55,11 @@ def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
 
 def _lost(conversation: Conversation, render: Render) -> set[int]:
     """The positions of the dropped messages. Each is labelled, since a template may edit text."""
-    positions, labelled = _must_be_kept(conversation), list(conversation)
-    for position in positions:
-        message = conversation[position]
-        labelled[position] = message | {"content": f"{message['content']} ProbeMessage{position}"}
-    return set(positions) - set(map(int, LABEL.findall(render(labelled))))
+    positions = {n for n, message in enumerate(conversation) if _must_be_kept(message)}
+    labelled = list(conversation)
+    for n in positions:
+        labelled[n] = labelled[n] | {"content": f"{labelled[n]['content']} ProbeMessage{n}"}
+    return positions - set(map(int, LABEL.findall(render(labelled))))
 
 
 def _merged(conversation: Conversation, lost: set[int]) -> Conversation:

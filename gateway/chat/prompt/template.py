@@ -7,6 +7,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from datetime import datetime
 from decimal import Decimal
@@ -79,6 +80,12 @@ class ChatTemplate:
         prompt = render_without_loss(conversation, partial(self._render, name, variables=variables))
         return prompt.replace(BREAK_IN_TEMPLATE, BREAK)
 
+    def try_render(self, messages: Sequence[Message], **variables: Any) -> str:
+        """The prompt, or "" if the chat template refuses these messages."""
+        with suppress(InvalidRequest):
+            return self.render(messages, variables)
+        return ""
+
     def images_in(
         self, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> tuple[str, ...]:
@@ -132,10 +139,9 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused these messages: {reason}.") from error
 
     def _render_probe(self, name: str, conversation: Conversation, tool: Tool = PROBE_TOOL) -> str:
-        try:
+        with suppress(InvalidRequest):
             return self._render(name, conversation, {"tools": [deepcopy(tool)]})
-        except InvalidRequest:
-            return ""
+        return ""
 
 
 class _GenerationTag(Extension):

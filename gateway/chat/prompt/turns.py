@@ -8,7 +8,6 @@ from typing import Self
 from gateway.chat.prompt.template import PROBE_TOOL, ChatTemplate
 from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import SYSTEM_ROLES, Message, Role
-from gateway.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,7 @@ class TurnOrder:
         result = Message(role="tool", content="Done", tool_call_id=call.id)
 
         def accepts(*messages: Message) -> bool:
-            try:
-                template.render(messages, {"tools": [PROBE_TOOL]})
-            except InvalidRequest:
-                return False
-            return True
+            return bool(template.try_render(messages, tools=[PROBE_TOOL]))
 
         starts = [[user], [user, Message(role="assistant", tool_calls=[call]), result]]
         return cls(

@@ -7,8 +7,10 @@ import codecs
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
+from itertools import count
 from string import octdigits
 
 from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, Write, read_whole
@@ -63,15 +65,13 @@ class Notation:
         """Read comma-separated items between two brackets. `read_item` gets each one's position."""
         opening, closing = brackets[0], brackets[1]
         yield from reader.expect(opening)
-        position = 0
-        while True:
+        for position in count():
             yield from reader.space()
             if (self.is_loose or not position) and (yield from reader.accept(closing)):
                 return
             yield from read_item(position)
             if (yield from reader.expect(",", closing)) == closing:
                 return
-            position += 1
 
     def key(self, reader: Reader) -> Reading[str]:
         """Read an object's key, and the colon after it."""
@@ -135,10 +135,8 @@ class Notation:
     def _word_as_json(self, word: str) -> str:
         """A number or a constant. A number keeps all its digits."""
         if self.is_loose and not JSON_WORD.fullmatch(word):
-            try:
+            with suppress(InvalidOperation):
                 word = PYTHON_CONSTANTS.get(word) or str(Decimal(word))
-            except InvalidOperation as error:
-                raise Malformed from error
         if not JSON_WORD.fullmatch(word):
             raise Malformed
         return word
