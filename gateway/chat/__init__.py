@@ -1,1 +1,1 @@
-"""Chat with no I/O and no wire format: messages become a prompt, and tokens become parts."""
+"""Chat logic, free of I/O: messages become a prompt, and tokens become text and tool calls."""

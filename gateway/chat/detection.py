@@ -1,4 +1,4 @@
-"""Finding a model's parsers by rendering made-up conversations through its chat template.
+"""Detecting a model's tool and reasoning parsers by rendering probe chats with its template.
 
 Searching the template's source would be brittle, since it can build a delimiter in many ways.
 """
@@ -12,18 +12,18 @@ from gateway.chat.tool_use import ToolUse
 
 QUESTION = Message(role="user", content="Probe question")
 ANSWER = Message(role="assistant", content="Probe answer")
-# The id has Kimi's form, because its template writes the id in place of the tool's name.
+# The probe call's id has Kimi's form, because Kimi's template writes the id as the tool's name.
 CALL = ToolCall("probe", '{"key": "Probe value"}', "functions.probe:0")
 RESULT = Message(role="tool", content="Probe result", tool_call_id=CALL.id)
 
 
 def fitting_tool_parsers(template: ChatTemplate) -> list[str] | None:
-    """The parsers that read back a call as the template writes it. None if it writes no calls."""
+    """The tool parsers that can parse the chat template's tool calls. None if it renders none."""
     turn = Message(role="assistant", tool_calls=[CALL])
     rendered = template.try_render([QUESTION, turn, RESULT], tools=[PROBE_TOOL])
     if "Probe value" not in rendered:
         return None
-    # A format with no opener is found only where the reply starts, which the prompt shows.
+    # Cut off the prompt, because a tool call with no opening tag is found only at a reply's start.
     prompt = template.try_render([QUESTION], tools=[PROBE_TOOL])
     is_prefix = prompt and rendered.startswith(prompt)
     reply = rendered[len(prompt) :] if is_prefix else rendered.partition(QUESTION.content)[2]
@@ -31,7 +31,7 @@ def fitting_tool_parsers(template: ChatTemplate) -> list[str] | None:
 
 
 def fitting_reasoning_parser(template: ChatTemplate) -> str | None:
-    """The parser whose tags the template writes, in a prompt or in an earlier reply."""
+    """The reasoning parser whose tags the chat template writes, in a prompt or an earlier reply."""
     answer = Message(role="assistant", content=ANSWER.content, reasoning="Probe thought")
     turn = Message(role="assistant", reasoning=answer.reasoning, tool_calls=[CALL])
     rendered = "".join(
@@ -57,7 +57,7 @@ def plain_chat(template: ChatTemplate) -> str:
 
 
 def after_reply(template: ChatTemplate) -> str:
-    """What the template writes after the text of a reply that ends the conversation."""
+    """The end-of-turn text that the chat template writes after the assistant's last message."""
     rendered = template.try_render([QUESTION, ANSWER], add_generation_prompt=False)
     return rendered.partition(ANSWER.content)[2].strip()
 

@@ -11,12 +11,12 @@ from gateway.grammar.compiling import GuideError
 from gateway.grammar.references import SchemaDocument
 from gateway.grammar.schemas import Schema
 
-# Keywords that can allow properties which the schema's own `properties` does not list.
+# JSON Schema keywords that can allow properties which a schema's own `properties` does not list.
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
 def named(name: str, parameters: Schema) -> tuple[Schema, ToolFormat]:
-    """The model writes only the arguments of the named tool."""
+    """The schema and format for a `tool_choice` that names a tool: the output is its arguments."""
 
     def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
         call.start(name)
@@ -26,7 +26,7 @@ def named(name: str, parameters: Schema) -> tuple[Schema, ToolFormat]:
 
 
 def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolFormat]:
-    """The model writes a JSON list of one or more calls to any of the tools."""
+    """The schema and format for `tool_choice: required`: the output is a JSON list of calls."""
     definitions, calls = {}, []
     for number, (name, parameters) in enumerate(tools.items()):
         pointer = f"#/$defs/tool{number}"
@@ -43,13 +43,13 @@ def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolF
 
 
 def closed_object(schema: Schema) -> Schema:
-    """An object schema that allows only its listed properties, unless it says otherwise itself."""
+    """A tool's JSON schema with unlisted properties forbidden, unless the schema may allow them."""
     if schema.keys() & {*COMBINING, "additionalProperties"}:
         return {"type": "object"} | schema
     closed = {"type": "object", "additionalProperties": False} | schema
     match {"properties": {}} | schema:
         case {"required": list(names), "properties": dict(described)}:
-            # A required property that is not described may have any value.
+            # A property that is in `required` but not in `properties` is allowed, with any value.
             missing = [name for name in names if isinstance(name, str) and name not in described]
             closed["properties"] = described | {name: {} for name in missing}
     return closed

@@ -26,14 +26,14 @@ ToolChoice = Literal["none", "auto", "required"] | NamedTool
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Message:
-    """One turn of a conversation."""
+    """One message of a chat conversation, in no particular API's format."""
 
     role: Role
-    content: str = ""  # It holds any images too, as the marks of `chat.images`.
+    content: str = ""  # The message's text, with any images embedded by `prompt.images.mark`.
     reasoning: str | None = None  # What the assistant thought before it wrote this message.
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str | None = None  # In a tool's result, the id of the call that it answers.
-    # Further fields that are passed to the template unchanged, such as `name`.
+    # Further fields of the message, such as `name`, which go to the chat template unchanged.
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -46,13 +46,13 @@ class ChatRequest:
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     response_format: Grammar | None = None
-    documents: Sequence[Mapping[str, Any]] = ()  # Sources for a template that lists them.
-    reasoning_effort: str | None = None  # "none" turns reasoning off.
-    verbosity: str | None = None  # How long the answer should be, for a template that says so.
+    documents: Sequence[Mapping[str, Any]] = ()  # RAG documents for the chat template.
+    reasoning_effort: str | None = None  # An effort of "none" turns reasoning off.
+    verbosity: str | None = None  # The wanted answer length, as a chat template variable.
     thinking_budget: int | None = None  # The most tokens that the reasoning may take.
     include_reasoning: bool = True  # Whether the reply may show the reasoning.
     add_generation_prompt: bool = True
-    continue_final_message: bool = False  # Whether the reply goes on with the last message's text.
+    continue_final_message: bool = False  # Whether the last message is a prefill to continue.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -62,7 +62,7 @@ class ChatRequest:
 
 
 def function_tool(name: str, description: str | None, schema: Any, *, strict: bool) -> Tool:
-    """A tool with only those fields that say something, since each costs prompt tokens."""
+    """A tool definition without its null or false fields, since each field costs prompt tokens."""
     given = {"name": name, "description": description, "parameters": schema, "strict": strict}
     function = {key: value for key, value in given.items() if value not in (None, False)}
     return {"type": "function", "function": function}

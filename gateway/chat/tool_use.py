@@ -19,9 +19,10 @@ class ToolUse:
     format: ToolFormat
     schemas: Mapping[str, Schema]  # The schema of each tool's arguments, by the tool's name.
     parallel: bool = True
-    grammar: Grammar | None = None  # The grammar that enforces a call, if `tool_choice` forces one.
-    strict: frozenset[str] = frozenset()  # The tools whose unguided calls must fit their schemas.
-    # The special tokens of this model that the format's delimiters contain, with their ids.
+    grammar: Grammar | None = None  # The grammar of a tool call that `tool_choice` forces.
+    # The names of the `strict` tools, whose arguments are validated after they are generated.
+    strict: frozenset[str] = frozenset()
+    # The special tokens in the tool-call delimiters, such as `[TOOL_CALLS]`, with their ids.
     special_markers: Mapping[str, int] = field(default_factory=dict)
     _documents: dict[str, SchemaDocument] = field(default_factory=dict)
 
@@ -35,7 +36,7 @@ class ToolUse:
 def choose_tool_use(
     request: ChatRequest, model_format: ToolFormat | None, special_tokens: Mapping[bytes, int]
 ) -> ToolUse | None:
-    """The tool use that a request asks for, or None if its reply cannot contain a call."""
+    """The callable tools and call format of a chat request. None if its reply can have no call."""
     functions = [tool["function"] for tool in request.offered_tools]
     schemas = {function["name"]: function.get("parameters") or {} for function in functions}
     schema, parallel = None, request.parallel_tool_calls

@@ -16,7 +16,7 @@ class TokenCounter:
         self._tail = b""
 
     def total_after(self, text: bytes, tokens: int | None) -> int:
-        """The count if `text` were added. `tokens` is the backend's own count of `text`, if any."""
+        """The output's token count with `text` added. `tokens` is the backend's count of `text`."""
         if tokens is not None:
             return self.total + tokens
         return self._settled + len(self._ids(self._tail + text)) if text else self.total
@@ -36,7 +36,7 @@ class TokenCounter:
             self._settle()
 
     def _settle(self) -> None:
-        """Fix the token count of older text, so that only the last bytes are tokenized again."""
+        """Freeze the token count of older output, so that only its last bytes are re-tokenized."""
         ids = self._ids(self._tail)
         kept = 0
         while ids and (kept < UNSETTLED_BYTES or self._tail[-kept:][0] & 0xC0 == 0x80):

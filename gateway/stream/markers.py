@@ -11,7 +11,7 @@ BYTE_VALUES = 256
 
 
 class MarkerTable:
-    """The markers of one stream, looked up by their spelling."""
+    """The special tokens that delimit one stream's tool calls, looked up by their spelling."""
 
     def __init__(self, tokenizer: Tokenizer, token_ids: Ids) -> None:
         self._by_spelling = {

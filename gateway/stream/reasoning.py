@@ -21,7 +21,7 @@ class ReasoningSplitter(ABC):
 
     def __init__(self, mode: ThinkingMode) -> None:
         self.is_in_reasoning = mode == "open"
-        # Whether some reasoning has been closed, or the answer has started without any.
+        # Whether a reasoning block has been closed, or the answer has started without one.
         self.is_past_reasoning = mode == "closed"
         # Whether the latest token was at least partly reasoning, or one of its tags.
         self.last_was_reasoning = False
@@ -30,15 +30,15 @@ class ReasoningSplitter(ABC):
 
     @abstractmethod
     def awaits_tag(self, data: bytes) -> bool:
-        """Whether a special token is all or part of a tag that may still come."""
+        """Whether a special token's bytes are all or part of a reasoning tag that may yet come."""
 
     @abstractmethod
     def split(self, piece: Piece) -> list[Piece]:
-        """Take one token's bytes. Returns those now known to be answer and not reasoning."""
+        """Take one token's bytes, and return the bytes now known to be answer and not reasoning."""
 
     @abstractmethod
     def flush(self) -> list[Piece]:
-        """End the output. Pieces that only looked like the start of a tag are returned."""
+        """End the output, and return held-back answer text that only resembled a reasoning tag."""
 
     def take_reasoning(self) -> str:
         """The reasoning text that has been released since the last call."""
@@ -55,9 +55,10 @@ class TagSplitter(ReasoningSplitter):
     def __init__(self, tags: ReasoningTags, mode: ThinkingMode) -> None:
         super().__init__(mode)
         self._open, self._close = tags.open.encode(), tags.close.encode()
-        # "at_tag": only whitespace has come since the start or the last tag, so a tag may be next.
+        # In the state "at_tag" a reasoning tag may come next: only whitespace has followed the
+        # start of the output or the last tag.
         self._state: Literal["at_tag", "reasoning", "answer"] = "at_tag"
-        # The tokens that are held in that state, and their text after any whitespace.
+        # The tokens held back as a possible reasoning tag, and their text less leading whitespace.
         self._held: list[Piece] = []
         self._held_text = b""
         self._close_scanner = Scanner([self._close])
@@ -71,7 +72,7 @@ class TagSplitter(ReasoningSplitter):
             return [piece]
         if self._state == "reasoning":
             piece = self._add_reasoning(piece)
-        # Pass on a token that has no text at once, because it may be a stop id.
+        # Pass on a token that has no text at once, because its id may be a stop token id.
         elif not (piece.data or self._held or self.is_in_reasoning):
             return [piece]
         while self._state == "at_tag" and (piece.data or self._held):
@@ -92,15 +93,18 @@ class TagSplitter(ReasoningSplitter):
         return self.flush() if self._state == "answer" else []
 
     def _look_for_tag(self, piece: Piece) -> Piece:
-        """Add a piece to the held ones, and act on them if possible. Returns what is left of it."""
+        """Hold a token's bytes back until they prove to be a reasoning tag or not.
+
+        Returns the bytes after the tag, which are still to be read.
+        """
         if self.is_past_reasoning and not (self.is_in_reasoning or self._held):
-            # Drop the blank line after the closing tag, where a stop of "\n\n" would match.
+            # Drop the blank line after the reasoning, where a stop of "\n\n" would match.
             piece = piece._replace(data=piece.data.lstrip())
             if not piece.data:
                 return piece
         self._held.append(piece)
         text = self._held_text = (self._held_text + piece.data).lstrip()
-        # Inside reasoning, a closing tag is left to the scanner, which keeps the whitespace.
+        # Inside reasoning, `_close_scanner` finds the closing tag, keeping the whitespace before.
         tags = [self._open] if self.is_in_reasoning else [self._open, self._close]
         if tag := next(filter(text.startswith, tags), None):
             self._held, self._held_text = [], b""
@@ -117,7 +121,7 @@ class TagSplitter(ReasoningSplitter):
         return self._add_reasoning(piece._replace(data=data))
 
     def _add_reasoning(self, piece: Piece) -> Piece:
-        """Add a piece to the reasoning. Returns the part of it that follows the closing tag."""
+        """Add a token's bytes to the reasoning. Returns any that follow the closing tag."""
         if not (closing_tags := self._close_scanner.feed(piece.data, first=True)):
             self._reasoning.add(piece.data)
             self._released += self._reasoning.release(hold=self._close_scanner.undecided)[0]

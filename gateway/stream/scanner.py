@@ -12,7 +12,7 @@ Pattern = TypeVar("Pattern", bound=Sequence[int])
 
 
 class _State(Generic[Pattern]):
-    """A partial match: the last `depth` symbols seen are the first ones of each of `patterns`."""
+    """An Aho-Corasick state: the last `depth` symbols seen are the start of each of `patterns`."""
 
     __slots__ = ("children", "depth", "fallback", "match", "onward", "undecided")
 
@@ -43,12 +43,12 @@ class Scanner(Generic[Pattern]):
         self.undecided = 0
 
     def feed(self, symbols: Sequence[int], *, first: bool = False) -> list[tuple[int, Pattern]]:
-        """Scan more input. Returns each offset where a match ends, with the longest match there.
+        """Scan more input for patterns. Returns each match's end offset and its longest pattern.
 
         With `first`, the input after the first match is not read.
         """
         root, state, matches = self._root, self._state, []
-        # The fast path: most tokens start no pattern.
+        # The fast path: most tokens have no symbol that starts a stop or other pattern.
         if state is root and root.onward.keys().isdisjoint(symbols):
             return []
         for end, symbol in enumerate(symbols, 1):

@@ -23,7 +23,7 @@ class StopMatcher:
     """Finds a request's stops in its output, and tracks how much text could still become one."""
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules, markers: MarkerTable | None) -> None:
-        # These two dicts map each scanner pattern to the stop as the caller gave it.
+        # The byte patterns and token id patterns to scan for, each with the caller's stop.
         self._text_stops: dict[bytes | tuple[int, ...], Stop] = {}
         self._id_stops: dict[Ids, Stop] = {
             tuple(ids): tuple(ids) for ids in rules.stop_token_sequences if len(ids)
@@ -37,7 +37,9 @@ class StopMatcher:
             ids, is_exact = _encode_stop(tokenizer, text)
             self.encodings[text] = ids
             if not tokenizer.special_ids.isdisjoint(ids):
-                self._id_stops[ids] = text  # A skipped special token leaves no text to match.
+                # Match the stop by ids too, because a skipped special token leaves no text to
+                # match.
+                self._id_stops[ids] = text
             elif is_exact:
                 exact_encodings.append(ids)
         # Token id sequences that always complete a stop, so the backend may use them as stop words.
@@ -45,11 +47,11 @@ class StopMatcher:
         self._text_scanner = Scanner(self._text_stops)
         self._id_scanner = Scanner(self._id_stops) if self._id_stops else None
         self._token_starts: list[int] = []
-        self.size = 0  # The number of bytes scanned so far.
-        self.undecided_bytes = 0  # How many of the last bytes could still become a match.
+        self.size = 0  # The number of the answer's bytes scanned for stops so far.
+        self.undecided_bytes = 0  # How many trailing bytes could still become a stop.
 
     def advance(self, token_id: int, symbols: Sequence[int]) -> Match | None:
-        """Scan one token. Of the matches it completes, the first to end wins, then the longest."""
+        """Scan one token for stops. Of several matches, the first to end wins, then the longest."""
         start = self.size
         self.size += len(symbols)
         text_matches, id_matches = self._text_scanner.feed(symbols), []
@@ -73,7 +75,8 @@ class StopMatcher:
         return min(matches, key=lambda match: (match.end, match.start))
 
 
-@lru_cache(maxsize=512)  # Cached because a client sends the same stops with every request.
+# A stop's token ids are cached, because a client sends the same stops with every request.
+@lru_cache(maxsize=512)
 def _encode_stop(tokenizer: Tokenizer, text: str) -> tuple[Ids, bool]:
     """A stop string's token ids, and whether those ids decode to text that ends in the string."""
     ids = tuple(tokenizer.encode(text))

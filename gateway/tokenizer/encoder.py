@@ -22,12 +22,12 @@ class Encoder:
     def __init__(
         self, spec: str, listed_tokens: Mapping[str, Any] = {}, *, special_as_text: bool = False
     ) -> None:
-        """`listed_tokens` are those of tokenizer_config.json, by id.
+        """`spec` is tokenizer.json's text, and `listed_tokens` tokenizer_config.json's by id.
 
         With `special_as_text`, text that spells a special token is encoded as ordinary tokens.
         """
         self._special_as_text = special_as_text
-        # 1.x encodes with an object compiled from the editable one. In 0.x they are the same.
+        # tokenizers 1.x encodes with an object compiled from the editable one; 0.x has one object.
         self._editable: Any = tokenizers.Tokenizer.from_str(spec)
         self._compiled = self._compile()
         if unknown := self._unknown_tokens(listed_tokens):
@@ -35,12 +35,12 @@ class Encoder:
             self._compiled = self._compile()
         compiled = self._compiled
         added = compiled.added_tokens if IS_VERSION_1 else compiled.get_added_tokens_decoder()
-        # The tokens that are matched whole before the rest is tokenized, special or not.
+        # The added tokens by id, special or not. Each is matched whole before the rest of a text.
         self.added_tokens: dict[int, str] = {i: token.content for i, token in added.items()}
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> "array[int]":
-        """A text's ids. The GIL is released meanwhile, so other streams keep running."""
+        """A text's token ids. The GIL is released meanwhile, so other streams keep running."""
         if IS_VERSION_1:
             encoding = self._compiled.encode(
                 text,
@@ -48,7 +48,7 @@ class Encoder:
                 encode_special_tokens=self._special_as_text,
             )
             return array("i", np.from_dlpack(encoding.ids_dlpack).astype(np.intc).tobytes())
-        # Here only the batch methods release the GIL.
+        # In tokenizers 0.x, only the batch methods release the GIL.
         [encoding] = self._compiled.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return array("i", encoding.ids)
 
@@ -92,7 +92,7 @@ class Encoder:
     def _unknown_tokens(self, listed: Mapping[str, Any]) -> list[tokenizers.AddedToken]:
         """The tokens that only tokenizer_config.json lists, which transformers adds too."""
         tokens: list[tokenizers.AddedToken] = []
-        # The library gives a new token the next free id, so one listed after a gap is left out.
+        # tokenizers gives an added token the next free id, so stop at a gap in the listed ids.
         for token_id in count(self._compiled.get_vocab_size()):
             token = listed.get(str(token_id))
             if not token or self.id_of(token["content"]) is not None:

@@ -4,31 +4,31 @@ import re
 from collections.abc import Iterable
 from itertools import groupby
 
-# `Tokenizer` cuts a text at each BREAK and tokenizes the pieces apart, so no token spans one. It is
+# The mark that escapes a special token: the text on each side of it is tokenized separately. It is
 # a lone surrogate, which neither a request's JSON nor decoded output can contain.
 BREAK = "\udfff"
 BEFORE_BREAK = re.compile(f"([^{BREAK}]){BREAK}+")
-# A backend that tokenizes for itself gets one of these zero-width characters for each BREAK.
+# Zero-width characters that break up an escaped special token for a backend that tokenizes itself.
 SEPARATORS = "\u200b\u2060\u2063\u2064"
 LEADING_PUNCTUATION = re.compile(r"[\W_]+(?=.)", re.DOTALL)
 
 
 class Spellings:
-    """The spellings of a set of tokens, to be found in text."""
+    """Finds and escapes the places where a text spells one of a set of special tokens."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
         self._pattern = re.compile(_any_of(sorted(set(spellings))) or "(?!)")
 
     def find(self, text: str) -> int:
-        """Where the first spelling starts, or else the length of the text."""
+        """The index at which the text first spells one of the tokens, or else the text's length."""
         found = self._pattern.search(text)
         return found.start() if found else len(text)
 
     def escape(self, text: str, mark: str = BREAK) -> str:
-        """The text with `mark` inside each spelling, overlapping ones included."""
+        """The text with `mark` inside each special token that it spells, even overlapping ones."""
         pieces, done, position = [], 0, 0
         while found := self._pattern.search(text, position):
-            # Tokenizers cut between punctuation and a word anyway, so the ids stay natural.
+            # Break the token after its leading punctuation, where tokenizers split text anyway.
             punctuation = LEADING_PUNCTUATION.match(found[0])
             cut = found.start() + (punctuation.end() if punctuation else 1)
             pieces.append(text[done:cut])
@@ -41,7 +41,7 @@ def unescaped(text: str) -> str:
 
 
 def separators_in(text: str) -> tuple[str, ...]:
-    """What `for_text_backend` puts into escaped text, as pairs of a character and the separator.
+    """Each character that precedes a `BREAK`, paired with the zero-width separator to put there.
 
     The separator is one that the text itself never has after those characters. So wherever the
     model copies such a pair, the gateway knows that the separator is its own, and can take it out.
@@ -58,25 +58,25 @@ def separators_in(text: str) -> tuple[str, ...]:
 
 
 def forms_of(separator: str) -> tuple[str, ...]:
-    """A separator as itself, and as the escapes with which a model writes it in JSON or code."""
+    """A zero-width separator, and the escapes with which a model writes it in JSON or code."""
     return separator, f"\\u{ord(separator):04x}", f"\\u{ord(separator):04X}"
 
 
 def for_text_backend(text: str) -> str:
-    """Escaped text for a backend that tokenizes it: each `BREAK` becomes a separator."""
+    """A prompt for a backend that tokenizes: zero-width characters break up its escaped tokens."""
     pairs = {pair[0]: pair for pair in separators_in(text)}
     return BEFORE_BREAK.sub(lambda found: pairs[found[1]], text) if pairs else text
 
 
 def escaped_again(part: str, original: str) -> str:
-    """A part of `for_text_backend(original)`, with each separator turned back into a `BREAK`."""
+    """Undo `for_text_backend` on a part of a prompt: zero-width separators become `BREAK` again."""
     for pair in separators_in(original):
         part = part.replace(pair, pair[0] + BREAK)
     return part
 
 
 def _any_of(words: list[str]) -> str:
-    """A regex for the shortest of these sorted words. As a trie, it is quick with thousands."""
+    """A regex for any of the sorted words, shortest first. As a trie, it is fast with thousands."""
     if not words or not words[0]:
         return ""
     branches = [

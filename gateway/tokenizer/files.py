@@ -22,7 +22,7 @@ TOKENIZER_FILES = [
     "merges.txt",
     "spiece.model",
 ]
-# The docs and the tests show the demo model's exact output, so a new upload must not change it.
+# The demo model's Hub revision is pinned, because the docs and tests show its exact output.
 PINNED_REVISIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 }
@@ -38,11 +38,11 @@ def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) 
     if not HUB_NAME.fullmatch(name_or_dir):
         raise SetupError(f"There is no folder {name_or_dir!r}.")
 
-    # Imported only here, because it is slow to import and a local folder does not need it.
+    # huggingface_hub is imported late, because that is slow and a local folder does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
-    # A pattern's `*` also matches a slash, but the folders that it would match are not wanted.
+    # Exclude subfolders from the download, since `*` in a Hub file pattern also matches a slash.
     folders = [pattern.partition("*")[0] + "*/*" for pattern in files if "/" not in pattern]
     try:
         with nullcontext() if progress else disable_progress_bars():
@@ -115,7 +115,7 @@ def _read_template(file: Path) -> str:
 
 
 def section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    """An object inside a JSON config, or an empty one."""
+    """The object under `key` in a JSON config, or an empty dict if the value is not an object."""
     return found if isinstance(found := config.get(key), dict) else {}
 
 

@@ -1,4 +1,4 @@
-"""Loading a model's `Encoder`, and deriving a variant for text in mid-sequence."""
+"""Loading a model's tokenizer, and deriving a variant that encodes text in mid-sequence."""
 
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ def load_encoder(folder: Path) -> Encoder:
 
 
 def for_mid_text(encoder: Encoder) -> Encoder:
-    """An encoder that adds no dummy space at the start of a text, as SentencePiece ones do.
+    """A variant of a tokenizer that adds no leading dummy space, which SentencePiece ones add.
 
     If `encoder` already adds none, it is returned itself.
     """
@@ -42,7 +42,7 @@ def _without_dummy_space(stage: Any) -> Any:
         # T5's WhitespaceSplit drops real spaces, which would be lost once no dummy space is added.
         case {"type": "WhitespaceSplit"}:
             return {"type": "Sequence", "pretokenizers": []}
-        # tokenizers 1.x turns the two stages below into these piece normalizers.
+        # tokenizers 1.x adds the dummy space in a Metaspace or PrefixSpace piece normalizer.
         case {"type": "Metaspace", "prepend": _}:
             return stage | {"prepend": "never", "whitespace_match": "only_space"}
         case {"type": "PrefixSpace"}:
@@ -59,12 +59,12 @@ def _converted(folder: Path) -> str:
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
         raise SetupError(f"{folder} has no tokenizer.json: give the model's own folder or name.")
     try:
-        # Imported only here, since it takes seconds and hundreds of MB.
+        # transformers is imported late, because that takes seconds and hundreds of MB.
         from transformers import AutoTokenizer
 
         converted: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         spec: str = converted.backend_tokenizer.to_str()
-    # However the conversion fails, the remedy is to supply tokenizer.json.
+    # Whatever the reason that transformers cannot convert a tokenizer, tokenizer.json is the cure.
     except Exception as error:
         raise SetupError(
             f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): "

@@ -1,4 +1,4 @@
-"""What a model's config.json says of its size."""
+"""Reading a model's config.json, and its context length."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ def model_config(folder: Path) -> dict[str, Any]:
 
 
 def context_size(folder: Path) -> int | None:
-    """The most tokens of prompt and output together, as the model's own files give it."""
+    """The model's context length, for prompt and output together, as its config files give it."""
     config = model_config(folder)
     return (
         _scaled_positions(config)
@@ -27,7 +27,7 @@ def _scaled_positions(config: dict[str, Any]) -> int | None:
     positions = count(config, "max_position_embeddings")
     rope = section(config, "rope_scaling") or section(config, "rope_parameters")
     kind, factor = rope.get("rope_type") or rope.get("type"), rope.get("factor")
-    # With other kinds of scaling, and in Gemma 3, the number is already the scaled one.
+    # With other RoPE types, and in Gemma 3, max_position_embeddings already includes the scaling.
     is_gemma3 = "gemma3" in str(config.get("model_type"))
     is_unscaled = kind in ("linear", "dynamic", "yarn") and not is_gemma3
     if not (positions and is_unscaled and isinstance(factor, int | float)):

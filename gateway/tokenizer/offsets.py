@@ -21,7 +21,7 @@ def character_spans(text: str, pieces: Iterable[bytes]) -> list[Span]:
     """
     data = text.encode()
     starts_character = np.frombuffer(data, np.uint8) & 0xC0 != 0x80
-    # By byte offset: how many characters start before it.
+    # For each byte offset in the text, the number of characters that start before it.
     characters_before: list[int] = [0, *starts_character.cumsum().tolist()]
     return [
         (characters_before[start + 1] - 1, characters_before[max(end, start + 1)])
@@ -40,7 +40,7 @@ def _byte_spans(data: bytes, pieces: Iterable[bytes]) -> list[Span]:
             # SentencePiece adds a dummy space, which the text does not have.
             piece = piece.removeprefix(b" ")
         if not data.startswith(piece, position):
-            # Look for two tokens together, since one alone may well occur again further on.
+            # Search the text for this token and the next together: one alone may match too late.
             both = piece + next_piece
             reach = min(SEARCH_AHEAD + MAX_SHRINKING * unmatched_bytes, MAX_SEARCH_AHEAD)
             start = data.find(both, position, position + reach + len(both))

@@ -51,8 +51,8 @@ def table_error(table: list[bytes], encoder: Encoder) -> str | None:
     for token_id, text in zip(ids, encoder.decode([[anchor, i] for i in ids]), strict=True):
         if text != lead + table[token_id].decode(errors="replace"):
             return (
-                "This tokenizer cannot be streamed, because its text is not its tokens' bytes "
-                f"joined (id {token_id} decodes as {text.removeprefix(lead)!r}): "
-                "use a byte-level BPE or a SentencePiece tokenizer."
+                "This tokenizer cannot be streamed, because it does not decode a sequence by "
+                f"joining each token's bytes (id {token_id} decodes as "
+                f"{text.removeprefix(lead)!r}): use a byte-level BPE or a SentencePiece tokenizer."
             )
     return None

@@ -28,17 +28,17 @@ SLICE_CHARS = 16_384
 # An upper bound on how many extra tokens a text gains by being cut in two. Only the tokens next to
 # the cut can change.
 TOKENS_ADDED_BY_A_CUT = 16
-MAX_CHARS_PER_TOKEN = 6  # Prose and code average three to five.
+MAX_CHARS_PER_TOKEN = 6  # A generous ratio: prose and code average 3 to 5 characters a token.
 
 
 class Tokenizer:
-    """A model's tokenizer, with its BOS and end ids. Streams and threads may share one."""
+    """A model's tokenizer, with its BOS and EOS ids. Streams and threads may share one."""
 
     @classmethod
     def load(cls, name_or_dir: str | PathLike[str], *, eos_token_ids: Iterable[int] = ()) -> Self:
-        """Load from a folder or a Hugging Face name.
+        """Load a tokenizer from a folder or a Hugging Face model name.
 
-        `eos_token_ids` replaces the end ids listed in `generation_config.json`.
+        `eos_token_ids` replaces the EOS ids listed in `generation_config.json`.
         """
         return cls(model_folder(fspath(name_or_dir), TOKENIZER_FILES), list(eos_token_ids))
 
@@ -52,7 +52,7 @@ class Tokenizer:
         self.added_tokens = self._start.added_tokens
         self._added_spellings = Spellings(self.added_tokens.values())
         self.vocab_size = len(self._pieces)
-        # An error message if ids cannot be decoded with the table. Text backends still work then.
+        # Why token ids cannot be decoded one by one, if so. Backends that return text still work.
         self.decoding_error = table_error(self._pieces, self._start)
 
         config = tokenizer_config(folder)
@@ -70,11 +70,11 @@ class Tokenizer:
         end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
         if strays := [i for i in end_ids if not 0 <= i < self.vocab_size]:
             raise SetupError(f"End id {strays[0]} is outside the vocabulary of {self.vocab_size}.")
-        # The tokenizer's own EOS comes first.
+        # Every token id that ends the output, with the tokenizer's own EOS first.
         self.end_ids = tuple(dict.fromkeys(end_ids))
 
     def with_end_id(self, token_id: int) -> Self:
-        """A copy that also ends the output at this token."""
+        """A copy of the tokenizer that also treats `token_id` as an EOS."""
         extended = copy(self)
         extended.end_ids = tuple(dict.fromkeys([*self.end_ids, token_id]))
         return extended
@@ -92,7 +92,7 @@ class Tokenizer:
         return self.prompt_array(text, add_special_tokens=add_special_tokens).tolist()
 
     def prompt_array(self, text: str, *, add_special_tokens: bool) -> "array[int]":
-        """`encode_prompt` as an array, which spares a long prompt an object for each token."""
+        """A prompt's token ids as an array, which spares a long prompt an object for each token."""
         first, *others = text.split(BREAK)
         ids = self._start.encode(first)
         ids.extend(chain.from_iterable(map(self._after_break, others)))
@@ -108,7 +108,7 @@ class Tokenizer:
         return text
 
     def spell(self, ids: Sequence[int]) -> str:
-        """Text for these ids, escaped where ordinary tokens spell an added token."""
+        """Decode ids to text, escaping any added token that ordinary tokens happen to spell."""
         pieces = []
         for is_added, run in groupby(ids, self.added_tokens.__contains__):
             text = b"".join(map(self.piece, run)).decode(errors="replace")
@@ -120,7 +120,7 @@ class Tokenizer:
         return tokens[: len(tokens) - len(self.suffix)]
 
     def locate(self, text: str, *, add_special_tokens: bool) -> list[tuple[int, Span]]:
-        """The ids of `encode_prompt`, each with the span of characters that it came from."""
+        """A prompt's token ids, each with the span of characters that it came from."""
         own = self._start.encode(text)
         spans = character_spans(text, map(self.piece, own))
         if not add_special_tokens:
@@ -131,7 +131,7 @@ class Tokenizer:
         return list(zip(ids, spans[len(spans) - len(ids) :], strict=True))
 
     def part_over(self, text: str, tokens: int, cut: Side = "left") -> str | None:
-        """`text` cut on one side, but still with more than `tokens` tokens. None if it has fewer.
+        """`text` cut on one side to a part that still exceeds `tokens` tokens, or else None.
 
         It tokenizes slices and stops early, so its cost depends on `tokens` and not on the text's
         length. Tokenizing all of a 4 MB prompt would take seconds.
@@ -145,17 +145,17 @@ class Tokenizer:
         return None
 
     def part_if_far_over(self, text: str, tokens: int, cut: Side = "left") -> str | None:
-        """`part_over`, but only for a text so long that it is unlikely to fit.
+        """A shortened `text` that still exceeds `tokens` tokens, if it has too many characters.
 
-        So a prompt that fits is nearly always tokenized just once.
+        None for a prompt that is likely to fit, which is therefore tokenized just once.
         """
         is_long = len(text) > MAX_CHARS_PER_TOKEN * tokens
         return self.part_over(text, tokens, cut) if is_long else None
 
     def truncated(self, tokens: Tokens, ids: Sequence[int], truncation: Truncation) -> Tokens:
-        """A prompt's tokens, which have these `ids`, cut on one side.
+        """Truncate a prompt's tokens, whose ids are `ids`, on the left or the right.
 
-        The tokenizer's prefix or suffix stays as part of the count, since models rely on it.
+        A BOS or EOS that the tokenizer added is kept and counted, since models rely on it.
         """
         count, side = truncation
         if len(tokens) <= count:
@@ -172,7 +172,10 @@ class Tokenizer:
         return tuple(ids[: len(self.prefix)]) == self.prefix
 
     def _after_break(self, text: str) -> list[int]:
-        """The ids of a prompt's text after a break, with a dummy space only where it would be."""
+        """Encode the part of a prompt that follows the `BREAK` inside an escaped special token.
+
+        The part is in mid-text, so SentencePiece's dummy space may come only after an added token.
+        """
         start = self._added_spellings.find(text)
         return [*self.encode(text[:start]), *self._start.encode(text[start:])]
 

@@ -1,4 +1,4 @@
-"""DeepSeek 3.1 writes its tool calls in a section.
+"""DeepSeek 3.1 wraps a reply's tool calls in one pair of tags, and writes each call as:
 
 `<｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{…}<｜tool▁call▁end｜>`
 

@@ -1,4 +1,4 @@
-"""DeepSeek 3.2 and 4 write tool calls in a section of `DSML` tags, which say what is a string.
+"""DeepSeek 3.2 and 4 write tool calls in `DSML` tags, which mark each argument as string or not.
 
 `<｜DSML｜invoke name="NAME"><｜DSML｜parameter name="KEY" string="true">VALUE</｜DSML｜parameter>…`
 """

@@ -21,11 +21,11 @@ BODY_START = MESSAGE.encode()
 HEADER_STARTS = (b"<|start|>", b"<|channel|>", b"<|constrain|>", BODY_START, b"to=")
 BODY_ENDS = (b"<|end|>", b"<|call|>", b"<|return|>")
 RECIPIENT = re.compile(rb"\bto=[^\s<]+")
-LONGEST_HEADER = 512  # In bytes. A header that runs on past this is text.
+LONGEST_HEADER = 512  # The most bytes in a gpt-oss message header. A longer one is plain text.
 
 
 class ChannelSplitter(ReasoningSplitter):
-    """Keeps the `analysis` channel as reasoning, and drops the headers.
+    """Splits gpt-oss's output: the `analysis` channel is reasoning, and headers are dropped.
 
     A message that has a recipient is a tool call. It is passed on with a header in one fixed form,
     for the tool parser.
@@ -36,7 +36,8 @@ class ChannelSplitter(ReasoningSplitter):
         special = tokenizer.special_by_piece
         self._end_ids = {special[end] for end in BODY_ENDS if end in special}
         self._is_in_header = mode != "open"
-        self._held = b""  # A header so far, or the end of a body that may begin a delimiter.
+        # Held-back bytes: an unfinished message header, or what may be the start of an end tag.
+        self._held = b""
         self._end_scanner = Scanner(BODY_ENDS)
 
     def awaits_tag(self, data: bytes) -> bool:
@@ -44,7 +45,7 @@ class ChannelSplitter(ReasoningSplitter):
 
     def split(self, piece: Piece) -> list[Piece]:
         self.last_was_reasoning = self.is_in_reasoning
-        if not piece.data:  # A token that has no text may be a stop id.
+        if not piece.data:  # Pass on an empty token, because its id may be a stop token id.
             return [] if self.is_in_reasoning else [piece]
         answer: list[Piece] = []
         while piece.data:
@@ -62,7 +63,7 @@ class ChannelSplitter(ReasoningSplitter):
         return [] if self.is_in_reasoning or is_header or not held else [Piece(NO_ID, held, True)]
 
     def _read_header(self, piece: Piece, answer: list[Piece]) -> bytes:
-        """Read bytes as a header. Returns those that belong to the body."""
+        """Read a token as part of a gpt-oss message header. Returns the bytes after the header."""
         text, self._held = self._held + piece.data, b""
         header, is_whole, body = text.partition(BODY_START)
         visible = text.lstrip()
@@ -82,9 +83,9 @@ class ChannelSplitter(ReasoningSplitter):
         return body if is_header else text
 
     def _read_body(self, piece: Piece, answer: list[Piece]) -> bytes:
-        """Read bytes as a message's body. Returns those that come after its end."""
+        """Read a token as part of a gpt-oss message body. Returns the bytes after its end tag."""
         text, rest, ends = self._held + piece.data, b"", []
-        # If the delimiters are special tokens, ordinary tokens that spell one are text.
+        # Where `<|end|>` and the like are special tokens, ordinary tokens spelling them are text.
         if not self._end_ids or piece.token_id in self._end_ids or piece.token_id == NO_ID:
             ends = self._end_scanner.feed(piece.data, first=True)
         if ends:

@@ -1,4 +1,4 @@
-"""Kimi K2 writes its tool calls in a section, and gives each an id that contains the tool's name.
+"""Kimi K2 wraps its tool calls in section tags, and gives each an id that has the tool's name.
 
 `<|tool_call_begin|>functions.NAME:0<|tool_call_argument_begin|>{…}<|tool_call_end|>`
 """
@@ -16,7 +16,7 @@ NUMBER = re.compile(r":\d+$")
 def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
     call_id = yield from reader.name()
     yield from reader.expect(ARGUMENTS_START)
-    # The id is kept, because the template writes it back as the only record of the tool's name.
+    # Keep the model's call id: Kimi's chat template writes it as the only record of the tool name.
     call.start(NUMBER.sub("", call_id.removeprefix("functions.")), call_id)
     yield from read_json_arguments(reader, call.write)
 

@@ -22,7 +22,7 @@ def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
     yield from reader.accept(FUNCTION_END)
 
 
-# These models sometimes leave out `<tool_call>`, so `<function=` opens a call too.
+# Qwen models sometimes leave out `<tool_call>`, so `<function=` opens a tool call too.
 TOOL_FORMAT = ToolFormat(
     read_call,
     openers=("<tool_call>", FUNCTION),

@@ -1,4 +1,8 @@
-"""The prompt of a later request in a staged reply: the chat's prompt, and the reply so far."""
+"""Building the prompt for a later backend request of one chat reply.
+
+Some replies take several requests, such as free reasoning and then a structured answer. Each later
+prompt is the chat's prompt followed by the reply so far.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -17,11 +21,11 @@ from gateway.tokenizer.escaping import Spellings
 
 @dataclass(frozen=True)
 class Continuation:
-    """A prompt in both forms that backends take, and the thinking mode in which it ends."""
+    """A prompt as token ids and as text, and whether it ends before, in or after the reasoning."""
 
     tokenizer: Tokenizer
     tags: ReasoningTags
-    protected_tokens: Spellings  # The tokens that the model's own text must not turn into.
+    protected_tokens: Spellings  # The special tokens to escape in the model's earlier output.
     ids: Sequence[int]
     text: str | None
     thinking: ThinkingMode | None
@@ -34,9 +38,10 @@ class Continuation:
         return cls(tokenizer, rules.reasoning_tags, protected_tokens, ids, text, rules.thinking)
 
     def after_reasoning(self, thought: str, generated: Sequence[int], *, is_cut: bool) -> Self:
-        """This prompt with closed reasoning. `generated` has the reasoning's ids, if known.
+        """The prompt extended by the model's reasoning and a closing reasoning tag.
 
-        `is_cut` says that the model did not write the closing tag itself.
+        `generated` has the reasoning's token ids, if known. `is_cut` says that the model did not
+        write the closing tag itself.
         """
         closing = ("\n" if is_cut else "") + self.tags.close + self.tags.after_close
         text = self._opening + self.protected_tokens.escape(thought) + closing
@@ -45,11 +50,11 @@ class Continuation:
         return self._extended(text, "closed", ids)
 
     def at_answer(self) -> Self:
-        """This prompt, up to where the answer's own text starts, as a guide needs it."""
+        """The prompt extended by any header of the answer, so that a grammar can start next."""
         return self._extended(self.tags.answer_header if self.thinking else "", None)
 
     def before_arguments(self, call: ToolCall, parser: ReplyParser) -> Self:
-        """This prompt, and the reply that `parser` read up to the arguments of one of its calls."""
+        """The prompt extended by the reply up to a tool call's arguments, to regenerate them."""
         text = parser.text_before_arguments(call, self.protected_tokens.escape)
         if parser.ended_in_reasoning:
             return self._extended(self._opening + text, None)
@@ -72,9 +77,10 @@ class Continuation:
         )
 
     def _closed_ids(self, ids: list[int], closing: str, is_cut: bool) -> list[int]:
-        """The reasoning's ids and `closing`. The model's own ids are kept, so its cache is hit.
+        """The token ids of the reasoning, followed by those of its closing tag.
 
-        Only a last token that runs on past the closing tag is tokenized again.
+        The generated ids are reused, so that the backend's prefix cache is hit. Only a last token
+        that runs on past the closing tag is tokenized again.
         """
         pieces = list(map(self.tokenizer.piece, ids))
         output = b"".join(pieces)

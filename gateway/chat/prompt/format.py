@@ -27,18 +27,19 @@ class ChatFormat:
 
     template: ChatTemplate
     special_tokens: Mapping[bytes, int] = field(default_factory=dict)
-    protected_tokens: Collection[str] = ()  # The tokens that a request's text must not turn into.
+    protected_tokens: Collection[str] = ()  # The special tokens to escape in a request's text.
     tool_format: ToolFormat | None = None
-    reasoning_tags: ReasoningTags | None = None  # The tags by which replies are split.
-    template_tags: ReasoningTags | None = None  # The reasoning tags that the template writes.
+    reasoning_tags: ReasoningTags | None = None  # The tags that split reasoning from the answer.
+    # The reasoning tags detected in the chat template, whatever --reasoning-parser says.
+    template_tags: ReasoningTags | None = None
     default_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     max_images: int = 0
     shows_special_tokens: bool = True  # Whether the backend's output can have special tokens.
-    tool_parser: str | None = None  # The names of the two parsers, for the operator.
+    tool_parser: str | None = None  # The --tool-parser value in use, to show to the operator.
     reasoning_parser: str | None = None
 
     def prepare(self, request: ChatRequest) -> PreparedChat:
-        """Everything needed to generate a reply. Raises if this model cannot serve the request."""
+        """A chat's prompt and generation settings. Raises if the model cannot serve the request."""
         request = self._with_usable_images(request)
         prompt = self._checked_prompt(request)
         tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
@@ -46,7 +47,8 @@ class ChatFormat:
         may_choose_a_tool = bool(tool_use and not tool_use.grammar)
         tags = (tool_use and tool_use.format.required_tags) or self.reasoning_tags
         if grammar and may_choose_a_tool:
-            # Reasoning that was left in the text would be mistaken for the start of an answer.
+            # Split off reasoning even with no reasoning parser: left in the text, it would be
+            # mistaken for the start of the structured answer.
             tags = tags or self.template_tags
         self._check(request, prompt, grammar, tags)
         thinking = _thinking_after(prompt, tags)
@@ -73,7 +75,7 @@ class ChatFormat:
         )
 
     def prompt(self, request: ChatRequest) -> str:
-        """The text that the model is given for a request, escaped for `Tokenizer`."""
+        """A chat request's prompt, with any special tokens that its messages spell escaped."""
         return self._checked_prompt(self._with_usable_images(request))
 
     def has_images(self, request: ChatRequest) -> bool:
@@ -83,14 +85,14 @@ class ChatFormat:
         return replace(request, messages=images.keep_usable(request.messages, self.max_images))
 
     def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
-        """The request's images, in the prompt's order. The backend needs a place for each."""
+        """The request's images in prompt order. Raises unless each has a placeholder there."""
         if not self.has_images(request):
             return ()
         found = self.template.images_in(request.messages, self._variables(request))
         if (places := prompt.count(self.template.image_placeholder)) != len(found):
             raise InvalidRequest(
-                f"This model's chat template made places for {places} images, but the conversation "
-                f"has {len(found)}. Put each image in a user's message."
+                f"This model's chat template wrote {places} image placeholders, but the "
+                f"conversation has {len(found)} images. Put each image in a user message."
             )
         return found
 
@@ -99,8 +101,8 @@ class ChatFormat:
         if request.offered_tools and not self._shows_tools(request, prompt):
             if self._lists_tools:
                 raise InvalidRequest(
-                    "This model's chat template ignores tools in a conversation like this one, so "
-                    "the model would not know of them. Check that it has a user's message."
+                    "This model's chat template ignores tools for these messages, so the model "
+                    "would not know of them. Check that messages includes a user message."
                 )
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would not know of them. "
@@ -114,11 +116,17 @@ class ChatFormat:
             return prompt
         prompt += self._empty_reasoning(request, prompt)
         if self.reasoning_tags and self.is_reasoning_invisible and request.add_generation_prompt:
-            prompt += self.reasoning_tags.answer_header  # Or its words would start the answer.
+            # Prefill the answer's channel header. If the model wrote it, the backend would drop its
+            # special tokens, and its other words would start the answer.
+            prompt += self.reasoning_tags.answer_header
         return prompt
 
     def _is_reasoning_off(self, request: ChatRequest, prompt: str) -> bool:
-        """Whether the request turns reasoning off, or leaves it optional where it is invisible."""
+        """Whether to turn the model's reasoning off.
+
+        It is off if the request says so. Optional reasoning is also off by default if the backend
+        drops the reasoning tags, since it could not be told from the answer.
+        """
         switch, tags = self._variables(request).get("enable_thinking"), self.reasoning_tags
         if switch is not None or not (tags and self.is_reasoning_invisible):
             return switch is False
@@ -146,7 +154,10 @@ class ChatFormat:
     def _check(
         self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None
     ) -> None:
-        """Refuse a prefill or a demand on the reasoning that could not be honoured."""
+        """Refuse a prefill combined with structured output.
+
+        Also refuse a thinking budget or `include_reasoning: false` if the reasoning parser is off.
+        """
         if request.continue_final_message and grammar:
             raise InvalidRequest(
                 f"A prefill (continue_final_message) cannot be combined with {grammar.field_name}: "
@@ -166,7 +177,7 @@ class ChatFormat:
         return any(token in both for token in self.special_tokens)
 
     def _variables(self, request: ChatRequest) -> dict[str, Any]:
-        """The template's variables. A request's kwargs override its fields and the defaults."""
+        """The chat template's variables: the defaults, then request fields, then request kwargs."""
         variables: dict[str, Any] = {
             "add_generation_prompt": request.add_generation_prompt,
             "tools": request.offered_tools or None,
@@ -181,7 +192,7 @@ class ChatFormat:
 
     def _render(self, request: ChatRequest, **overrides: Any) -> str:
         variables = {
-            # A template gets copies, because it may change them. The defaults are the operator's.
+            # Copy each variable, since a template may mutate it. Operator defaults are not escaped.
             name: deepcopy(value)
             if value is self.default_template_kwargs.get(name)
             else self._user_text.escape(value)
@@ -189,7 +200,7 @@ class ChatFormat:
         }
         if not request.continue_final_message:
             return self.template.render(request.messages, variables, self._user_text)
-        # Mark the end of the last message, to cut off whatever the template writes after it.
+        # Mark the end of the prefill, to cut off whatever the chat template writes after it.
         *earlier, last = request.messages
         mark = secrets.token_hex()
         marked = [*earlier, replace(last, content=last.content + mark)]
@@ -202,14 +213,17 @@ class ChatFormat:
         return prompt
 
     def _shows_tools(self, request: ChatRequest, prompt: str) -> bool:
-        """Whether the prompt lists the tools. The first test nearly always spares a rendering."""
+        """Whether the prompt lists the request's tools.
+
+        A tool's name in the prompt nearly always shows that, and spares a rendering without tools.
+        """
         match request.offered_tools[0]:
             case {"function": {"name": str(name)}} if self._lists_tools and name in prompt:
                 return True
         return not self._ignores(request, prompt, tools=None)
 
     def _is_changed_by_thinking(self, request: ChatRequest, *, enable_thinking: bool) -> bool:
-        """Whether this value would change the prompt. A short conversation shows that cheaply."""
+        """Whether `enable_thinking` changes the prompt, tested on a short chat to save time."""
         short = replace(
             request, messages=[detection.QUESTION], tools=(), continue_final_message=False
         )
@@ -218,14 +232,14 @@ class ChatFormat:
         return not self._ignores(request, self._render(request), enable_thinking=enable_thinking)
 
     def _ignores(self, request: ChatRequest, prompt: str, **overrides: Any) -> bool:
-        """Whether the prompt stays the same with other values for these variables."""
+        """Whether the chat template renders the same prompt when these variables are overridden."""
         try:
             return prompt == self._render(request, **overrides)
-        except InvalidRequest:  # A template that fails without a variable does use it.
+        except InvalidRequest:  # A chat template that fails without a variable depends on it.
             return False
 
     def _empty_reasoning(self, request: ChatRequest, prompt: str) -> str:
-        """The text to add that turns reasoning off, for a template that has no switch for it."""
+        """An empty reasoning block, to turn reasoning off if the chat template has no switch."""
         tags = self.reasoning_tags or self.template_tags
         if tags is None:
             return ""
@@ -257,7 +271,7 @@ def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | N
 
 
 def _thinking_within(text: str, tags: ReasoningTags | None) -> ThinkingMode | None:
-    """The mode in which a reply starts that continues this text of the assistant's."""
+    """Whether a reply that continues this prefill starts inside reasoning, or may yet open it."""
     if tags is None or tags.close in text:
         return None
     if text.lstrip().startswith(tags.open):

@@ -19,11 +19,11 @@ EMPTY_TOOL_FIELDS = {"description": "", "parameters": {"type": "object", "proper
 
 
 def _exact_number(text: str) -> float | Decimal:
-    """A float, as templates expect, unless that would lose digits."""
+    """Parse a JSON number as a float, as templates expect, or as a Decimal to keep all digits."""
     return number if Decimal(repr(number := float(text))) == Decimal(text) else Decimal(text)
 
 
-# Not strict, because models write raw line breaks inside JSON strings.
+# The decoder of tool-call arguments allows raw line breaks in strings, because models write them.
 DECODER = strict_json.decoder(strict=False, parse_float=_exact_number)
 
 
@@ -34,20 +34,21 @@ class HistoryFormat:
     has_developer_role: bool = True
     takes_several_system_messages: bool = True
     has_tool_role: bool = True
-    # SmolLM3's template asks for calls in Hermes's tags, and expects past ones inside the content.
+    # Whether past tool calls go in a message's content, in Hermes's tags, as SmolLM3 expects.
     takes_calls_as_content: bool = False
     takes_parallel_calls: bool = True
     takes_any_call_id: bool = True
-    # A past call's arguments are an object if possible, since `tojson` would quote text again.
+    # Past tool-call arguments are passed as a dict if possible: `tojson` would quote a string.
     takes_argument_objects: bool = True
     takes_argument_text: bool = True
-    takes_bare_tools: bool = True  # Whether a tool may lack its description and parameters.
+    # Whether the chat template accepts a tool with no description or parameters.
+    takes_bare_tools: bool = True
 
     @classmethod
     def detect(cls, source: str, render: Callable[..., str]) -> Self:
-        """Find a template's format by rendering made-up conversations.
+        """Find which forms of message a chat template accepts, by rendering probe conversations.
 
-        Its `source` alone would not do: a template may name a role, and still drop its text.
+        The Jinja `source` alone would not do: a template may name a role, and still drop its text.
         `render` takes a conversation and optionally a tool, and returns "" if the template raises.
         """
         system = Message(role="system", content="Probe one")
@@ -89,7 +90,7 @@ class HistoryFormat:
         )
 
     def tools(self, tools: Any) -> Any:
-        """A request's tools, with empty fields for those that the template cannot do without."""
+        """The tools, with an empty description and parameters added if the template needs them."""
         if self.takes_bare_tools or not isinstance(tools, list):
             return tools
         return list(map(_with_all_fields, tools))
@@ -114,9 +115,9 @@ class HistoryFormat:
             "content": message.content,
         }
         fields |= message.extra
-        if message.reasoning is not None:  # Templates read one name or the other.
+        if message.reasoning is not None:  # Chat templates read reasoning under either of two keys.
             fields |= dict.fromkeys(("reasoning_content", "reasoning"), message.reasoning)
-            # gpt-oss's template reads this name, and raises if a call has content beside it.
+            # gpt-oss's template reads `thinking`, but raises if a tool call also has content.
             if not (message.content and message.tool_calls):
                 fields["thinking"] = message.reasoning
         if message.tool_calls and self.takes_calls_as_content:
@@ -135,11 +136,12 @@ class HistoryFormat:
     def _arguments(self, call: ToolCall, position: int) -> dict[str, Any] | str:
         text = "{}" if call.arguments.strip() in ("", "null") else call.arguments
         try:
-            arguments = DECODER.decode(text)  # Unlike orjson, it keeps every digit of a number.
-            # Encoding raises on a lone surrogate.
+            arguments = DECODER.decode(text)  # Unlike orjson, DECODER keeps a number's every digit.
+            # Encode the arguments only to raise on a lone surrogate, which is not valid UTF-8.
             json.dumps(arguments, ensure_ascii=False, default=str).encode()
         except (ValueError, ArithmeticError, RecursionError):
-            arguments = text  # A model's own malformed output must not end its conversation.
+            # Keep a model's malformed tool-call arguments as text, so that its chat can go on.
+            arguments = text
         if isinstance(arguments, dict):
             return arguments if self.takes_argument_objects else text
         if isinstance(arguments, str):
@@ -149,7 +151,7 @@ class HistoryFormat:
         )
 
     def _call_id(self, given: str) -> str:
-        """The id itself, or nine letters and digits, which Mistral's templates require."""
+        """A tool call's id, hashed to nine characters if the template needs that (Mistral's)."""
         is_short = len(given) == CALL_ID_LENGTH and given.isascii() and given.isalnum()
         if self.takes_any_call_id or is_short:
             return given
@@ -162,7 +164,7 @@ def _in_hermes_tags(call: ToolCall) -> str:
 
 
 def _one_call_a_turn(conversation: Conversation) -> Conversation:
-    """The conversation with each call in an assistant's turn of its own, followed by its result."""
+    """The conversation with parallel tool calls split: one call a turn, followed by its result."""
     turns: Conversation = []
     rest = deque(conversation)
     while rest:

@@ -15,14 +15,15 @@ from PIL import ExifTags, Image, ImageOps
 from gateway.errors import InvalidRequest
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-MAX_PIXELS = 25_000_000  # A small file can hold a huge image.
+MAX_PIXELS = 25_000_000  # The most pixels in an input image, since a small file can hold many.
 DAMAGED = "An image is not a whole PNG, JPEG, WebP or GIF file in base64."
-# A drawing with no pixel darker than this grey level would vanish on white, and so is put on black.
+# A transparent image with no pixel darker than this grey level is put on black instead of white.
 NEARLY_WHITE = 224
-# The largest image takes about 300 MB to redraw, so a worker decodes one image at a time.
+# A worker decodes one image at a time, because the largest takes about 300 MB to convert.
 DECODING = threading.Lock()
 
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is lower.
+# Pillow's decompression bomb warning is redundant, because MAX_PIXELS is a lower limit.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class ImageFile:
@@ -47,9 +48,9 @@ class ImageFile:
             raise too_large
 
     def for_backend(self) -> str:
-        """The image in base64: its own file, or a redrawn one if the backend would misread that."""
+        """The image file in base64, converted first if the backend would misread the original."""
         try:
-            self._image.verify()  # This tests the checksums, after which it must be opened again.
+            self._image.verify()  # Test the checksums. Pillow must then open the image again.
             with DECODING, closing(Image.open(io.BytesIO(self._data), formats=FORMATS)) as image:
                 image.load()
                 data = _redrawn(image) or self._data
@@ -59,7 +60,7 @@ class ImageFile:
 
 
 def _redrawn(original: Image.Image) -> bytes | None:
-    """A file with the image upright, opaque and in 8 bits. None if it is all of those already."""
+    """Re-encode an image as upright, opaque and 8-bit. None if it is all of those already."""
     image = original
     if image.getexif().get(ExifTags.Base.Orientation) in range(2, 9):
         image = ImageOps.exif_transpose(image)
@@ -72,13 +73,13 @@ def _redrawn(original: Image.Image) -> bytes | None:
     file = io.BytesIO()
     if original.format in ("PNG", "GIF"):
         image.convert("RGB").save(file, "PNG", compress_level=1)
-    else:  # A photo would be many times as large as a PNG.
+    else:  # Photos stay lossy: as a PNG, a JPEG or WebP file would be many times as large.
         image.convert("RGB").save(file, "JPEG", quality=95, subsampling=0)
     return file.getvalue()
 
 
 def _on_background(image: Image.Image) -> Image.Image:
-    """The image on a background against which it shows, or itself if every pixel is opaque."""
+    """Flatten a transparent image onto white, or onto black if it would vanish on white."""
     drawing = image.convert("RGBA")
     if not any(drawing.getchannel("A").histogram()[:255]):
         return image

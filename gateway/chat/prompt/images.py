@@ -1,7 +1,7 @@
 """Images in a conversation.
 
-An image travels inside its message's text, as a mark that holds its URL. It so keeps its place
-however messages are merged and reordered, and only the chat template has to know of it.
+An image travels inside its message's text as a *mark*: its URL between two sentinel characters. So
+it keeps its place when messages are merged or reordered, and only the template must know of it.
 """
 
 import re
@@ -15,8 +15,8 @@ from gateway.chat.prompt.image_files import ImageFile
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest
 
-# A mark starts with one of these and ends with END. They are lone surrogates, which a request's
-# JSON cannot contain.
+# An image in a message's text starts with REQUIRED, or OPTIONAL in a tool result, and ends with
+# END. These sentinels are lone surrogates, which a request's JSON cannot contain.
 REQUIRED, OPTIONAL, END = "\udffc", "\udffd", "\udffe"
 MARK = re.compile(f"([{REQUIRED}{OPTIONAL}][^{END}]*){END}")
 # What the model reads in place of a tool result's image or file that it cannot be shown. A refusal
@@ -31,9 +31,9 @@ def mark(url: str, *, in_tool_result: bool = False) -> str:
 
 
 def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
-    """The messages, with each image checked and its mark holding bare base64.
+    """The messages, with each image validated and its data URL replaced by bare base64.
 
-    Tool results' images that are unusable or over the limit, the oldest first, become a note.
+    An image in a tool result becomes a text note if it is invalid or over `limit`, oldest first.
     """
     if not any(END in message.content for message in messages):
         return messages
@@ -54,12 +54,13 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
         if room > 0:
             with suppress(InvalidRequest):
                 file = ImageFile(marked[1:])
-                room -= 1  # Even if decoding fails, so that the limit bounds that work too.
+                room -= 1  # A damaged image counts too, so that --max-images bounds the decoding.
                 return mark(file.for_backend())
         return LEFT_OUT if limit else NOT_TEXT
 
     def with_checked_images(message: Message) -> Message:
-        pieces = MARK.split(message.content)  # Every second piece is a mark's content.
+        pieces = MARK.split(message.content)
+        # Every second piece is an image. The newest go first, so that the oldest are left out.
         pieces[-2::-2] = map(checked, pieces[-2::-2])
         return replace(message, content="".join(pieces))
 
@@ -77,7 +78,7 @@ def as_parts(text: str) -> list[dict[str, Any]]:
         if position % 2:
             parts.append({"type": "image"})
             continue
-        # Parts were joined by line breaks. Beside an image, the template chooses the spacing.
+        # Drop the line breaks that joined text parts to an image: the template does the spacing.
         piece = piece.removeprefix("\n") if position else piece
         piece = piece.removesuffix("\n") if position < len(pieces) - 1 else piece
         if piece or len(pieces) == 1:

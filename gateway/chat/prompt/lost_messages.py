@@ -16,7 +16,7 @@ Render = Callable[[Conversation], str]
 
 
 def render_without_loss(conversation: Conversation, render: Render) -> str:
-    """Render a conversation. A system message that would be dropped becomes a user's text.
+    """Render a conversation, turning any system message that the template drops into user text.
 
     What a template drops can depend on the whole conversation: Mistral Nemo's keeps the system
     message only if the last message is the user's. So this is checked for each prompt.
@@ -39,10 +39,12 @@ def _must_be_kept(message: Mapping[str, Any]) -> bool:
 
 
 def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
-    """A quick test, which spares nearly every request a second rendering."""
+    """Whether the prompt has each system and user message verbatim, which spares a re-rendering."""
     roles = [message["role"] for message in conversation]
     if any(role in SYSTEM_ROLES and before not in SYSTEM_ROLES for before, role in pairwise(roles)):
-        return False  # Templates often drop a late system message, and a reply may quote its text.
+        # Chat templates often drop a system message in mid-conversation, and searching the prompt
+        # would miss that if a reply quotes its text.
+        return False
     end = 0
     for message in filter(_must_be_kept, conversation):
         text = message["content"].strip()
@@ -54,7 +56,10 @@ def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
 
 
 def _lost(conversation: Conversation, render: Render) -> set[int]:
-    """The positions of the dropped messages. Each is labelled, since a template may edit text."""
+    """The indices of the messages that the chat template drops from the prompt.
+
+    Each message is found by a label appended to it, since a template may edit the text itself.
+    """
     positions = {n for n, message in enumerate(conversation) if _must_be_kept(message)}
     labelled = list(conversation)
     for n in positions:
@@ -63,7 +68,10 @@ def _lost(conversation: Conversation, render: Render) -> set[int]:
 
 
 def _merged(conversation: Conversation, lost: set[int]) -> Conversation:
-    """The conversation with each lost message as the user's, merged with an adjacent one."""
+    """Turn each message that the chat template drops into a user message.
+
+    Each is joined to any user message beside it.
+    """
     groups: list[Conversation] = []
     for position, message in enumerate(conversation):
         if position in lost:

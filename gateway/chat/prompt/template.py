@@ -34,7 +34,7 @@ PROBE_TOOL = {
     "function": {"name": "probe", "description": "A tool.", "parameters": PROBE_PARAMETERS},
 }
 TRUSTED_TEXT = UserText((), None)
-# The JSON encoder cannot write a Decimal as a number, so it writes this string, which is replaced.
+# `json.dumps` cannot write a Decimal, so `tojson` writes a string with this prefix and unquotes it.
 DECIMAL_MARK = secrets.token_hex()
 MARKED_DECIMAL = re.compile(f'"{DECIMAL_MARK}([^"]*)"')
 
@@ -43,17 +43,18 @@ class ChatTemplate:
     """A model's chat template, with its separate `tool_use` variant if it has one."""
 
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
-        """`sources` has the Jinja text by variant. `special_tokens` has `bos_token` and so on."""
+        """`sources` maps template names to Jinja; `special_tokens` has `bos_token` and the like."""
         self._special_tokens = special_tokens
         self._templates: dict[str, jinja2.Template] = {}
-        # Recorded and not raised, because a model with a broken template can still complete text.
+        # A template's syntax error is stored, not raised, since plain completions still work.
         self.error: str | None = None
         try:
             self._templates = {name: JINJA.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             self.error = f"The chat template has an error on line {error.lineno}: {error.message}"
-        # Some vision models' templates take every message's content as a list of parts.
-        self._needs_parts: set[str] = set()  # The probes that fill it render with it empty.
+        # `_needs_parts` must exist, empty, while the probe prompts that fill it are rendered.
+        self._needs_parts: set[str] = set()
+        # Some vision models' chat templates need every message's content as a list of parts.
         self._needs_parts = {name for name in self._templates if self._shows_only_parts(name)}
         self._history_formats = {
             name: HistoryFormat.detect(sources[name], partial(self._render_probe, name))
@@ -89,13 +90,13 @@ class ChatTemplate:
     def images_in(
         self, messages: Sequence[Message], variables: Mapping[str, Any]
     ) -> tuple[str, ...]:
-        """The messages' images, in the order in which the template gets them."""
+        """The messages' images in base64, in the order in which the chat template gets them."""
         conversation = self._history_formats[self._variant_for(variables)].conversation(messages)
         return tuple(image for turn in conversation for image in images.found_in(turn["content"]))
 
     @cached_property
     def image_placeholder(self) -> str:
-        """The text that the template writes for an image. Empty if it knows none."""
+        """The text that the chat template writes for an image. Empty if it has no image support."""
         text = {"type": "text", "text": "Probe"}
         without, with_image = (
             self._render_probe("default", [{"role": "user", "content": content}])
@@ -118,13 +119,13 @@ class ChatTemplate:
         return as_parts and not as_text
 
     def _with_parts(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
-        """A message whose content is text or parts, whichever the template needs for it."""
+        """The message with its content as a string or a list of parts, as the template needs."""
         content = message["content"]
         if not isinstance(content, str) or not (name in self._needs_parts or images.END in content):
             return message
         if message["role"] == "user" or name in self._needs_parts:
             return message | {"content": images.as_parts(content)}
-        # Few templates look for parts in another role's message.
+        # Few templates take image parts outside user messages, so write the placeholder as text.
         return message | {"content": images.MARK.sub(lambda _: self.image_placeholder, content)}
 
     def _render(self, name: str, conversation: Conversation, variables: Mapping[str, Any]) -> str:
@@ -134,7 +135,7 @@ class ChatTemplate:
             return self._templates[name].render(
                 {**defaults, **self._special_tokens, **variables, "messages": conversation}
             )
-        except Exception as error:  # A template is a program, and can raise any exception.
+        except Exception as error:  # A chat template is a program, and can raise any exception.
             reason = first_line(error).replace(BREAK_IN_TEMPLATE, "")[:300]
             raise InvalidRequest(f"The chat template refused these messages: {reason}.") from error
 
@@ -170,7 +171,7 @@ def _marked_decimal(value: object) -> str:
     return f"{DECIMAL_MARK}{value}"
 
 
-# Not transformers' immutable sandbox, because Kimi K2's template appends to a list.
+# Unlike transformers' Jinja sandbox, this one allows mutation: Kimi K2's template appends to lists.
 JINJA = SandboxedEnvironment(
     trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
 )

@@ -23,7 +23,7 @@ class TurnOrder:
 
     @classmethod
     def detect(cls, template: ChatTemplate) -> Self:
-        """Find a template's rules by rendering made-up conversations."""
+        """Find which orders of roles a chat template accepts, by rendering probe conversations."""
         user, call = Message(role="user", content="Hi"), ToolCall("probe", "{}")
         result = Message(role="tool", content="Done", tool_call_id=call.id)
 
@@ -37,7 +37,7 @@ class TurnOrder:
         )
 
     def arrange(self, messages: Sequence[Message]) -> list[Message]:
-        """The messages, with each late system message as the user's, and joined where they must be.
+        """Make late system messages user messages, and merge those that the template refuses.
 
         Moving a system message to the top would change the prompt's start, and so spoil the
         backend's prefix cache on every turn.
@@ -59,7 +59,7 @@ class TurnOrder:
 
 
 def merge_assistant_messages(messages: Iterable[Message]) -> Iterator[Message]:
-    """The messages, with each run of the assistant's reasoning, text and calls as one message."""
+    """Merge each run of assistant messages into one, with their reasoning, text and tool calls."""
     for is_reply, run in groupby(messages, lambda message: message.role == "assistant"):
         if not is_reply:
             yield from run

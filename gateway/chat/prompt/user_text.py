@@ -7,22 +7,23 @@ from typing import Any
 from gateway.request import ReasoningTags
 from gateway.tokenizer.escaping import Spellings
 
-# Stands for `BREAK` while a template renders. A template that prints a list, or writes JSON in
-# ASCII, would spell out `BREAK` itself as an escape, which the model would read and copy.
+# Random digits that stand in for `BREAK`, the mark inside an escaped special token, while a chat
+# template renders. A template that prints a list or ASCII JSON would spell out `BREAK` as an escape
+# sequence, which the model would read and copy.
 BREAK_IN_TEMPLATE = str(secrets.randbits(128))
 
 
 class UserText:
-    """Escapes the strings that a request passes to the chat template."""
+    """Escapes the special tokens in the strings that a request passes to the chat template."""
 
     def __init__(self, tokens: Collection[str], tags: ReasoningTags | None) -> None:
         self.protected = Spellings(tokens)
-        # The assistant's text keeps its reasoning tags, which templates and a prefill rely on.
+        # Reasoning tags in assistant messages stay unescaped: templates and prefills rely on them.
         own = tags.open + tags.close if tags and not tags.has_channels else ""
         self._in_replies = Spellings(token for token in tokens if token not in own)
 
     def escape(self, value: Any) -> Any:
-        """A copy of a JSON value, with every string and key escaped."""
+        """A copy of a JSON value, with the special tokens in every string and key escaped."""
         if isinstance(value, str):
             return self.protected.escape(value, BREAK_IN_TEMPLATE)
         if isinstance(value, dict):

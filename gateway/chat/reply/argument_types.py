@@ -1,4 +1,4 @@
-"""The JSON types that a tool's schema allows for an argument, for formats that write raw text."""
+"""The JSON types that a tool's schema allows an argument, for models that write values unquoted."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ def json_type(value: Any) -> str:
 
 
 def argument_types(document: SchemaDocument, key: str) -> set[str]:
-    """The types that are named for an argument, with integers as `number`. Empty if none is."""
+    """The JSON types that a tool's schema lists for an argument, with `integer` as `number`."""
     try:
         schemas = [s for tool in _branches(document, [document.root]) for s in _for_key(tool, key)]
         types = {name for schema in _branches(document, schemas) for name in _named_types(schema)}
@@ -25,7 +25,7 @@ def argument_types(document: SchemaDocument, key: str) -> set[str]:
 
 
 def _branches(document: SchemaDocument, schemas: list[Any]) -> Iterator[Schema]:
-    """These schemas, and all that they reach through `$ref`, `allOf`, `anyOf` and `oneOf`."""
+    """The given JSON schemas and all they reach through `$ref`, `allOf`, `anyOf` and `oneOf`."""
     seen: set[int] = set()
     while schemas:
         expanded, schemas = document.expand(schemas), []
@@ -45,7 +45,8 @@ def _for_key(schema: Schema, key: str) -> list[Any]:
 
 def _named_types(schema: Schema) -> list[str]:
     values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-    nullable = ["null"] if schema.get("nullable") else []  # OpenAPI's spelling.
+    # `nullable: true` is how an OpenAPI schema allows null.
+    nullable = ["null"] if schema.get("nullable") else []
     return [*map(str, _listed(schema.get("type"))), *map(json_type, values), *nullable]
 
 

@@ -9,12 +9,12 @@ from gateway.stream.events import NO_ID, Token
 
 
 class RepeatedTagFilter:
-    """Drops the tag from the start of a reply, and holds text back while it could be that tag."""
+    """Drops a repeated `</think>` or the like from a reply's start, holding back a partial one."""
 
     def __init__(self, tag: str) -> None:
         self._tag = tag
         self._held: list[str] = []
-        self._visible = ""  # The held text, after any whitespace and whole tags.
+        self._visible = ""  # The held-back text, without leading whitespace and repeated tags.
         self._has_dropped = self._is_done = False
 
     def feed(self, token: Token) -> Token:

@@ -1,4 +1,4 @@
-"""The description of a model family's tool-call syntax."""
+"""The types with which a model family describes and parses its tool-call syntax."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -34,15 +34,15 @@ class CallBuilder:
 class ToolFormat:
     """How a model family delimits and spells tool calls."""
 
-    # Reads one call, starting after an opener or after the previous call. Raises `Malformed`.
+    # Parses one tool call, from after an opening tag or the previous call. Raises `Malformed`.
     read_call: Callable[[Reader, CallBuilder], Reading[None]]
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
-    # The other delimiters that `read_call` looks for, which a tokenizer may have as special tokens.
+    # The delimiters inside a tool call, listed because a tokenizer may have them as special tokens.
     inner_delimiters: tuple[str, ...] = ()
-    # A reply that starts with this text is read as tool calls even with no opener. "" means always.
+    # A reply that starts with this text is tool calls even with no opening tag. "" matches any.
     bare_start: str | None = None
-    # The reasoning tags without which calls cannot be found, whatever --reasoning-parser says.
+    # Reasoning tags that are needed to find the tool calls, and so override --reasoning-parser.
     required_tags: ReasoningTags | None = None
 
     @property

@@ -8,16 +8,16 @@ from gateway.chat.reply.tool_format import CallBuilder
 from gateway.chat.tool_use import ToolUse
 from gateway.stream.events import Marker
 
-# Going back after a malformed call copies the unread text, so a long segment is fed in slices.
+# The most characters parsed at a time, since backtracking after a bad call copies the unread text.
 SLICE_CHARS = 4096
-# After a malformed call, reading goes back to the next opener. Once this much has been read again,
-# it goes back only to the last one, so that many malformed calls do not take quadratic time.
+# After a malformed tool call, the parser backtracks to the next opening tag. After rereading this
+# many characters it goes back only to the last one, so that bad calls do not take quadratic time.
 MAX_REREAD_CHARS = 2000
-SEPARATORS = (",", ";", "]")  # What may come between two calls, or end a list of them.
+SEPARATORS = (",", ";", "]")  # What may come between two tool calls, or end a list of them.
 
 
 class ToolCallParser:
-    """Splits one answer into text and tool calls, however it is cut into segments.
+    """Splits a streamed answer into text and tool calls, wherever its chunks break.
 
     A call is held until it is complete, because a malformed one is returned as text. With
     `streams_arguments`, a call to a tool that is not strict is passed on as it comes.
@@ -32,8 +32,9 @@ class ToolCallParser:
         # Whitespace is held back, and dropped if it turns out to be next to a tool call.
         self._whitespace: list[str] = []
         self._after_call = self._awaits_closer = False
-        self._transcript: list[str] = []  # Every piece of text that was cut from the reader.
-        # For each call, how many pieces of the transcript precede it, and precede its arguments.
+        # The answer's text that has been parsed so far, in pieces.
+        self._transcript: list[str] = []
+        # For each tool call, the indices in `_transcript` where the call and its arguments start.
         self._places: dict[ToolCall, tuple[int, int]] = {}
         self._arguments_at = self._reread_chars = 0
         self._streamed_call: CallBuilder | None = None
@@ -47,10 +48,10 @@ class ToolCallParser:
         return self._resume()
 
     def flush(self, ending: TextEnding) -> list[Part]:
-        """End the answer, and return what was still held.
+        """End the answer, and return the text and tool calls that were still held back.
 
-        The last call may lack its closer, because callers often send the closer as a stop. If the
-        answer was cut short by the token limit or an error, such a call is returned as text.
+        The last tool call may lack its closing tag, which callers often send as a stop. If the
+        token limit or an error cut the answer short, such a call is returned as text.
         """
         self._reader.ending = ending
         parts = self._resume()
@@ -62,7 +63,7 @@ class ToolCallParser:
         return self._reader.spelled("".join(self._transcript[: self._places[call][0]]))
 
     def text_before_arguments(self, call: ToolCall, escape: Callable[[str], str]) -> str:
-        """The answer up to one call's arguments, with `escape` applied to all but its markers."""
+        """The answer up to a tool call's arguments, escaped except for its real special tokens."""
         pieces = self._transcript[: self._places[call][1]]
         return self._reader.spelled(escape("".join(pieces)))
 
@@ -88,11 +89,12 @@ class ToolCallParser:
             self._awaits_closer = False
 
     def _read_calls(self) -> Reading[None]:
-        """Read an opener and the calls after it, until a closer, another opener, or other text."""
+        """Read an opening tag and the tool calls after it, up to the next tag or plain text."""
         reader, openers = self._reader, self._format.openers
         start = self._cut()
         self._awaits_closer = False
-        while (yield from reader.accept(*openers)):  # A section's opener, and then a call's.
+        # Read every opening tag: a tag around all the tool calls may precede the first call's own.
+        while (yield from reader.accept(*openers)):
             yield from reader.space()
         yield from reader.accept("[")
         while True:
@@ -118,7 +120,7 @@ class ToolCallParser:
             start = end
 
     def _read_end_of_call(self) -> Reading[tuple[str | None, str]]:
-        """Read separators and a closer, if any. Returns that closer, and the last whitespace."""
+        """Read the end of a tool call. Returns its closing tag, if any, and the last whitespace."""
         reader, closers = self._reader, self._format.closers
         space = yield from reader.space()
         while (yield from reader.accept(*SEPARATORS)):
@@ -129,15 +131,15 @@ class ToolCallParser:
         return closer, space
 
     def _cut(self) -> int:
-        """Add what has been read to the transcript, and return the position of its next piece."""
+        """Append the newly parsed text to `_transcript`, and return the index of the next piece."""
         self._transcript.append(self._reader.cut())
         return len(self._transcript)
 
     def _start_call(self, call: CallBuilder) -> None:
         self._arguments_at = self._cut()
-        # A strict call cannot be streamed, since its arguments may yet have to be corrected.
+        # A call to a strict tool is not streamed, since invalid arguments must be generated again.
         if call.name in self._tool_use.strict:
-            self._streams_arguments = False  # The calls after it wait too, to keep their order.
+            self._streams_arguments = False  # Later tool calls wait too, to keep their order.
         if self._streams_arguments and call.name in self._tool_use.schemas:
             self._streamed_call = call
             self._add_call(CallStart(call.name, call.id))
@@ -160,7 +162,7 @@ class ToolCallParser:
         self._parts.append(part)
 
     def _return_as_text(self, call: CallBuilder, start: int) -> None:
-        """Give up on a call, whose text begins with this piece of the transcript."""
+        """Emit a malformed tool call as plain text, or mark it broken if it has been streamed."""
         self._cut()
         if call is self._streamed_call:
             self._pass_on_arguments()
@@ -168,7 +170,7 @@ class ToolCallParser:
             return
         text = "".join(self._transcript[start:])
         if self._reader.ending != "cut_short":
-            # An unclosed string, or a mere mention of the opener, must not swallow a later call.
+            # Backtrack, so that an unclosed string or a stray opening tag hides no later tool call.
             whole, to_first = text, self._reread_chars <= MAX_REREAD_CHARS
             text = self._reader.rewind(self._format.openers, whole, to_first=to_first)
             self._reread_chars += len(whole) - len(text)

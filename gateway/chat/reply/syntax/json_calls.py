@@ -6,7 +6,7 @@ from gateway.chat.reply.tool_format import CallBuilder
 
 
 def read_json_arguments(reader: Reader, write: Write) -> Reading[None]:
-    """Read an object. Null is an empty one, and some models put the object in a string."""
+    """Read a tool call's arguments: a JSON object, an object inside a string, or null for none."""
     yield from reader.space()
     if (yield from reader.accept("null")):
         write("{}")
@@ -17,10 +17,10 @@ def read_json_arguments(reader: Reader, write: Write) -> Reading[None]:
 
 
 def read_json_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-    """Read `{"name": …, "arguments": …}`. Llama writes `parameters` for `arguments`."""
+    """Read a JSON tool call, `{"name": …, "arguments": …}`. Llama's key is `parameters`."""
     name: str | None = None
     has_other_keys = False
-    early_arguments: list[str] = []  # Arguments that came before the name.
+    early_arguments: list[str] = []  # A tool call's arguments, if they came before its name.
 
     def member(_: int) -> Reading[None]:
         nonlocal name, has_other_keys
@@ -38,7 +38,7 @@ def read_json_call(reader: Reader, call: CallBuilder) -> Reading[None]:
 
     yield from JSON.items(reader, "{}", member)
     if not call.has_started:
-        # An object with a name, other keys and no arguments is data, and not a call.
+        # A JSON object with a name and other keys, but no arguments, is data and not a tool call.
         if name is None or (has_other_keys and not early_arguments):
             raise Malformed
         call.start(name)

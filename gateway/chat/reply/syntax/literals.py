@@ -20,16 +20,16 @@ WORD = re.compile(r"[-+.\w]*")
 BARE_KEY = re.compile(r"[^:,{}\[\]\n]*")
 JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
-HEX_DIGITS = {"x": 2, "u": 4, "U": 8}  # How many digits follow each of these escapes.
+HEX_DIGITS = {"x": 2, "u": 4, "U": 8}  # The hex digits after a string's \x, \u and \U escapes.
 
 
 @dataclass(frozen=True)
 class Notation:
-    """A way to write strings, numbers, constants, lists and objects."""
+    """A syntax of literal values, such as JSON or Python, with parsers that convert it to JSON."""
 
     quotes: tuple[str, ...]  # The delimiters of strings that have backslash escapes.
-    raw_quotes: tuple[str, ...] = ()  # The delimiters of strings that have none.
-    # Whether Python's constants, escapes, numbers and tuples, bare keys and a last comma are taken.
+    raw_quotes: tuple[str, ...] = ()  # The delimiters of strings without backslash escapes.
+    # Whether to accept Python's constants, escapes, numbers, tuples, bare keys and trailing commas.
     is_loose: bool = True
 
     def value(self, reader: Reader, write: Write, depth: int = 0) -> Reading[None]:
@@ -74,7 +74,7 @@ class Notation:
                 return
 
     def key(self, reader: Reader) -> Reading[str]:
-        """Read an object's key, and the colon after it."""
+        """Read the key of a JSON or Python object, and the colon after it."""
         if self.is_loose and not (yield from reader.peek(*self.quotes, *self.raw_quotes)):
             key = (yield from reader.run(BARE_KEY)).rstrip()
         else:
@@ -88,7 +88,7 @@ class Notation:
         return "".join(pieces)
 
     def to_json(self, text: str) -> str:
-        """One complete value as JSON. Raises `Malformed` if the text is anything else."""
+        """Convert a text that is exactly one literal value to JSON, or raise `Malformed`."""
         pieces: list[str] = []
         read_whole(text, lambda reader: self.value(reader, pieces.append))
         return "".join(pieces)
@@ -104,7 +104,7 @@ class Notation:
         write("]")
 
     def _string(self, reader: Reader, write: Write) -> Reading[None]:
-        """Read a string. It may contain raw line breaks, which models often write."""
+        """Read a string literal. It may contain raw line breaks, which models often write."""
         quote = yield from reader.expect(*self.quotes, *self.raw_quotes)
         ends = (quote,) if quote in self.raw_quotes else (quote, "\\")
         while (yield from reader.until(ends, write)) == "\\":
@@ -118,7 +118,8 @@ class Notation:
             while len(escape) < 4 and (digit := (yield from reader.accept(*octdigits))):
                 escape += digit
             return chr(int(escape[1:], 8))
-        if "\\ud800" <= escape.lower() <= "\\udbff":  # The first half of a surrogate pair.
+        # A high surrogate's escape is followed by a second \u escape, for the low surrogate.
+        if "\\ud800" <= escape.lower() <= "\\udbff":
             escape += yield from reader.characters(6)
         try:
             if not self.is_loose or escape[1] in "u/":
@@ -127,13 +128,13 @@ class Notation:
                 text = codecs.decode(escape, "unicode_escape")
             else:
                 text = escape  # Python keeps an unknown escape, such as a regex's \d.
-            text.encode()  # Raises on a lone surrogate, which could not be sent as UTF-8.
+            text.encode()  # Reject a lone surrogate, which could not be sent as UTF-8.
         except ValueError as error:
             raise Malformed from error
         return text
 
     def _word_as_json(self, word: str) -> str:
-        """A number or a constant. A number keeps all its digits."""
+        """Convert a number or a constant such as `True` to JSON. A number keeps all its digits."""
         if self.is_loose and not JSON_WORD.fullmatch(word):
             with suppress(InvalidOperation):
                 word = PYTHON_CONSTANTS.get(word) or str(Decimal(word))

@@ -13,23 +13,24 @@ from typing import Literal, TypeVar
 from gateway.stream.events import Marker
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]  # A suspended parser, whose result is a `T`.
+Reading = Generator[None, None, T]  # A parser: it yields to wait for more text, and returns a `T`.
 Write = Callable[[str], object]
-# How a text ended: where the model meant it to, at a caller's stop, or by the limit or an error.
+# How an answer ended: as the model meant, at a stop sequence, or by the token limit or an error.
 TextEnding = Literal["complete", "stopped", "cut_short"]
 
-# Inside the reader, each marker is one lone surrogate, which decoded text can never contain.
+# The reader stores each special token that delimits tool calls as one lone surrogate, counted from
+# this one. Decoded text can never contain a lone surrogate.
 FIRST_SURROGATE = 0xD800
 SPACE = re.compile(r"\s*")
 NAME = re.compile(r'[^\s<>\[\](){}"=\ud800-\udfff]*')
 
 
 class Malformed(ValueError):
-    """The text is not what the parser expects at this point."""
+    """The model's output does not fit the tool-call syntax that the parser expects."""
 
 
 class Reader:
-    """A cursor in text that arrives in pieces.
+    """A cursor in a model's streamed answer, through which a tool-call parser reads.
 
     Methods take and return delimiters by their spelling. A delimiter that is one of the special
     tokens in `markers` matches only that token, and not ordinary text that spells it.
@@ -39,10 +40,10 @@ class Reader:
         self._markers = tuple(markers)
         self._spellings = dict(enumerate(self._markers, FIRST_SURROGATE))
         self._text, self._at = "", 0
-        # The text read since the last `cut` is `_earlier`, followed by `_text[_start:_at]`.
+        # The text consumed since `cut` was last called is `_earlier`, and then `_text[_start:_at]`.
         self._earlier: list[str] = []
         self._start = 0
-        self.ending: TextEnding | None = None  # None while more text can come.
+        self.ending: TextEnding | None = None  # How the answer ended, or None until it has.
 
     def add(self, segment: str | Marker) -> None:
         if isinstance(segment, Marker):
@@ -51,17 +52,17 @@ class Reader:
         self._text, self._at, self._start = self._text[self._at :] + segment, 0, 0
 
     def cut(self) -> str:
-        """The text read since the last cut. Pass it to `spelled` before it leaves the parser."""
+        """Take the text consumed since the last call. `spelled` restores its special tokens."""
         text = "".join(self._earlier) + self._text[self._start : self._at]
         self._earlier, self._start = [], self._at
         return text
 
     def spelled(self, text: str) -> str:
-        """Text from `cut`, with its markers spelled out."""
+        """The text with each special token's placeholder character replaced by its spelling."""
         return text.translate(self._spellings) if self._spellings else text
 
     def rewind(self, delimiters: tuple[str, ...], text: str, *, to_first: bool) -> str:
-        """Put back the end of `text`, from its first or last delimiter on. Returns the rest.
+        """Backtrack the parser to the first or last delimiter in `text`. Returns the text before.
 
         `text` is from the latest `cut`. A delimiter at its very start does not count.
         """
@@ -73,7 +74,7 @@ class Reader:
         return text[:start]
 
     def peek(self, *delimiters: str) -> Reading[str | None]:
-        """The longest of these delimiters that comes next, if any. It is left unread."""
+        """The longest of the given delimiters that comes next in the text, left unread, or None."""
         while True:
             pattern, spellings = _compiled(delimiters, self._markers, bool(self.ending))
             found = pattern.match(self._text, self._at)
@@ -82,20 +83,20 @@ class Reader:
             yield
 
     def accept(self, *delimiters: str) -> Reading[str | None]:
-        """Read one of these delimiters, if it comes next."""
+        """Consume one of the given delimiters if it comes next in the text, and return it."""
         if found := (yield from self.peek(*delimiters)):
             self._at += len(_with_surrogates(found, self._markers))
         return found
 
     def expect(self, *delimiters: str) -> Reading[str]:
-        """Read any whitespace, and then one of these delimiters."""
+        """Skip whitespace and consume one of the given delimiters, or raise `Malformed`."""
         yield from self.space()
         if found := (yield from self.accept(*delimiters)):
             return found
         raise Malformed
 
     def until(self, delimiters: tuple[str, ...], write: Write) -> Reading[str | None]:
-        """Pass text to `write` as it comes, up to a delimiter, which is left unread.
+        """Pass the model's text to `write` as it arrives, up to a delimiter, which is left unread.
 
         Returns that delimiter, or None if the text ends first.
         """
@@ -140,7 +141,7 @@ class Reader:
         return self.spelled(self._text[self._at - count : self._at])
 
     def ends_before(self, delimiters: tuple[str, ...]) -> bool:
-        """Whether the text has ended here, or part-way through one of these delimiters."""
+        """Whether the answer has ended at the cursor, or part-way through one of the delimiters."""
         pattern, _ = _compiled(delimiters, self._markers, False)
         return bool(self.ending and pattern.fullmatch(self._text, self._at))
 
@@ -166,9 +167,9 @@ def _with_surrogates(delimiter: str, markers: tuple[str, ...]) -> str:
 def _compiled(
     delimiters: tuple[str, ...], markers: tuple[str, ...], has_ended: bool
 ) -> tuple[re.Pattern[str], dict[str, str]]:
-    """A pattern for these delimiters, and the spelling of each text that it can match.
+    """A regex that matches any of the delimiters, and a map from each match to its delimiter.
 
-    While more text can come, its group `unfinished` matches an end that may begin a delimiter.
+    Until the answer ends, the group `unfinished` matches a partial delimiter at the text's end.
     """
     spellings = {_with_surrogates(delimiter, markers): delimiter for delimiter in delimiters}
     choices = list(map(re.escape, sorted(spellings, key=len, reverse=True)))

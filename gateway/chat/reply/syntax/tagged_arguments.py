@@ -19,19 +19,22 @@ from gateway.chat.reply.tool_format import CallBuilder
 
 KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
 LITERAL = re.compile(rf"\s*([\[{{]|({JSON_WORD.pattern}|{'|'.join(PYTHON_CONSTANTS)})\s*\Z)")
-LONGEST_NULL = 16  # The most characters that `null` or `None` takes, with whitespace around it.
+# A nullable string argument is held back up to this many characters, since it may be `null` or
+# `None` with whitespace around it.
+LONGEST_NULL = 16
 
 
 @dataclass(frozen=True)
 class TaggedArguments:
-    """The tags around each argument of a call."""
+    """A tool-call syntax that puts tags around each argument, and its conversion to JSON."""
 
     key_start: str
     # Each tag that may end an argument's name, and whether it marks the value as a string. None
     # leaves the value's type to the tool's schema.
     key_ends: Mapping[str, bool | None]
     value_ends: tuple[str, ...]
-    call_ends: tuple[str, ...]  # What may follow the last argument. It is left unread.
+    # The tags that may follow a tool call's last argument. They are left for the caller to read.
+    call_ends: tuple[str, ...]
     value_start: str = ""  # The tag that opens a value, in a format that has a separate one.
 
     @property
@@ -39,7 +42,7 @@ class TaggedArguments:
         return (self.key_start, *self.value_ends)
 
     def expect_tag(self, reader: Reader) -> Reading[None]:
-        """Read any whitespace, after which an argument or the call's end must come."""
+        """Skip whitespace, and raise `Malformed` unless an argument or the call's end is next."""
         yield from reader.space()
         if not (yield from self._is_at_tag(reader)):
             raise Malformed
@@ -64,8 +67,11 @@ class TaggedArguments:
         call.write("}")
 
     def _read_value(self, reader: Reader, write: Write) -> Reading[None]:
-        """Read a value. Nothing in it is escaped, so only an end tag that a tag follows ends it."""
-        # A line that starts another argument shows that this one's end tag is missing.
+        """Read an argument's raw value.
+
+        Values are not escaped, so an end tag counts only if another tag follows it.
+        """
+        # A line that starts a new argument means that the current value's end tag is missing.
         delimiters = (*self.value_ends, f"\n{self.key_start}")
         while (end := (yield from reader.until(delimiters, write))) in self.value_ends:
             yield from reader.accept(end)
@@ -78,15 +84,15 @@ class TaggedArguments:
     def _is_at_tag(self, reader: Reader) -> Reading[bool]:
         if (yield from reader.peek(self.key_start, *self.call_ends)):
             return True
-        # Only if the model ended the reply itself can no further argument have been meant.
+        # A tool call may end with no tag only if the model itself ended the reply, not a limit.
         return reader.ending == "complete" and reader.ends_before(())
 
 
 class _TypedValue:
-    """Writes a value's raw text as JSON of one of the allowed types, or else as a string."""
+    """Converts a tool argument's raw text to JSON of a type its schema allows, else to a string."""
 
     def __init__(self, types: set[str], write: Write) -> None:
-        """With no `types`, any type is allowed."""
+        """`types` are the JSON types that the argument may have. An empty set allows any."""
         self._types, self._write = types, write
         self._held: list[str] = []
         self._size, self._is_string = 0, False
@@ -94,13 +100,14 @@ class _TypedValue:
     def write(self, text: str) -> None:
         self._held.append(text)
         self._size += len(text)
-        # A long string is passed on as it comes, because it may be a whole file.
+        # Stream a long string argument as it arrives, because it may be a whole file.
         if self._size > LONGEST_NULL and self._types - {"null"} == {"string"}:
             self._write_as_string()
 
     def end(self) -> None:
         text = "".join(self._held)
-        # With no type to go by, a postcode or a phone number must not be read as Python would.
+        # Parse an untyped argument only if it looks like JSON or a Python constant. Python's looser
+        # numbers would change a postcode or a phone number.
         may_be_literal = self._types - {"string"} or (not self._types and LITERAL.match(text))
         if may_be_literal and not self._is_string:
             with suppress(Malformed):
