@@ -58,7 +58,8 @@ def with_version_1(tmp_path_factory):
     target = tmp_path_factory.mktemp("tokenizers-1")
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", target]
     subprocess.run([*install, f"tokenizers=={version}"], check=True)
-    return os.environ | {"PYTHONPATH": str(target)}
+    paths = filter(None, [str(target), os.environ.get("PYTHONPATH")])
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 def folder_of(name, scratch):
