@@ -43,13 +43,13 @@ class Detokenizer:
     def is_past_reasoning(self) -> bool:
         return self._splitter is None or self._splitter.is_past_reasoning
 
-    def bytes_of(self, token_id: int) -> bytes:
-        """The bytes that a token contributes. A skipped special token contributes none."""
-        data = self._tokenizer.piece(token_id)
-        if token_id in self._tokenizer.special_ids and self._rules.skip_special_tokens:
-            is_tag = self._splitter and self._splitter.awaits_tag(data)
-            return data if is_tag or token_id in self._rules.marked_ids else b""
-        return data
+    def bytes_of_special(self, token_id: int) -> bytes:
+        """The bytes that a special token contributes, which are none if it is skipped."""
+        data, rules = self._tokenizer.piece(token_id), self._rules
+        is_needed = token_id in rules.marked_ids or (
+            self._splitter and self._splitter.awaits_tag(data)
+        )
+        return data if is_needed or not rules.skip_special_tokens else b""
 
     def without_skipped_tokens(self, text: bytes) -> bytes:
         """A text-only backend's output, without the special tokens that should be skipped.
@@ -60,7 +60,7 @@ class Detokenizer:
         if (self._markers or self._rules.has_special_tags) and self._rules.skip_special_tokens:
             for spelling, token_id in self._tokenizer.special_by_piece.items():
                 if spelling in text:
-                    text = text.replace(spelling, self.bytes_of(token_id))
+                    text = text.replace(spelling, self.bytes_of_special(token_id))
         return text
 
     def add(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:

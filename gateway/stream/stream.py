@@ -201,8 +201,10 @@ class Stream:
                 stop_sent = (token_id,) if self._ends_in_stop_word() else None
                 self.generated_tokens -= 1
                 return self._end_at_eos(token_id, logprob)._replace(stop_sent=stop_sent)
+        elif token_id in self._tokenizer.special_ids:
+            match = detokenizer.add(token_id, detokenizer.bytes_of_special(token_id), may_stop)
         else:
-            match = detokenizer.add(token_id, detokenizer.bytes_of(token_id), may_stop)
+            match = detokenizer.add(token_id, self._tokenizer.piece(token_id), may_stop)
         if rules.thinking and detokenizer.last_was_reasoning:
             self._reasoning_tokens = self.generated_tokens
         if match:

@@ -39,10 +39,14 @@ class TextBuffer:
         markers: PlacedMarkers = ()
         while self._markers and self._markers[0][0] < end:
             offset, marker = self._markers.popleft()
-            text += self._decode_until(offset, final=True)
+            from_marker_on = self._offset + len(self._pending) - offset
+            text += self.release(hold=from_marker_on, final=True)[0]
             markers += ((len(text), marker),)
             self._pending, self._offset = self._pending[1:], offset + 1
-        return text + self._decode_until(end, final), markers
+        decoded, used = utf_8_decode(self._pending[: end - self._offset], "replace", final)
+        self._pending, self._offset = self._pending[used:], self._offset + used
+        self._released += decoded.encode()
+        return text + decoded, markers
 
     def flush(self, *, drop: int = 0) -> tuple[str, PlacedMarkers]:
         """Release everything except the last `drop` bytes, which are discarded."""
@@ -53,10 +57,3 @@ class TextBuffer:
 
     def released_text(self) -> str:
         return self._released.decode()
-
-    def _decode_until(self, offset: int, final: bool) -> str:
-        text, used = utf_8_decode(self._pending[: offset - self._offset], "replace", final)
-        self._pending = self._pending[used:]
-        self._offset += used
-        self._released += text.encode()
-        return text
