@@ -6,7 +6,7 @@ BIN = .venv/bin
 TOKENIZERS_1 = 1.0.1
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo bench test test-fast browser redis lint constraints
+.PHONY: demo bench test test-fast test-properties browser redis lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
@@ -17,6 +17,11 @@ test: .venv/dev-installed browser redis
 # For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
 test-fast: .venv/dev-installed
 	$(BIN)/pytest -m "not slow" --ignore tests/cpu --ignore tests/guides --ignore tests/grammar $(FLAGS)
+
+# The property tests alone, with fresh seeds and FACTOR times as many examples.
+FACTOR ?= 10
+test-properties: .venv/dev-installed
+	PROPERTY_FACTOR=$(FACTOR) $(BIN)/pytest -m "hypothesis or property" $(FLAGS)
 
 # For the playground's test: the machine's Chromium, or Debian's if we are root, or Playwright's.
 browser: .venv/dev-installed

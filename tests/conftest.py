@@ -1,14 +1,11 @@
 import pytest
-from hypothesis import settings
 
 from gateway.cpu.server import running_triton
 from gateway.server.event_loop import EventLoop
 from gateway.server.sockets import listen
 from tests.support.gateway import Client, command, running_gateway
+from tests.support.properties import IS_FRESH, SEED
 from tests.support.triton import ENGINE_RELEASES, Repository
-
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
-settings.load_profile("seeded")
 
 # A test gets a marker from each of these fixtures that it uses. pyproject.toml describes them.
 MARKERS = {
@@ -18,6 +15,10 @@ MARKERS = {
     "tiny_model": ["slow"],
     "browser": ["browser", "slow"],
 }
+
+
+def pytest_report_header():
+    return f"property tests: {f'fresh seeds, and SEED={SEED}' if IS_FRESH else 'seeded'}"
 
 
 def pytest_asyncio_loop_factories():

@@ -57,9 +57,10 @@ class Generation:
         for each in filter(None, (scoring, request)):
             model.fleet.check(each)
         self.model, self.request = model, request
-        # The chat's texts are dropped, or a long stream would keep them in memory.
+        # Drop the chat's prompt and messages, which a long stream would otherwise keep in memory.
         self._chat = chat and replace(chat, prompt="", messages=())
         self._scoring_leg = scoring and Leg(model, scoring)
+        # Unless the reply is staged, its leg is made here, because tokenizing stops can be slow.
         self._only_leg = None if chat and chat.is_staged else Leg(model, request)
         self._leg: Leg | None = None  # The leg that is running, or that ran last.
         self._cached_tokens: int | None = None
@@ -81,18 +82,20 @@ class Generation:
                 self._only_leg.request = self.request
 
     async def run(self, on_update: OnUpdate, meter: Meter | None = None) -> Update:
-        """Pass each update to `on_update` but the last, which is returned. `meter` is charged."""
+        """Run the generation, and return its last update. The others go to `on_update`."""
+        if self._failure:
+            return Update(ending=self._failure)
         model, prompt_tokens = self.model, len(self.request.prompt_ids)
         self._telemetry = GenerationTelemetry(model.names[0], model.metrics, prompt_tokens)
         self._task, self._meter, last = asyncio.current_task(), meter, Update()
         try:
-            last = Update(ending=self._failure) if self._failure else await self._plan(on_update)
+            last = await self._plan(on_update)
         except asyncio.CancelledError:
             if not self._failure:
                 raise
             last.ending = self._failure
         except GatewayError as error:
-            last.ending = error.with_traceback(None)  # Its frames would form a reference cycle.
+            last.ending = error.with_traceback(None)  # A traceback would form a reference cycle.
         except Exception:
             log.exception("Unexpected error in a generation")
             last.ending = InternalError()
@@ -148,7 +151,8 @@ class Generation:
             last = Update(ending=self._failure)
         finally:
             tokens = leg.close()
-            if self._cached_tokens is None:  # A later leg would only find the earlier one's prompt.
+            # The first leg's cache hit counts. A later leg finds what that one has just cached.
+            if self._cached_tokens is None:
                 self._cached_tokens = leg.cached_tokens
         if last.ending is None:
             return last

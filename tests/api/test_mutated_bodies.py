@@ -8,11 +8,12 @@ import pytest
 
 from tests.chat.families import TOOLS, agent_folder
 from tests.support.gateway import running_gateway
+from tests.support.properties import FACTOR, SEED
 
 pytestmark = pytest.mark.slow
 
 # For a longer search, raise these by hand.
-SEED, EXAMPLES = 0, 60
+EXAMPLES = 60 * FACTOR
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 SAMPLING = {"temperature": 0.5, "top_p": 0.9, "stream": True}
@@ -167,6 +168,7 @@ async def test_every_route_has_a_body(agent):
 
 
 @pytest.mark.parametrize("route", BODIES)
+@pytest.mark.property
 async def test_no_mutated_body_finds_a_bug(agent, route, caplog):
     draw, statuses = random.Random(f"{route} {SEED}"), Counter()
     for _ in range(EXAMPLES):

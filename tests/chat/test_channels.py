@@ -1,12 +1,13 @@
 """gpt-oss's messages and channels, from token ids to parts."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.stream import Rules, Stream
 from tests.chat.families import ARGUMENTS, CALLS
 from tests.chat.test_parsers import drawn_split, model_for, prepared, reply
+from tests.support.properties import examples
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +49,7 @@ def test_ordinary_tokens_that_spell_a_delimiter_are_text():
     assert reply(model, ids)[1] == "Yes 🦜 <|end|> ends it"
 
 
-@settings(max_examples=100)
+@examples(100)
 @given(data=st.data())
 def test_no_split_into_tokens_changes_the_reply(data):
     model = model_for("gpt_oss", data.draw(st.booleans()))

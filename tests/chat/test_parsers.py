@@ -5,7 +5,7 @@ from functools import cache
 from unittest.mock import patch
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.chat.reply.parser import ReplyParser
@@ -17,6 +17,7 @@ from gateway.stream import Rules, Stream, Tokenizer
 from gateway.stream.events import Marker
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, SPECIAL_TOKENS, TOOLS, agent_folder
 from tests.support.gateway import shared_tokenizer
+from tests.support.properties import examples
 
 
 @cache
@@ -71,7 +72,7 @@ def read(parser, text, **fields):
 
 
 @pytest.mark.parametrize("parser", BOTH)
-@settings(max_examples=40)
+@examples(40)
 @given(data=st.data())
 @pytest.mark.slow
 def test_no_split_into_tokens_changes_the_reply(parser, data):

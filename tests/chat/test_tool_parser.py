@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.chat.families import TOOL_PARSERS
@@ -12,6 +12,7 @@ from gateway.chat.reply.parts import CallArguments, CallStart, Text, ToolCall
 from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.tool_use import ToolUse
 from tests.chat.families import SYNTAX, as_json, written
+from tests.support.properties import examples
 
 TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 TYPES |= {dict: "object", type(None): "null"}
@@ -59,7 +60,7 @@ def test_every_parser_is_tested():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SYNTAX)
-@settings(max_examples=100)
+@examples(100)
 @given(arguments=st.dictionaries(keys, values, max_size=3))
 def test_calls_are_read_back_in_any_split_and_whether_or_not_they_are_streamed(family, arguments):
     schema = {"properties": {key: {"type": TYPES[type(v)]} for key, v in arguments.items()}}
@@ -72,7 +73,7 @@ def test_calls_are_read_back_in_any_split_and_whether_or_not_they_are_streamed(f
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", SYNTAX)
-@settings(max_examples=150)
+@examples(150)
 @given(data=st.data())
 def test_no_split_changes_how_broken_calls_are_read_and_no_text_is_lost(family, data):
     whole = written(family, [("f", {"a": "b\n", "n": [1]}), ("g", {})])

@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing, suppress
 from types import SimpleNamespace
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.config.settings import KeySettings, Settings
@@ -18,6 +18,7 @@ from gateway.request import GenerateRequest, Rules
 from gateway.stream import Finish
 from gateway.triton.chunks import IdChunk
 from tests.support.played_replica import load_model, settle, with_played_replicas
+from tests.support.properties import examples
 from tests.support.tokenizers import ids
 
 REQUEST = GenerateRequest(
@@ -77,7 +78,7 @@ async def play_to_leg(events):
     assert sent == within_limit.partition(" one two")[0]
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(st.lists(LEG_EVENTS, max_size=10))
 def test_a_leg_has_exactly_one_ending_in_any_order_of_events(events):
     asyncio.run(play_to_leg(events))
@@ -147,7 +148,7 @@ async def play_to_admission(events, max_queue):
     assert gauges == [0, 0, 0, 0]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.lists(ADMISSION_EVENTS, max_size=16), st.sampled_from([0, 1, 4]))
 def test_admission_keeps_its_limits_and_its_counts_return_to_zero(events, max_queue):
     asyncio.run(play_to_admission(events, max_queue))

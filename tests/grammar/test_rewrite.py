@@ -17,7 +17,7 @@ import llguidance
 import pydantic
 import pytest
 import xgrammar
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.grammar.validation import output_error
@@ -25,6 +25,7 @@ from gateway.grammar.worker import answer, prepare
 from gateway.guides import GuideError
 from gateway.request import Grammar, GrammarEngine
 from tests.grammar.strategies import BY_KIND
+from tests.support.properties import examples
 
 pytestmark = pytest.mark.slow
 
@@ -83,10 +84,11 @@ def accepts(compiled, text):
 
 
 @pytest.mark.parametrize("kind", BY_KIND)
+@pytest.mark.property
 def test_whatever_would_be_sent_to_old_xgrammar_compiles_in_old_and_new(with_old_xgrammar, kind):
     texts = []
 
-    @settings(max_examples=150)
+    @examples(150)
     @given(BY_KIND[kind])
     def collect(grammar):
         with suppress(GuideError):
@@ -104,10 +106,11 @@ def test_whatever_would_be_sent_to_old_xgrammar_compiles_in_old_and_new(with_old
 
 
 @pytest.mark.parametrize("kind", BY_KIND)
+@pytest.mark.property
 def test_whatever_would_be_sent_compiles_in_xgrammar_and_in_llguidance(kind):
     outcomes = []
 
-    @settings(max_examples=400)
+    @examples(400)
     @given(BY_KIND[kind])
     def check(grammar):
         outcomes.append("refused")
@@ -136,7 +139,7 @@ malformed_schemas = st.recursive(
 )
 
 
-@settings(max_examples=1000)
+@examples(1000)
 @given(malformed_schemas)
 def test_a_malformed_schema_is_refused_with_a_message_or_made_safe(schema):
     result = answer({"kind": "json_schema", "text": json.dumps(schema), "engine": 2})
@@ -158,7 +161,7 @@ def test_all_but_a_few_awkward_grammars_are_served():
     assert json.loads(schema)["required"] == ["a\nb"]
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(BY_KIND["regex"], st.data())
 def test_a_rewritten_regex_matches_the_same_texts_as_in_python(grammar, data):
     try:

@@ -2,15 +2,14 @@ from dataclasses import replace
 from itertools import accumulate, pairwise, product
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gateway.stream import Next, Rules, StopOverrun, Stream
 from gateway.stream.scanner import Scanner
 from tests.stream.oracle import Oracle
+from tests.support.properties import examples
 from tests.support.tokenizers import NAMES, tokenizer
-
-pytestmark = pytest.mark.slow
 
 PIECES = ["a", "ab", "aba", " the", " then", "\n", "\n\n", "User", ":", " ", "##", "é", "漢", "🦜"]
 TAG_PIECES = ["<think>", "</think>", "</think>", "<", "</", "think", ">", "\n", " "]
@@ -94,7 +93,7 @@ def groupings(tokens):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-@settings(max_examples=1000)
+@examples(1000)
 @given(data=st.data())
 def test_a_stream_ends_as_the_oracle_says_and_holds_back_no_more_or_less(thinking, data):
     vocab, prompt, rules, ids = data.draw(cases(thinking=thinking))
@@ -105,7 +104,8 @@ def test_a_stream_ends_as_the_oracle_says_and_holds_back_no_more_or_less(thinkin
     assert finish.reasoning_tokens == expected.reasoning_tokens
 
 
-@settings(max_examples=600)
+@pytest.mark.slow
+@examples(600)
 @given(any_cases)
 def test_a_text_backends_stream_ends_as_the_oracle_says(case):
     vocab, prompt, rules, ids = case
@@ -126,7 +126,8 @@ def test_a_text_backends_stream_ends_as_the_oracle_says(case):
     assert uncounted in ([0, 1] if finish.matched_stop and rules.thinking else [0])
 
 
-@settings(max_examples=600)
+@pytest.mark.slow
+@examples(600)
 @given(any_cases, st.data())
 def test_a_resumed_stream_ends_as_the_oracle_says(case, data):
     vocab, prompt, rules, ids = case
@@ -151,7 +152,8 @@ def test_a_resumed_stream_ends_as_the_oracle_says(case, data):
     assert finish.generated_tokens == expected.generated_tokens
 
 
-@settings(max_examples=300)
+@pytest.mark.slow
+@examples(300)
 @given(any_cases)
 def test_no_grouping_of_tokens_changes_the_result(case):
     vocab, prompt, rules, ids = case
@@ -160,7 +162,7 @@ def test_no_grouping_of_tokens_changes_the_result(case):
         assert play(vocab, prompt, rules, responses) == one_by_one
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(any_cases)
 def test_the_backend_is_told_just_the_sequences_that_are_safe(case):
     vocab, prompt, rules, _ = case
@@ -168,7 +170,7 @@ def test_the_backend_is_told_just_the_sequences_that_are_safe(case):
     assert sorted(told) == sorted(set(map(tuple, Oracle(vocab, prompt, rules).told())))
 
 
-@settings(max_examples=500)
+@examples(500)
 @given(
     st.lists(st.text("ab", min_size=1, max_size=6).map(str.encode), max_size=5),
     st.text("abc", max_size=30).map(str.encode),

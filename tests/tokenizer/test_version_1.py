@@ -13,6 +13,7 @@ import pytest
 
 from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
 from tests.support.gateway import Client, command
+from tests.support.properties import FACTOR, SEED
 from tests.support.tokenizers import AWKWARD, NAMES, folder
 
 pytestmark = pytest.mark.slow
@@ -77,9 +78,12 @@ def folder_of(name, scratch):
 
 
 @pytest.mark.parametrize("name", [*NAMES, *VARIANTS, "t5"])
+@pytest.mark.property
 def test_both_versions_give_the_same_ids_bytes_and_offsets(with_version_1, name, tmp_path):
-    draw, model = random.Random(0), folder_of(name, tmp_path / "model")
-    texts = ["".join(draw.choices(AWKWARD, k=size)) for size in [*range(9)] * 100 + [20_000]]
+    draw, model = random.Random(SEED), folder_of(name, tmp_path / "model")
+    texts = [
+        "".join(draw.choices(AWKWARD, k=size)) for size in [*range(9)] * 100 * FACTOR + [20_000]
+    ]
 
     def described(environment):
         argv = [sys.executable, "-c", DESCRIBE, model]

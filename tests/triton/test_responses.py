@@ -1,12 +1,13 @@
 import struct
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2
 
 from gateway.triton.responses import MalformedResponse, Response
 from tests.support.gateway import texts
+from tests.support.properties import examples
 
 # Few choices, so that two messages often have one size. Lengths of 128 and 16,384 take a byte more.
 SIZES = st.sampled_from([0, 1, 2, 123, 124, 16_380])
@@ -30,7 +31,7 @@ def contents_of(response):
     return {name: response.text(name) for name in response.outputs}, response.final, response.error
 
 
-@settings(derandomize=True, max_examples=1000, deadline=None)
+@examples(1000)
 @given(CONTENTS, CONTENTS)
 @pytest.mark.slow
 def test_a_response_is_refilled_just_when_only_its_values_differ(first, second):

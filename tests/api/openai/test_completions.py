@@ -5,10 +5,11 @@ import shutil
 
 import openai
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 
 from tests.stream.test_properties import cases
 from tests.support.gateway import events_of, running_gateway, texts
+from tests.support.properties import examples
 from tests.support.tokenizers import folder, ids
 
 COUNT = " one two three four five six"
@@ -58,7 +59,7 @@ async def test_streamed_or_not_a_completion_ends_truly(
     assert (last.choices, last.usage) == ([], whole.usage)
 
 
-@settings(max_examples=150)
+@examples(150)
 @given(case=cases(names=["smollm2"], further_end_ids=False))
 @pytest.mark.slow
 async def test_completions_and_generate_give_the_same_text_and_ending(gateway, repository, case):
