@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 # How many deferred calls run together. A larger batch saves no CPU, and delays its first calls.
 BATCH_SIZE = 24
-# A worker is overloaded if it has used this share of a core for this long.
+# A worker is overloaded once it has used FULL_CORE of one CPU core for LOAD_WINDOW_S.
 FULL_CORE, LOAD_WINDOW_S = 0.95, 1.0
 # How long an overloaded worker holds responses: several tokens' time, and still smooth to read.
 OVERLOAD_WAIT_S = 0.1

@@ -9,7 +9,7 @@ from gateway import request_context
 
 
 def configure(log_format: str = "text") -> None:
-    # No format shows a record's thread or process, so do not look them up.
+    # No log format shows a record's thread or process, so logging need not look them up.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())

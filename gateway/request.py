@@ -39,7 +39,7 @@ class Adapter(NamedTuple):
 
 
 class Truncation(NamedTuple):
-    """Shortens a prompt to this many tokens, by cutting the rest from one side."""
+    """A request's demand to keep only `tokens` of its prompt, by cutting from one side."""
 
     tokens: int
     side: Side = "left"
@@ -58,7 +58,7 @@ class ReasoningTags(NamedTuple):
 
     open: str
     close: str
-    after_close: str = ""  # What the family writes between its reasoning and whatever follows.
+    after_close: str = ""  # What the model writes between its reasoning and its answer.
     # Set for a family that writes messages on channels: the header of the answer's message.
     answer_header: str = ""
     # The family's own `ReasoningSplitter` class, if a pair of tags does not describe its output.
@@ -100,7 +100,8 @@ class Rules:
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise ValueError("max_new_tokens must be at least 1")
-        if isinstance(self.stop, str):  # Iterating a string would make each character a stop.
+        # A bare string would be read as one stop for each character.
+        if isinstance(self.stop, str):
             raise TypeError(f"stop must be a tuple of strings, such as ({self.stop!r},)")
 
 
@@ -108,7 +109,7 @@ class Rules:
 class Sampling:
     """The parameters of random sampling. A greedy request has none."""
 
-    seed: int | None = None  # None if neither the caller nor the reply needs a particular one.
+    seed: int | None = None  # None if neither the caller nor the reply needs a particular seed.
     temperature: float = 1.0
     top_k: int | None = None
     top_p: float = 1.0
@@ -150,7 +151,7 @@ class BaseRequest:
 
     prompt_ids: Sequence[int]
     adapter: Adapter | None = None
-    routing_key: bytes | None = None  # Requests with the same key prefer the same replica.
+    routing_key: bytes | None = None  # Requests with the same routing key prefer the same replica.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -169,7 +170,7 @@ class GenerateRequest(BaseRequest):
     returns_ids: bool = False  # Whether the reply lists the ids of the generated tokens.
     logprobs: bool = False
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.
-    images: tuple[str, ...] = ()  # Each file in base64, in the order of their places in the prompt.
+    images: tuple[str, ...] = ()  # The image files in base64, in the prompt's order.
     streamed: bool = True  # Whether the client reads the output as it is generated.
     grammar: Grammar | None = None
 

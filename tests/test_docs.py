@@ -1,7 +1,6 @@
 import asyncio
 import re
 import shlex
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -113,12 +112,13 @@ def test_the_api_page_has_every_field_and_error():
     assert [text for text in expected if text not in page] == []
 
 
-def test_the_path_of_a_token_names_calls_that_exist():
-    section = (DOCS / "architecture.md").read_text().split("## The path of one token")[1]
-    calls = re.findall(r"`([A-Z]\w+)\.(\w+)`", section.split("\n## ")[0])
-    sources = "".join(file.read_text() for file in (DOCS.parent / "gateway").rglob("*.py"))
-    classes = defaultdict(str)  # Several classes may have one name.
-    for body in sources.split("\nclass "):
-        classes[body.split(":")[0].split("(")[0]] += body
+def test_the_architecture_page_names_only_files_and_methods_that_exist():
+    page, package = (DOCS / "architecture.md").read_text(), DOCS.parent / "gateway"
+    sources = "".join(file.read_text() for file in package.rglob("*.py"))
+    classes = {re.match(r"\w+", body)[0]: body for body in sources.split("\nclass ")[1:]}
+    calls = re.findall(r"`([A-Z]\w+)\.(\w+)`", page)
     assert len(calls) > 9
     assert [(owner, name) for owner, name in calls if f"def {name}(" not in classes[owner]] == []
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", page)
+    found = [path.as_posix() for top in (package, DOCS.parent / "tests") for path in top.rglob("*")]
+    assert [p for p in paths if not any(f"/{p.rstrip('/')}" in each for each in found)] == []

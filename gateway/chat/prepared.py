@@ -13,7 +13,7 @@ from gateway.tokenizer.escaping import Spellings
 class PreparedChat:
     """A chat's prompt, the guide of its answer, and how to read the reply."""
 
-    prompt: str  # Escaped for `Tokenizer`, wherever a message spells a protected token.
+    prompt: str  # The prompt's text, escaped wherever a message spells a special token.
     messages: Sequence[Message]
     images: tuple[str, ...]
     protected_tokens: Spellings
@@ -32,7 +32,7 @@ class PreparedChat:
 
     @property
     def free_tool_use(self) -> ToolUse | None:
-        """The tool use, if the model chooses for itself whether to call."""
+        """The offered tools, if the model chooses for itself whether to call one."""
         return self.tool_use if self.tool_use and not self.tool_use.grammar else None
 
     @property
@@ -47,7 +47,7 @@ class PreparedChat:
         return self.thinks_first or self.may_call_instead or has_strict_tools
 
     def cut_to(self, kept: str) -> "PreparedChat":
-        """This chat once truncation has kept only the start of its prompt."""
+        """This chat after truncation to `kept`, which may have cut off an opening reasoning tag."""
         tag = self.reasoning_tags.open if self.reasoning_tags else ""
         has_lost_tag = self.thinking == "open" and kept.count(tag) < self.prompt.count(tag)
         return replace(self, thinking="may_open") if has_lost_tag else self

@@ -25,12 +25,12 @@ class Admission:
     def __init__(self) -> None:
         self.running: dict[Generation, Batch] = {}
         self._running_by_model: Counter[str] = Counter()
-        self._held_by_key: Counter[str | None] = Counter()  # Running or queued.
+        self._held_by_key: Counter[str | None] = Counter()  # Each key's running and queued streams.
         self._queue = FairQueue()
         self._draining = False
 
     def configure(self, settings: ServerSettings, models: ModelRegistry) -> None:
-        """Set the limits. If they are lower than before, what is running goes on."""
+        """Set the limits. Running generations go on, even if the new limits are lower."""
         self._settings, self._model_limits = settings, models.max_streams
         for waiter in list(self._queue):
             try:
@@ -56,7 +56,9 @@ class Admission:
             if not settings.max_queue:
                 raise Overloaded(GATEWAY_FULL)
             key_name = key.name if key else None
-            if self._queue.first_to_drop().key_name == key_name:  # Its newest would be this one.
+            # A full queue drops the newest request of the key that has most. That would be this
+            # one.
+            if self._queue.first_to_drop().key_name == key_name:
                 raise Overloaded(QUEUE_FULL)
 
     async def admit(self, key: KeySettings | None, batch: Batch) -> None:
@@ -73,7 +75,8 @@ class Admission:
         elif self._settings.max_queue:
             await self._wait(Waiter(key, batch, streams))
         elif full_models:
-            # By the name that the caller used, since its key may not see an adapter's base model.
+            # The error uses the caller's name for the model, since its key may not see a base
+            # model.
             name = min(
                 g.model.names[0] for g in batch.generations if g.model.base_name in full_models
             )
@@ -102,7 +105,7 @@ class Admission:
         try:
             await asyncio.wait([waiter.answer], timeout=timeout_s)
         finally:
-            if not waiter.answer.done():  # It timed out, or its client left.
+            if not waiter.answer.done():  # The wait timed out, or the client left.
                 late = f"The request waited {timeout_s:g} s (--queue-timeout). Try again shortly."
                 self._refuse(waiter, Overloaded(late))
                 self._serve_queue()
@@ -118,7 +121,7 @@ class Admission:
             waiter.answer.set_result(None)
 
     def _next_to_run(self) -> Waiter | None:
-        """The next waiter that fits. None is skipped for a smaller one, or batches would starve."""
+        """The next waiter, if it fits. No smaller one may pass it, or batches would starve."""
         awaited_models: set[str] = set()
         for waiter in self._queue.heads(across_models=not self._has_room(len(self._queue))):
             if full_models := self._full_models(waiter.streams):
@@ -162,7 +165,7 @@ class Admission:
 
 
 def _check_can_ever_fit(count: int, limit: int, owner: str, setting: str) -> None:
-    if count > limit:  # This is not a 429, because retrying could never help.
+    if count > limit:  # Such a request is invalid and not overloaded: no retry could ever help.
         raise InvalidRequest(
             f"This request asks for {count} generations, but {owner} runs at most {limit} at "
             f"once ({setting}). Ask for fewer."

@@ -53,7 +53,7 @@ class Batch:
                 if newest.sending:
                     await asyncio.wait([newest.sending])
                 newest = start_some()
-                await asyncio.sleep(0)  # The new tasks now send their requests.
+                await asyncio.sleep(0)  # Let the new generations' tasks send their requests.
 
         newest = start_some()
         if self._unstarted:

@@ -45,7 +45,7 @@ class Failover:
     ) -> None:
         self.replica = replica  # The replica that has the request, or the one to try first.
         self.tokens_per_response = (
-            1  # How many tokens that replica may generate before it responds.
+            1  # How many tokens the backend may generate before it sends a response.
         )
         self._model, self._stream, self._telemetry = model, stream, telemetry
         self._request, self._stops, self._has_resumed = request, BackendStops.of(stream), False
@@ -65,7 +65,7 @@ class Failover:
                 break
             try:
                 encoded = dialect.encode(self._request, self._stops)
-            except InvalidRequest as refusal:  # A replica of another release may be able to.
+            except InvalidRequest as refusal:  # A replica of another release may take it.
                 refusals[replica] = str(refusal)
                 continue
             self._start(replica, dialect, encoded, listener)
@@ -83,7 +83,9 @@ class Failover:
         """
         self._replicas_lost += isinstance(error, ReplicaLost)
         if isinstance(error, InvalidRequest) and self._has_resumed:
-            return BackendUnavailable(CANNOT_RESUME)  # The caller's own prompt had been accepted.
+            # A replica refused the prompt plus the output so far, which is not the caller's
+            # mistake.
+            return BackendUnavailable(CANNOT_RESUME)
         # A request that saw an engine die may be what killed it, and must not reach the next one.
         if isinstance(error, EngineDead) or not isinstance(error, BackendUnavailable | Overloaded):
             return error

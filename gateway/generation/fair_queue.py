@@ -18,9 +18,10 @@ class Waiter:
         self.key_name = key.name if key else None
         self.priority = key.priority if key else 0
         self.batch, self.streams = batch, streams
-        # Each key has a line for each model, so that a full model holds up no other.
+        # Each key has its own line in the queue for each model, so a full model holds up no other.
         self.line: Hashable = self.key_name, frozenset(streams)
-        # Completes with None at its turn, or with the error that refuses it.
+        # A future that completes with None at the request's turn, or with the error that refuses
+        # it.
         self.answer: asyncio.Future[GatewayError | None] = asyncio.Future()
 
 
@@ -28,7 +29,7 @@ class FairQueue:
     """Lines of waiters. A higher priority goes first, and keys of equal priority take turns."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, deque[Waiter]] = {}  # The line that was served last is last.
+        self._lines: dict[Hashable, deque[Waiter]] = {}  # In the order of their turns.
         self._waiting_by_key: Counter[str | None] = Counter()
         self._turns = count()
         self._last_turn_by_key: dict[str | None, int] = {}

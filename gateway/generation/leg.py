@@ -43,7 +43,7 @@ log = logging.getLogger(__name__)
 
 # After a stop word, how long the backend has to show whether it ended or kept generating.
 WAIT_FOR_END_S = 2.0
-# No vocabulary has an id this high, so one shows a faulty engine and not a wrong tokenizer.
+# No vocabulary has a token id this high, so it shows a faulty engine and not a wrong tokenizer.
 IMPOSSIBLE_ID = 2**20
 
 
@@ -67,13 +67,13 @@ class Leg:
     def __init__(
         self, model: Model, request: Request, replica: Replica | None = None, tokens_before: int = 0
     ) -> None:
-        """The reply's earlier legs made `tokens_before` on `replica`, which is tried first."""
+        """`replica` ran the reply's earlier legs, which generated `tokens_before` tokens."""
         self.request, self.replica, self._model = request, replica, model
         self._stream = _stream_for(model, request) if isinstance(request, GenerateRequest) else None
         self.state = State.NEW
-        self._tokens_before = self.generated_tokens = tokens_before  # Counted over all legs.
+        self._tokens_before = self.generated_tokens = tokens_before
         self.cached_tokens: int | None = None
-        self._last_tokens: list[Token] = []  # The tokens that came with the ending.
+        self._last_tokens: list[Token] = []  # The tokens that came with the leg's ending.
         self._timeouts = 0  # How many times --token-timeout has passed on the current replica.
 
     @property
@@ -98,7 +98,8 @@ class Leg:
         try:
             return await self._result
         finally:
-            del self._on_tokens  # It refers to this leg, and the cycle would keep the prompt.
+            # The callback refers to this leg, and that reference cycle would keep the prompt.
+            del self._on_tokens
 
     def close(self) -> list[Token]:
         """End the leg if it is running. Returns its last tokens, with any held-back text."""
@@ -215,7 +216,7 @@ class Leg:
             self._model.metrics.stop_overruns.inc()
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
-        if not self._result.done():  # It is cancelled with the task that awaits it.
+        if not self._result.done():  # The future is cancelled along with the generation's task.
             self._result.set_result(replace(update or Update(), ending=ending))
 
 

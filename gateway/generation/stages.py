@@ -28,7 +28,7 @@ from gateway.request import GenerateRequest, Grammar
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
-# Under response_format, this many characters may come before a tool call. More are an answer.
+# With response_format and tools, text longer than this is an answer, and no preamble to a call.
 LONGEST_PREAMBLE = 1000
 JSON_STARTS = ("{", "[", "```")
 NO_STOPS: dict[str, Any] = {"stop": (), "stop_token_sequences": ()}
@@ -220,7 +220,8 @@ class Stages:
         if isinstance(ending, GatewayError):
             raise ending
         if ending and not is_continued:
-            self._prompt_tokens = ending.prompt_tokens  # A text backend may report its own count.
+            # A text backend may count the prompt itself.
+            self._prompt_tokens = ending.prompt_tokens
         return ending
 
     def _send_held(self, held: list[Update]) -> None:

@@ -24,9 +24,10 @@ class Update:
 
     token: Token | None = None
     parts: Sequence[Part] = ()  # In a chat, the parts of the reply that `token` completed.
-    generated_tokens: int = 0  # How many tokens had been generated when this one arrived.
+    generated_tokens: int = 0  # The reply's token count when this update was made.
     ending: Ending | None = None
-    prompt_scores: Sequence[TokenScore] = ()  # Of each token but the first, which nothing predicts.
+    # The score of each prompt token but the first, which nothing predicts.
+    prompt_scores: Sequence[TokenScore] = ()
     embedding: NDArray[Any] | None = None
 
 

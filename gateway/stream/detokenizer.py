@@ -74,7 +74,7 @@ class Detokenizer:
         self._has_input_ended = True
         pieces = self._splitter.flush() if self._splitter else []
         if self._answer_filter:
-            pieces.append(Piece(NO_ID, b"", True))  # An empty piece flushes the filter.
+            pieces.append(Piece(NO_ID, b"", True))  # An empty piece flushes the separator filter.
         return self._add_pieces(pieces)
 
     def release(

@@ -196,13 +196,15 @@ class StreamedReply(Reply):
     def _on_update(self, position: int, update: Update) -> None:
         if self._done.done():
             return
-        if update.ending is None:  # If rendering raises, the generation ends with an error.
+        # If rendering an event raises, its generation ends with an error.
+        if update.ending is None:
             events = self._responder.events(position, update)
         else:
             events = self._last_events(position, update)
         if update.token and not self._has_tokens:
             self._has_tokens = True
-            self._backlog_limit += len(events)  # The first events may repeat a long request.
+            # A stream's first events may echo a long prompt, which must not count as backlog.
+            self._backlog_limit += len(events)
         backlog = self._writer.write(events) if self._writer else self._write(events)
         if backlog > self._backlog_limit:
             self._batch.generations[position].fail(Overloaded(TOO_SLOW))

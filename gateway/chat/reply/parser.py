@@ -52,7 +52,8 @@ class ReplyParser:
             return [*parts, Text(token.text)] if token.text else parts
         if token.reasoning:
             self._thought.append(token.reasoning)
-            if not self._streamed:  # It may yet end in a call, which is then taken out of it.
+            # Unstreamed reasoning is held, as it may end in a call that must be taken out of it.
+            if not self._streamed:
                 self._unsent_thought.append(token.reasoning)
                 parts = []
         for segment in token.segments():
@@ -76,8 +77,8 @@ class ReplyParser:
         return self._tool_parser.text_before_arguments(call, escape)
 
     def _calls_that_end_the_thought(self, tool_use: ToolUse) -> list[Part]:
-        """Models sometimes call a tool without closing their reasoning first."""
-        # In reasoning, a marker is already spelled out.
+        """The tool calls at the end of reasoning that the model never closed."""
+        # In reasoning, a tool-call marker is plain text, so this parser expects no special tokens.
         self._tool_parser = ToolCallParser(replace(tool_use, special_markers={}))
         parts = self._tool_parser.feed(self.thought) + self._tool_parser.flush("complete")
         calls = list(takewhile(lambda part: isinstance(part, ToolCall), reversed(parts)))[::-1]
