@@ -1,7 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
 from functools import partial
-from typing import Any
 
 from fastapi import Request, Response
 
@@ -10,9 +9,7 @@ from gateway.api.anthropic.errors import AnthropicEnvelope, AnthropicError
 from gateway.api.anthropic.params import MessagesParams
 from gateway.api.anthropic.responder import MessagesResponder
 from gateway.api.common.app_context import AppContext
-from gateway.api.common.encoding import json_response
-from gateway.api.common.router import Router
-from gateway.model.registry import ModelRegistry
+from gateway.api.common.router import BODY_ERRORS, Router
 
 # Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/messages", "/v1/v1/messages", "/messages")
@@ -21,26 +18,16 @@ EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100
 
 def routers(context: AppContext) -> list[Router]:
     router = Router(tags=["Anthropic"], envelope=AnthropicEnvelope(), claimed_paths=CLAIMED_PATHS)
-    event = shapes.MessageEvent | AnthropicError
+    post = partial(router.post_json, body=MessagesParams, example=EXAMPLE)
 
-    @router.post(
-        "/v1/messages",
-        **router.generating_route(MessagesParams, EXAMPLE, shapes.AssistantMessage, event),
-    )
+    @post("/v1/messages", reply=shapes.AssistantMessage, event=shapes.MessageEvent | AnthropicError)
     async def messages(request: Request) -> Response:
         """Generate the assistant's reply to a conversation, as content blocks."""
         return await context.reply(request, MessagesResponder)
 
-    def count(models: ModelRegistry, body: dict[str, Any]) -> Response:
-        model, params = MessagesParams.read(models, body)
-        return json_response(shapes.TokenCount(input_tokens=params.count_tokens(model)))
-
-    @router.post(
-        "/v1/messages/count_tokens",
-        **router.counting_route(MessagesParams, EXAMPLE, shapes.TokenCount),
-    )
-    async def count_tokens(request: Request) -> Response:
+    @post("/v1/messages/count_tokens", reply=shapes.TokenCount, errors=BODY_ERRORS)
+    async def count_tokens(request: Request) -> shapes.TokenCount:
         """Count the tokens of the prompt that `/v1/messages` would make of this body."""
-        return await context.bodies.read(request, partial(count, context.models_for(request)))
+        return {"input_tokens": await context.read(request, MessagesParams.count_tokens)}
 
     return [router]

@@ -9,7 +9,7 @@ from typing import Any
 from starlette.requests import Request
 
 from gateway import request_context
-from gateway.api.common.body import LONG_BYTES, BodyReader
+from gateway.api.common.body import LONG_BYTES, BodyReader, T
 from gateway.api.common.reply import Reply, StreamedReply, UnstreamedReply
 from gateway.api.common.responder import Responder
 from gateway.config.settings import Settings
@@ -40,6 +40,12 @@ class AppContext:
     def models_for(self, request: Request) -> ModelRegistry:
         """The models that an authenticated request may see."""
         return request.auth.models if request.auth else self.all_models
+
+    async def read(
+        self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], T]
+    ) -> T:
+        """Read and `translate` the JSON body of a request that generates nothing."""
+        return await self.bodies.read(request, partial(translate, self.models_for(request)))
 
     async def reply(
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]

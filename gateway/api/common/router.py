@@ -1,16 +1,21 @@
 """The router class that every API uses, which knows that API's error envelope."""
 
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Response
+from fastapi.responses import JSONResponse
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
+from fastapi.types import DecoratedCallable
+from pydantic import TypeAdapter
 from starlette.types import Scope
 
-from gateway.api.common import openapi
 from gateway.api.common.auth import KeyedRoute
 from gateway.api.common.errors import DEFAULT_ENVELOPE, ERROR_KINDS, ErrorEnvelope
+
+# The error codes of a route that reads a body and generates nothing, such as a token count.
+BODY_ERRORS = ("invalid_request", "too_large", "unknown_model")
 
 
 class Router(APIRouter):
@@ -41,25 +46,31 @@ class Router(APIRouter):
             for status, its_codes in by_status.items()
         }
 
-    def generating_route(
-        self, params: type[BaseModel], example: dict[str, Any], reply: Any, event: Any
-    ) -> dict[str, Any]:
-        """The route options that document a generating route's body, reply, events and errors."""
-        return {
-            "response_model": reply,
-            "responses": {200: {"content": openapi.event_stream(event)}, **self.error_responses()},
-            "openapi_extra": openapi.request_body(params.model_json_schema(), example),
-        }
+    def post_json(
+        self,
+        path: str,
+        body: Any,
+        example: dict[str, Any],
+        reply: Any = None,
+        event: Any = None,
+        errors: Sequence[str] = (),
+    ) -> Callable[[DecoratedCallable], DecoratedCallable]:
+        """Like `post`, for a route that parses its own JSON body, which FastAPI cannot document.
 
-    def counting_route(
-        self, params: type[BaseModel], example: dict[str, Any], reply: Any
-    ) -> dict[str, Any]:
-        """The route options that document a route which only counts a body's tokens."""
-        return {
-            "response_model": reply,
-            "responses": self.error_responses("invalid_request", "too_large", "unknown_model"),
-            "openapi_extra": openapi.request_body(params.model_json_schema(), example),
-        }
+        `body` is the body's type or JSON schema. `reply` is the type of an unstreamed reply, and
+        `event` that of a server-sent event. `errors` has the route's error codes, by default all.
+        """
+        content = {"application/json": {"schema": _schema(body), "example": example}}
+        responses = self.error_responses(*errors)
+        if event:
+            responses[200] = {"content": {"text/event-stream": {"schema": _schema(event)}}}
+        return self.post(
+            path,
+            response_model=reply,
+            response_class=JSONResponse if reply else Response,
+            responses=responses,
+            openapi_extra={"requestBody": {"required": True, "content": content}},
+        )
 
 
 def envelope_for(scope: Scope) -> ErrorEnvelope:
@@ -68,3 +79,20 @@ def envelope_for(scope: Scope) -> ErrorEnvelope:
     matched = (r for r in routers if any(route is scope.get("route") for route in r.routes))
     claiming = (r for r in routers if scope["path"].startswith(r.claimed_paths))
     return next((router.envelope for router in chain(matched, claiming)), DEFAULT_ENVELOPE)
+
+
+def _schema(described: Any) -> Any:
+    is_schema = isinstance(described, dict)
+    return _inlined(described if is_schema else TypeAdapter(described).json_schema())
+
+
+def _inlined(schema: Any, definitions: dict[str, Any] | None = None) -> Any:
+    """A schema with its `$ref`s expanded, since they would not resolve in the OpenAPI document."""
+    if isinstance(schema, list):
+        return [_inlined(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    definitions = definitions or schema.get("$defs", {})
+    if "$ref" in schema:
+        return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in schema.items() if key != "$defs"}

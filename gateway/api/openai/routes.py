@@ -4,7 +4,6 @@ import time
 
 from fastapi import Request, Response
 
-from gateway.api.common import openapi
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.router import Router
 from gateway.api.openai import shapes
@@ -18,6 +17,8 @@ from gateway.model.registry import ModelRegistry
 
 # Unknown paths that get OpenAI's error format. Those without /v1 come from a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/embeddings", "/models")
+CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}]}
+TEXT_EXAMPLE = {"prompt": "1, 2,"}
 
 
 def routers(context: AppContext) -> list[Router]:
@@ -36,32 +37,19 @@ def routers(context: AppContext) -> list[Router]:
             "max_model_len": model.limits.max_total_tokens,
         }
 
-    text = shapes.Completion[shapes.TextChoice]
+    text, chat = shapes.Completion[shapes.TextChoice], shapes.Completion[shapes.ChatChoice]
 
-    @router.post(
-        "/completions",
-        **router.generating_route(CompletionParams, {"prompt": "1, 2,"}, text, text | OpenAiError),
-    )
+    @router.post_json("/completions", CompletionParams, TEXT_EXAMPLE, text, text | OpenAiError)
     async def completions(request: Request) -> Response:
         """Generate a continuation of a prompt, or of each of several prompts."""
         return await context.reply(request, CompletionResponder)
 
-    hello = {"messages": [{"role": "user", "content": "Hello"}]}
-    chat = shapes.Completion[shapes.ChatChoice]
-
-    @router.post(
-        "/chat/completions", **router.generating_route(ChatParams, hello, chat, chat | OpenAiError)
-    )
+    @router.post_json("/chat/completions", ChatParams, CHAT_EXAMPLE, chat, chat | OpenAiError)
     async def chat_completions(request: Request) -> Response:
         """Generate the assistant's reply to a conversation, using the model's chat template."""
         return await context.reply(request, ChatResponder)
 
-    @router.post(
-        "/embeddings",
-        response_model=shapes.Embeddings,
-        responses=router.error_responses(),
-        openapi_extra=openapi.request_body(EmbeddingParams.model_json_schema(), {"input": "Hello"}),
-    )
+    @router.post_json("/embeddings", EmbeddingParams, {"input": "Hello"}, shapes.Embeddings)
     async def embeddings(request: Request) -> Response:
         """Embed each of the inputs, on an embedding model that vLLM serves."""
         return await context.reply(request, EmbeddingResponder)

@@ -19,31 +19,25 @@ HEADERS = {
 
 
 def routers(context: AppContext) -> list[Router]:
-    return [_file_router(), _stream_router(context)] if context.settings.playground else []
-
-
-def _file_router() -> Router:
-    router = Router(include_in_schema=False, needs_key=False)
+    if not context.settings.playground:
+        return []
+    files = Router(include_in_schema=False, needs_key=False)
+    streams = Router(include_in_schema=False)
 
     def serve(path: str, name: str) -> None:
-        @router.get(path)
+        @files.get(path)
         async def file() -> Response:
             return FileResponse(Path(__file__).with_name(name), headers=HEADERS)
 
     for path, name in FILES.items():
         serve(path, name)
-    return router
 
-
-def _stream_router(context: AppContext) -> Router:
-    router = Router(include_in_schema=False)
-
-    @router.post("/playground/stream")
+    @streams.post("/playground/stream")
     async def stream(request: Request) -> Response:
         return await context.reply(request, PlaygroundResponder)
 
-    @router.post("/playground/chat")
+    @streams.post("/playground/chat")
     async def chat(request: Request) -> Response:
         return await context.reply(request, PlaygroundChatResponder)
 
-    return router
+    return [files, streams]

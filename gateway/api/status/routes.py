@@ -64,15 +64,11 @@ class Info(TypedDict):
 
 
 def routers(context: AppContext) -> list[Router]:
-    return [_info_router(context), _probe_router(context)]
+    probes, reports = Router(tags=["Status"], needs_key=False), Router(tags=["Status"])
 
-
-def _probe_router(context: AppContext) -> Router:
-    router = Router(tags=["Status"], needs_key=False)
-
-    @router.get("/v2/health/ready", include_in_schema=False)
-    @router.head("/health", include_in_schema=False)
-    @router.get("/health", responses=router.error_responses("unknown_model", "backend_unavailable"))
+    @probes.get("/v2/health/ready", include_in_schema=False)
+    @probes.head("/health", include_in_schema=False)
+    @probes.get("/health", responses=probes.error_responses("unknown_model", "backend_unavailable"))
     async def health(request: Request, name: str | None = Query(None, alias="model")) -> Status:
         """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503.
 
@@ -86,20 +82,14 @@ def _probe_router(context: AppContext) -> Router:
         context.models_for(request).named(name).fleet.ready_replica()
         return {"status": "ok"}
 
-    @router.get("/v2/health/live", include_in_schema=False)
-    @router.head("/live", include_in_schema=False)
-    @router.get("/live")
+    @probes.get("/v2/health/live", include_in_schema=False)
+    @probes.head("/live", include_in_schema=False)
+    @probes.get("/live")
     async def live() -> Status:
         """Liveness: 200 for as long as the process runs."""
         return {"status": "ok"}
 
-    return router
-
-
-def _info_router(context: AppContext) -> Router:
-    router = Router(tags=["Status"])
-
-    @router.get("/metrics", response_class=PlainTextResponse)
+    @reports.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
         """Metrics in the Prometheus text format, summed over all workers."""
         if not request_context.current().is_operator:
@@ -109,14 +99,14 @@ def _info_router(context: AppContext) -> Router:
             )
         return metrics_response(context)
 
-    @router.get("/info")
+    @reports.get("/info")
     async def info(request: Request) -> Info:
         """The gateway's version, and each model's backend, token limits and supported features."""
         if not (models := context.models_for(request)):
             raise BackendUnavailable(NO_MODEL_YET)
         return {"version": __version__, "models": [_model_info(model, models) for model in models]}
 
-    return router
+    return [reports, probes]
 
 
 def metrics_response(context: AppContext) -> Response:

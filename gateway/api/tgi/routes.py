@@ -4,7 +4,6 @@ from functools import partial
 
 from fastapi import Request, Response
 
-from gateway.api.common import openapi
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.errors import Error
 from gateway.api.common.params.fields import MAX_GENERATIONS
@@ -21,24 +20,19 @@ def routers(context: AppContext) -> list[Router]:
     body = body_schema()
     batch = {"type": "array", "items": body_schema(), "minItems": 1, "maxItems": MAX_GENERATIONS}
     body["properties"]["requests"] = batch
-    generating = partial(
-        router.post,
-        responses={200: {"content": openapi.event_stream(shapes.Event | Error)}}
-        | router.error_responses(),
-        openapi_extra=openapi.request_body(body, EXAMPLE),
-    )
+    generating = partial(router.post_json, body=body, example=EXAMPLE, event=shapes.Event | Error)
 
-    @generating("/generate", response_model=shapes.Generated | shapes.Results)
+    @generating("/generate", reply=shapes.Generated | shapes.Results)
     async def generate(request: Request) -> Response:
         """Generate text for one prompt, or for each item of `requests`. Set `stream` to stream."""
         return await context.reply(request, GenerateResponder)
 
-    @generating("/generate_stream", response_class=Response)
+    @generating("/generate_stream")
     async def generate_stream(request: Request) -> Response:
         """The same as `/generate`, but always streamed as server-sent events."""
         return await context.reply(request, partial(GenerateResponder, always_stream=True))
 
-    @generating("/", response_model=list[shapes.Generated | shapes.Results])
+    @generating("/", reply=list[shapes.Generated | shapes.Results])
     async def generate_in_list(request: Request) -> Response:
         """The same as `/generate`, but an unstreamed result is wrapped in a list, as in TGI."""
         return await context.reply(request, partial(GenerateResponder, in_list=True))

@@ -4,14 +4,11 @@ from functools import partial
 from typing import Any, NotRequired
 
 from fastapi import Request, Response
-from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from gateway.api.common import openapi
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.encoding import json_response
-from gateway.api.common.params.generation import GenerationParams
-from gateway.api.common.router import Router
+from gateway.api.common.router import BODY_ERRORS, Router
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import body_schema, read_params
 from gateway.errors import InvalidRequest
@@ -52,27 +49,18 @@ class DecodedText(TypedDict):
 
 def routers(context: AppContext) -> list[Router]:
     router = Router(tags=["Generate"])
-    either = {"anyOf": [body_schema(), openapi.inlined(ChatParams.model_json_schema())]}
+    post = partial(router.post_json, errors=BODY_ERRORS)
+    either = {"anyOf": [body_schema(), ChatParams.model_json_schema()]}
 
-    @router.post(
-        "/tokenize",
-        response_model=list[InputToken] | ChatPrompt,
-        responses=router.error_responses("invalid_request", "too_large", "unknown_model"),
-        openapi_extra=openapi.request_body(either, {"inputs": "Hello, world"}),
-    )
+    @post("/tokenize", either, {"inputs": "Hello, world"}, list[InputToken] | ChatPrompt)
     async def tokenize(request: Request) -> Response:
         """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids."""
-        return await context.bodies.read(request, partial(_tokenize, context.models_for(request)))
+        return await context.read(request, _tokenize)
 
-    @router.post(
-        "/detokenize",
-        response_model=DecodedText,
-        responses=router.error_responses("invalid_request", "too_large", "unknown_model"),
-        openapi_extra=openapi.request_body(TypeAdapter(TokenIds).json_schema(), {"tokens": [1, 2]}),
-    )
+    @post("/detokenize", TokenIds, {"tokens": [1, 2]}, DecodedText)
     async def detokenize(request: Request) -> Response:
         """Return the text of a list of token ids."""
-        return await context.bodies.read(request, partial(_detokenize, context.models_for(request)))
+        return await context.read(request, _detokenize)
 
     return [router]
 
@@ -92,22 +80,18 @@ def _most_tokens(model: Model) -> int:
 
 
 def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
-    if body.get("messages") is not None:
-        model, chat = ChatParams.read(models, body)
-        prompt, prompts = model.chat.prompt(chat.conversation()), model.prompts
-        _check_length(model, prompt)
-        ids = prompts.chat_ids(
-            prompt, add_special_tokens=chat.add_special_tokens, truncation=chat.prompt_truncation()
-        )
-        return json_response(ChatPrompt(prompt=prompts.as_sent(prompt), ids=list(ids)))
-    params = read_params(body)
-    if not isinstance(params.inputs, str):
-        raise InvalidRequest(
-            f"On /tokenize, {params.name_of('inputs')} must be text, not token ids."
-        )
-    return json_response(
-        _tokens(models.named(params.model, params.lora_name), params.inputs, params)
+    read = _tokens if body.get("messages") is None else _chat_prompt
+    return json_response(read(models, body))
+
+
+def _chat_prompt(models: ModelRegistry, body: dict[str, Any]) -> ChatPrompt:
+    model, chat = ChatParams.read(models, body)
+    prompt = model.chat.prompt(chat.conversation())
+    _check_length(model, prompt)
+    ids = model.prompts.chat_ids(
+        prompt, add_special_tokens=chat.add_special_tokens, truncation=chat.prompt_truncation()
     )
+    return {"prompt": model.prompts.as_sent(prompt), "ids": list(ids)}
 
 
 def _check_length(model: Model, text: str) -> None:
@@ -118,7 +102,12 @@ def _check_length(model: Model, text: str) -> None:
         )
 
 
-def _tokens(model: Model, text: str, params: GenerationParams) -> list[InputToken]:
+def _tokens(models: ModelRegistry, body: dict[str, Any]) -> list[InputToken]:
+    params = read_params(body)
+    if not isinstance(text := params.inputs, str):
+        name = params.name_of("inputs")
+        raise InvalidRequest(f"On /tokenize, {name} must be text, not token ids.")
+    model = models.named(params.model, params.lora_name)
     _check_length(model, text)
     located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
     if truncation := params.prompt_truncation():

@@ -6,7 +6,6 @@ from typing import Any
 from fastapi import HTTPException, Request, Response
 
 from gateway import __version__
-from gateway.api.common import openapi
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.errors import Error
 from gateway.api.common.router import Router
@@ -15,85 +14,56 @@ from gateway.api.triton.params import body_schema
 from gateway.api.triton.responder import TritonOutput, TritonResponder, model_for
 from gateway.model.model import Model
 
+EXAMPLE = {"text_input": "1, 2, 3, 4,", "max_tokens": 20}
+
 
 def routers(context: AppContext) -> list[Router]:
-    # A model's name may contain slashes, so the metadata route fits any path and must come last.
-    return [_generate_router(context), _readiness_router(context), _metadata_router(context)]
+    router = Router(prefix="/v2", tags=["Triton"])
+    post = partial(router.post_json, body=body_schema(), example=EXAMPLE)
+    event = TritonOutput | Error
+    errors = router.error_responses("unknown_model", "backend_unavailable")
 
-
-async def _model_in_path(context: AppContext, request: Request) -> Model:
-    model = model_for(context.models_for(request), request.path_params["name"])
-    if "version" in request.path_params:
-        await check_is_newest(model, str(request.path_params["version"]))
-    return model
-
-
-def _generate_router(context: AppContext) -> Router:
-    router = Router(prefix="/v2/models", tags=["Triton"])
-    body = openapi.request_body(body_schema(), {"text_input": "1, 2, 3, 4,", "max_tokens": 20})
-    events: dict[int | str, Any] = {200: {"content": openapi.event_stream(TritonOutput | Error)}}
-    whole = partial(
-        router.post,
-        response_model=TritonOutput,
-        responses=router.error_responses(),
-        openapi_extra=body,
-    )
-    streamed = partial(
-        router.post,
-        response_class=Response,
-        responses=events | router.error_responses(),
-        openapi_extra=body,
-    )
+    async def model_in_path(request: Request) -> Model:
+        model = model_for(context.models_for(request), request.path_params["name"])
+        if "version" in request.path_params:
+            await check_is_newest(model, str(request.path_params["version"]))
+        return model
 
     async def reply(request: Request, name: str, stream: bool) -> Response:
         version = str(request.path_params.get("version", 1))
         if "version" in request.path_params:
-            await _model_in_path(context, request)
+            await model_in_path(request)
         return await context.reply(
             request, partial(TritonResponder, name=name, version=version, stream=stream)
         )
 
     # The versioned routes must be matched first, because a model name may contain slashes.
-    @whole("/{name:path}/versions/{version:int}/generate")
+    @post("/models/{name:path}/versions/{version:int}/generate", reply=TritonOutput)
     async def generate_with_version(request: Request, name: str, version: int) -> Response:
         """Generate text. The path's version must be the model's newest."""
         return await reply(request, name, stream=False)
 
-    @streamed("/{name:path}/versions/{version:int}/generate_stream")
+    @post("/models/{name:path}/versions/{version:int}/generate_stream", event=event)
     async def generate_stream_with_version(request: Request, name: str, version: int) -> Response:
         """Stream text. The path's version must be the model's newest."""
         return await reply(request, name, stream=True)
 
-    @whole("/{name:path}/generate")
+    @post("/models/{name:path}/generate", reply=TritonOutput)
     async def generate(request: Request, name: str) -> Response:
         """Generate text as Triton's own generate route does, and add a finish reason."""
         return await reply(request, name, stream=False)
 
-    @streamed("/{name:path}/generate_stream")
+    @post("/models/{name:path}/generate_stream", event=event)
     async def generate_stream(request: Request, name: str) -> Response:
         """Stream text as Triton's own generate_stream route does, with an event per token."""
         return await reply(request, name, stream=True)
 
-    return router
-
-
-def _readiness_router(context: AppContext) -> Router:
-    router = Router(prefix="/v2/models", tags=["Triton"])
-    errors = router.error_responses("unknown_model", "backend_unavailable")
-
-    @router.get("/{name:path}/ready", response_class=Response, responses=errors)
-    @router.get("/{name:path}/versions/{version:int}/ready", include_in_schema=False)
+    @router.get("/models/{name:path}/ready", response_class=Response, responses=errors)
+    @router.get("/models/{name:path}/versions/{version:int}/ready", include_in_schema=False)
     async def model_ready(request: Request, name: str) -> Response:
         """200 with an empty body if the model has a ready replica. Otherwise 503."""
-        (await _model_in_path(context, request)).fleet.ready_replica()
+        (await model_in_path(request)).fleet.ready_replica()
         return Response()
-
-    return router
-
-
-def _metadata_router(context: AppContext) -> Router:
-    router = Router(prefix="/v2", tags=["Triton"])
-    errors = router.error_responses("unknown_model", "backend_unavailable")
 
     @router.get("")
     async def server_metadata() -> dict[str, Any]:
@@ -105,14 +75,15 @@ def _metadata_router(context: AppContext) -> Router:
     @router.get("/models/{name:path}/versions/{version:int}/config", include_in_schema=False)
     async def config(request: Request, name: str) -> dict[str, Any]:
         """The config of the Triton model behind the gateway, without its parameters."""
-        return model_config(await _model_in_path(context, request), name)
+        return model_config(await model_in_path(request), name)
 
+    # A model's name may contain slashes, so the metadata route fits any path and must come last.
     @router.get("/models/{name:path}", responses=errors)
     @router.get("/models/{name:path}/versions/{version:int}", include_in_schema=False)
     async def metadata(request: Request, name: str) -> dict[str, Any]:
         """The versions and tensors of the Triton model behind the gateway."""
         if name.endswith(("/generate", "/generate_stream")):
             raise HTTPException(405, headers={"allow": "POST"})
-        return await model_metadata(await _model_in_path(context, request), name)
+        return await model_metadata(await model_in_path(request), name)
 
-    return router
+    return [router]

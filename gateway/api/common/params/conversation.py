@@ -12,6 +12,7 @@ from gateway.errors import InvalidRequest, PromptTooLong
 from gateway.generation.generation import Generation
 from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
 
 # The fields of /v1/chat/completions that these APIs lack, each with its neutral values.
 CHAT_ONLY: dict[str, list[Any]] = {
@@ -63,16 +64,18 @@ class ConversationParams(V1Params):
             error.tokens = error.tokens or self._count(model, chat.prompt)
             raise
 
-    def count_tokens(self, model: Model) -> int:
-        """The input tokens that a reply to this body would report."""
-        request = self.to_chat_request(model)
+    @classmethod
+    def count_tokens(cls, models: ModelRegistry, body: dict[str, Any]) -> int:
+        """The number of input tokens that a reply to a request body would report in its usage."""
+        model, params = cls.read(models, body)
+        request = params.to_chat_request(model)
         if model.chat.has_images(request):
             raise InvalidRequest(
                 "A conversation with images cannot be counted, because only the backend knows how "
                 "many tokens they take. The usage of a reply to it has the count."
             )
-        tokens = self._count(model, model.chat.prompt(request))
-        return min(tokens, self.truncate or tokens)
+        tokens = params._count(model, model.chat.prompt(request))
+        return min(tokens, params.truncate or tokens)
 
     def _count(self, model: Model, prompt: str) -> int:
         return len(model.prompts.chat_ids(prompt, add_special_tokens=self.add_special_tokens))
