@@ -9,6 +9,7 @@ from gateway.api.anthropic.errors import AnthropicEnvelope, AnthropicError
 from gateway.api.anthropic.params import MessagesParams
 from gateway.api.anthropic.responder import MessagesResponder
 from gateway.api.common.app_context import AppContext
+from gateway.api.common.encoding import json_response
 from gateway.api.common.router import BODY_ERRORS, Router
 
 # Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
@@ -26,8 +27,9 @@ def routers(context: AppContext) -> list[Router]:
         return await context.reply(request, MessagesResponder)
 
     @post("/v1/messages/count_tokens", reply=shapes.TokenCount, errors=BODY_ERRORS)
-    async def count_tokens(request: Request) -> shapes.TokenCount:
+    async def count_tokens(request: Request) -> Response:
         """Count the tokens of the prompt that `/v1/messages` would make of this body."""
-        return {"input_tokens": await context.read(request, MessagesParams.count_tokens)}
+        tokens = await context.read(request, MessagesParams.count_tokens)
+        return json_response(shapes.TokenCount(input_tokens=tokens))
 
     return [router]

@@ -1,6 +1,6 @@
 """What the responders of Responses and Messages share: both send a chat reply as blocks."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +11,7 @@ from gateway.generation.update import Ending, Update
 from gateway.stream import Finish
 
 
-class BlockResponder(Responder):
+class BlockResponder(Responder, ABC):
     """Groups one chat generation's parts into blocks. A subclass renders them in its format."""
 
     def __init__(self, *, stream: bool, includes_reasoning: bool = True) -> None:

@@ -1,6 +1,5 @@
 """The interface that a wire format implements to answer one HTTP request."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -45,11 +44,11 @@ class Result:
         return "".join(token.text for token in self.tokens)
 
 
-class Responder(ABC):
+class Responder:
     """Holds the generations that one HTTP request asks for, and renders their output.
 
     A `position` is an index into `generations`. Running them and writing to the client is the job
-    of `Reply`.
+    of `Reply`, which calls `events` if `stream` is true, and `body` if not.
     """
 
     generations: Sequence[Generation]
@@ -61,12 +60,12 @@ class Responder(ABC):
         """A context manager that prefixes a validation error with its generation's position."""
         return nullcontext()
 
-    @abstractmethod
     def events(self, position: int, update: Update) -> bytes:
         """The server-sent events for one update of a generation.
 
         If its ending is an error, `error_event` is called next to report it.
         """
+        raise NotImplementedError
 
     def error_event(self, position: int, body: Any) -> bytes:
         """The event that reports a generation's error. `body` is in the router's envelope."""
@@ -84,6 +83,6 @@ class Responder(ABC):
         """The events that close the stream, once its last generation has finished normally."""
         return b""
 
-    @abstractmethod
     def body(self, results: list[Result]) -> Any:
         """The JSON of an unstreamed reply. Results can be errors only if `fails_fast` is false."""
+        raise NotImplementedError

@@ -77,14 +77,13 @@ class ChatParams(OpenAiParams):
     def to_chat_request(self) -> ChatRequest:
         for position, tool in enumerate(self.tools):
             _check_tool(tool, f"tools[{position}]")
+        budget = self.thinking_token_budget
         return replace(
             self.conversation(),
             tool_choice=_read_tool_choice(self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.grammar(),
-            thinking_budget=None
-            if self.thinking_token_budget == -1
-            else self.thinking_token_budget,
+            thinking_budget=None if budget == -1 else budget,
         )
 
 

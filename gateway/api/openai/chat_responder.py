@@ -7,14 +7,7 @@ from gateway.api.common.encoding import json_list
 from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.chat_params import ChatParams
-from gateway.api.openai.responder import (
-    ChoiceRenderer,
-    OpenAiResponder,
-    ScoredToken,
-    finish_reason,
-    stop_reason,
-    token_ids,
-)
+from gateway.api.openai.responder import MIN_LOGPROB, ChoiceRenderer, OpenAiResponder
 from gateway.chat.reply.parts import (
     CallArguments,
     CallBreak,
@@ -62,16 +55,13 @@ class ChatResponder(OpenAiResponder):
             choices.append(ChatRenderer(index, generation, its_request, params))
         super().__init__(model, params, choices)
         if params.return_token_ids:
-            self._first_chunk_fields["prompt_token_ids"] = list(request.prompt_ids)
+            self._completion["prompt_token_ids"] = list(request.prompt_ids)
 
     def body(self, results: list[Result]) -> shapes.Completion[Any]:
         body = super().body(results)
         if (top := self._prompt_top) is not None:
-            body["prompt_logprobs"] = self._choices[0].prompt_logprobs(
-                results[0].prompt_scores, top
-            )
-        if ids := self._first_chunk_fields.get("prompt_token_ids"):
-            body["prompt_token_ids"] = ids
+            scores = results[0].prompt_scores
+            body["prompt_logprobs"] = self._choices[0].prompt_logprobs(scores, top)
         return body
 
 
@@ -163,7 +153,7 @@ class ChatRenderer(ChoiceRenderer):
     def _choice(
         self, delta: shapes.ChatMessage, tokens: list[Token] | None, finish: Finish | None = None
     ) -> shapes.ChatChoice:
-        reason = finish_reason(finish) if finish else None
+        reason, stop = self.reasons(finish) if finish else (None, None)
         if reason == "stop" and self._calls and not self._has_broken_call:
             reason = "tool_calls"
         choice: shapes.ChatChoice = {
@@ -171,21 +161,23 @@ class ChatRenderer(ChoiceRenderer):
             "delta": delta,
             "logprobs": None,
             "finish_reason": reason,
-            "stop_reason": stop_reason(finish) if finish else None,
+            "stop_reason": stop,
         }
         if tokens is not None and self.request.logprobs:
             choice["logprobs"] = {"content": json_list(self._logprobs(tokens))}
         if tokens is not None and self.request.returns_ids:
-            choice["token_ids"] = token_ids(tokens)
+            choice["token_ids"] = [token.id for token in tokens]
         return choice
 
     def _logprobs(self, tokens: list[Token]) -> Iterator[shapes.TokenLogprob]:
-        for own, likeliest in self.token_logprobs(tokens, None):
-            yield {**_scored(own), "top_logprobs": list(map(_scored, likeliest))}
+        for token in tokens:
+            if token.logprob is not None:
+                likeliest = [self._scored(*top) for top in token.top_logprobs]
+                yield {**self._scored(token.id, token.logprob), "top_logprobs": likeliest}
 
-
-def _scored(token: ScoredToken) -> shapes.TopLogprob:
-    return {"token": token.name, "logprob": token.logprob, "bytes": list(token.data)}
+    def _scored(self, token_id: int, logprob: float) -> shapes.TopLogprob:
+        name, piece = self.token_name(token_id), self.model.tokenizer.piece(token_id)
+        return {"token": name, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(piece)}
 
 
 def _tool_call(call: ToolCall | CallStart) -> shapes.ChatToolCall:

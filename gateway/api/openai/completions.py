@@ -12,21 +12,15 @@ from gateway.api.common.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, 
 from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
-from gateway.api.openai.responder import (
-    ChoiceRenderer,
-    OpenAiResponder,
-    ScoredToken,
-    finish_reason,
-    stop_reason,
-    token_ids,
-)
+from gateway.api.openai.responder import MIN_LOGPROB, ChoiceRenderer, OpenAiResponder
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
-from gateway.request import GenerateRequest, TokenScore
+from gateway.request import GenerateRequest, TokenScore, TopLogprobs
 from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 from gateway.tokenizer.offsets import character_spans
 
 
@@ -92,9 +86,9 @@ class CompletionResponder(OpenAiResponder):
         wants_echo_scores = body.get("echo") and logprobs is not None and logprobs is not False
         is_scored = wants_echo_scores or body.get("prompt_logprobs") is not None
         only_scores = bool(is_scored and body.get("max_tokens") == 0)
-        model, params = CompletionParams.read(
-            models, body | {"max_tokens": 1} if only_scores else body
-        )
+        if only_scores:
+            body = body | {"max_tokens": 1}
+        model, params = CompletionParams.read(models, body)
         if body.get("tools"):
             raise InvalidRequest("This route does not take tools. Use /v1/chat/completions.")
         if body.get("top_logprobs"):
@@ -119,10 +113,18 @@ class CompletionResponder(OpenAiResponder):
             generation = params.generation_for(
                 model, request, prompt_logprobs=top, only_scores=only_scores
             )
-            choices.append(
-                TextRenderer(index, generation, request, params, echoes[index // params.n])
-            )
+            echo = echoes[index // params.n]
+            choices.append(TextRenderer(index, generation, request, params, echo))
         super().__init__(model, params, choices)
+
+
+class Entry(NamedTuple):
+    """One token in a completion's `logprobs`. `offset` counts characters of the text."""
+
+    text: str
+    logprob: float | None
+    offset: int
+    top: dict[str, float] | None
 
 
 class TextRenderer(ChoiceRenderer):
@@ -139,8 +141,7 @@ class TextRenderer(ChoiceRenderer):
         super().__init__(index, generation, request, params)
         self._prompt_scores: Sequence[TokenScore] = ()
         self._params, self._echo = params, echo
-        self._owes_prompt_scores = params.scores_echo
-        self._owes_prompt_ids = True
+        self._is_first = True  # A choice's first chunk has the echoed prompt, its scores and ids.
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunks(self, update: Update) -> list[shapes.TextChoice]:
@@ -158,30 +159,31 @@ class TextRenderer(ChoiceRenderer):
         return choice
 
     def _choice(self, text: str, tokens: list[Token], finish: Finish | None) -> shapes.TextChoice:
-        logprobs = self._logprobs(tokens, finish) if self.request.logprobs else None
-        text, self._echo = self._echo + text, ""
+        reason, stop = self.reasons(finish) if finish else (None, None)
         choice: shapes.TextChoice = {
             "index": self.index,
-            "text": text,
-            "logprobs": logprobs,
-            "finish_reason": finish_reason(finish) if finish else None,
-            "stop_reason": stop_reason(finish) if finish else None,
+            "text": self._echo + text if self._is_first else text,
+            "logprobs": self._logprobs(tokens, finish) if self.request.logprobs else None,
+            "finish_reason": reason,
+            "stop_reason": stop,
         }
         if self.request.returns_ids:
-            choice["token_ids"] = token_ids(tokens)
-            if self._owes_prompt_ids:
+            choice["token_ids"] = [token.id for token in tokens if token.id != NO_ID]
+            if self._is_first:
                 choice["prompt_token_ids"] = list(self.request.prompt_ids)
-                self._owes_prompt_ids = False
+        self._is_first = False
         return choice
 
     def _logprobs(self, tokens: list[Token], finish: Finish | None) -> shapes.TextLogprobs:
-        entries = self._prompt_entries() if self._owes_prompt_scores else []
-        self._owes_prompt_scores = False
-        for own, likeliest in self.token_logprobs(tokens, finish):
-            entries.append(Entry(own.name, own.logprob, self._offset, _by_text(own, likeliest)))
-            # A token that starts inside a character gets that character's offset.
-            self._offset += len(self._characters.decode(own.data))
-        if self._params.scores_echo and finish and finish.reason == "eos_token":
+        entries = self._prompt_entries() if self._is_first and self._params.scores_echo else []
+        has_eos = finish and finish.reason == "eos_token"
+        for token in tokens[:-1] if has_eos else tokens:
+            if token.logprob is not None:
+                likeliest = token.top_logprobs
+                entries.append(self._entry(token.id, token.logprob, self._offset, likeliest))
+                # A token that starts inside a character gets that character's offset.
+                self._offset += len(self._characters.decode(self.model.tokenizer.piece(token.id)))
+        if has_eos and self._params.scores_echo:
             # Evaluation harnesses drop the last entry as the generated one, so there must be one.
             eos = self.token_name(tokens[-1].id)
             entries.append(Entry(eos, tokens[-1].logprob, self._offset, None))
@@ -193,27 +195,18 @@ class TextRenderer(ChoiceRenderer):
             "top_logprobs": [entry.top for entry in entries] if has_top else None,
         }
 
-    def _prompt_entries(self) -> list["Entry"]:
+    def _prompt_entries(self) -> list[Entry]:
         pieces = list(map(self.model.tokenizer.piece, self.request.prompt_ids))
         starts = [start for start, _ in character_spans(self._echo, pieces)]
         entries = [Entry(self.token_name(self.request.prompt_ids[0]), None, starts[0], None)]
         for score, start in zip(self._prompt_scores, starts[1:], strict=True):
-            own = self.scored(score.id, score.logprob)
-            likeliest = [self.scored(*top) for top in score.top_logprobs[: self._params.logprobs]]
-            entries.append(Entry(own.name, own.logprob, start, _by_text(own, likeliest)))
+            likeliest = score.top_logprobs[: self._params.logprobs]
+            entries.append(self._entry(score.id, score.logprob, start, likeliest))
         self._offset = len(self._echo)
         return entries
 
-
-class Entry(NamedTuple):
-    """One token in a completion's `logprobs`. `offset` counts characters of the text."""
-
-    text: str
-    logprob: float | None
-    offset: int
-    top: dict[str, float] | None
-
-
-def _by_text(own: ScoredToken, likeliest: list[ScoredToken]) -> dict[str, float]:
-    """As in OpenAI's API, a token is listed even if it is not among the likeliest."""
-    return {token.name: token.logprob for token in [*likeliest, own]}
+    def _entry(self, token_id: int, logprob: float, offset: int, likeliest: TopLogprobs) -> Entry:
+        # As in OpenAI's API, `top_logprobs` lists a token even if it is not among the likeliest.
+        listed = [*likeliest, (token_id, logprob)]
+        top = {self.token_name(i): max(its_logprob, MIN_LOGPROB) for i, its_logprob in listed}
+        return Entry(self.token_name(token_id), max(logprob, MIN_LOGPROB), offset, top)

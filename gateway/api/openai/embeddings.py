@@ -10,14 +10,12 @@ from pydantic import Field
 
 from gateway.api.common.encoding import json_list
 from gateway.api.common.params import fields
-from gateway.api.common.params.normalize import Normalizer
-from gateway.api.common.params.params import Params
+from gateway.api.common.params.normalize import Normalizer, Params
 from gateway.api.common.params.v1 import UNSUPPORTED_EVERYWHERE
 from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.errors import InvalidRequest, Unsupported
 from gateway.generation.generation import Generation
-from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.model.prompt_encoder import PromptEncoder
 from gateway.model.registry import ModelRegistry
@@ -84,9 +82,6 @@ class EmbeddingResponder(Responder):
         except Unsupported as error:
             subject = "/v1/embeddings" if error.subject == "embeddings" else error.subject
             raise Unsupported(subject, error.problem) from None
-
-    def events(self, position: int, update: Update) -> bytes:
-        raise NotImplementedError("Embeddings are not streamed.")
 
     def body(self, results: list[Result]) -> shapes.Embeddings:
         tokens = sum(len(generation.request.prompt_ids) for generation in self.generations)

@@ -3,8 +3,8 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from gateway.api.common.encoding import event, json_list
 from gateway.api.common.responder import Responder, Result
@@ -14,19 +14,10 @@ from gateway.generation.generation import Generation
 from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.request import GenerateRequest, TokenScore
-from gateway.stream import Finish, Token
-from gateway.stream.events import NO_ID
+from gateway.stream import Finish
 
 DONE = b"data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0  # What OpenAI reports for minus infinity, which JSON cannot hold.
-
-
-class ScoredToken(NamedTuple):
-    """A token's own bytes, even if its text was held back, and its log probability."""
-
-    data: bytes
-    logprob: float
-    name: str  # What `logprobs` calls the token: its text, or its id if the request asks for that.
 
 
 class ChoiceRenderer(ABC):
@@ -51,23 +42,11 @@ class ChoiceRenderer(ABC):
     def whole(self, result: Result) -> Any:
         """The entry of `choices` in an unstreamed reply."""
 
-    def token_logprobs(
-        self, tokens: list[Token], finish: Finish | None
-    ) -> Iterator[tuple[ScoredToken, list[ScoredToken]]]:
-        """Each generated token, with the most likely tokens at its position if they were asked."""
-        without_eos = tokens[:-1] if finish and finish.reason == "eos_token" else tokens
-        return (
-            (
-                self.scored(token.id, token.logprob),
-                [self.scored(*top) for top in token.top_logprobs],
-            )
-            for token in without_eos
-            if token.logprob is not None
-        )
-
-    def scored(self, token_id: int, logprob: float) -> ScoredToken:
-        data = self.model.tokenizer.piece(token_id)
-        return ScoredToken(data, max(logprob, MIN_LOGPROB), self.token_name(token_id))
+    def reasons(self, finish: Finish) -> tuple[shapes.FinishReason, shapes.StopReason]:
+        """A finished choice's `finish_reason` and `stop_reason`."""
+        stop = finish.matched_stop
+        matched = (stop[0] if len(stop) == 1 else list(stop)) if isinstance(stop, tuple) else stop
+        return "length" if finish.reason == "length" else "stop", matched
 
     def token_name(self, token_id: int) -> str:
         return f"token_id:{token_id}" if self._names_tokens_by_id else self._text_of(token_id)
@@ -76,33 +55,18 @@ class ChoiceRenderer(ABC):
         return self.model.tokenizer.piece(token_id).decode(errors="replace")
 
     def prompt_logprobs(self, scores: Sequence[TokenScore], top: int) -> shapes.PromptLogprobs:
-        def entry(token_id: int, logprob: float, rank: int) -> tuple[str, shapes.RankedLogprob]:
-            return str(token_id), {
+        return [None, *(self._ranked(score, top) for score in scores)]
+
+    def _ranked(self, score: TokenScore, top: int) -> dict[str, shapes.RankedLogprob]:
+        ranked = [(score.rank, (score.id, score.logprob)), *enumerate(score.top_logprobs[:top], 1)]
+        return {
+            str(token_id): {
                 "logprob": max(logprob, MIN_LOGPROB),
                 "rank": rank,
                 "decoded_token": self._text_of(token_id),
             }
-
-        def position(score: TokenScore) -> dict[str, shapes.RankedLogprob]:
-            likeliest = enumerate(score.top_logprobs[:top], 1)
-            own = entry(score.id, score.logprob, score.rank)
-            return dict([own, *(entry(*token, rank) for rank, token in likeliest)])
-
-        return [None, *map(position, scores)]
-
-
-def token_ids(tokens: Iterable[Token]) -> list[int]:
-    """The ids of these tokens, without the entries that only carry text which was held back."""
-    return [token.id for token in tokens if token.id != NO_ID]
-
-
-def finish_reason(finish: Finish) -> shapes.FinishReason:
-    return "length" if finish.reason == "length" else "stop"
-
-
-def stop_reason(finish: Finish) -> shapes.StopReason:
-    stop = finish.matched_stop
-    return (stop[0] if len(stop) == 1 else list(stop)) if isinstance(stop, tuple) else stop
+            for rank, (token_id, logprob) in ranked
+        }
 
 
 class OpenAiResponder(Responder):
@@ -119,7 +83,6 @@ class OpenAiResponder(Responder):
         self.generations = [choice.generation for choice in choices]
         self._model, self._choices, self._choices_per_prompt = model, choices, params.n
         self._has_opened = False
-        self._first_chunk_fields: dict[str, Any] = {}  # What only a stream's first event has.
         self._completion: shapes.Completion[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object if self.stream else self.whole_object,
@@ -139,19 +102,17 @@ class OpenAiResponder(Responder):
             # first appear in index order.
             chunks[:0] = [chunk for choice in self._choices for chunk in choice.opening_chunks()]
             self._has_opened = True
-        events = []
+        events = b""
         for chunk in chunks:
             self._completion["choices"] = [chunk]
             if self._has_continuous_usage:
                 prompt_tokens = len(self._choices[chunk["index"]].request.prompt_ids)
                 generated = update.generated_tokens if chunk["index"] == position else 0
                 self._completion["usage"] = _usage_of(prompt_tokens, generated)
-            if self._first_chunk_fields:
-                fields, self._first_chunk_fields = self._first_chunk_fields, {}
-                events.append(event({**self._completion, **fields}))
-            else:
-                events.append(event(self._completion))
-        return b"".join(events)
+            events += event(self._completion)
+            if "prompt_token_ids" in self._completion:  # Only a chat's first chunk lists these ids.
+                del self._completion["prompt_token_ids"]
+        return events
 
     def closing_events(self, finishes: list[Finish]) -> bytes:
         if "usage" not in self._completion:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from gateway.api.common.encoding import event
-from gateway.api.common.responder import Responder, Result
+from gateway.api.common.responder import Responder
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import read_params
 from gateway.chat.reply.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
@@ -47,9 +47,6 @@ class PlaygroundResponder(Responder):
             "seed": str(sampling.seed) if sampling else None,  # JavaScript would round a number.
         }
         return event({"details": details})
-
-    def body(self, results: list[Result]) -> Any:
-        raise NotImplementedError("The playground always streams.")
 
 
 class SeededChatParams(ChatParams):

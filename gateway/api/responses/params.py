@@ -1,7 +1,7 @@
 """The request body of `/v1/responses`, and its translation into a `ChatRequest`."""
 
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -25,13 +25,6 @@ STATEFUL = {
     "background": "Leave it out, and set stream to follow a long response.",
     "prompt": "Send the prompt's text in instructions and input.",
 }
-
-
-class Conversation(NamedTuple):
-    """A request's messages, and the tools that it lists in `tools` or among its input items."""
-
-    messages: list[Message]
-    toolbox: Toolbox
 
 
 class ReasoningParams(BaseModel, frozen=True):
@@ -130,7 +123,8 @@ class ResponsesParams(ConversationParams):
         )
 
     @cached_property
-    def conversation(self) -> Conversation:
+    def conversation(self) -> tuple[list[Message], Toolbox]:
+        """The request's messages, and the tools that it lists in `tools` or among `input`."""
         is_text = isinstance(self.input, str)
         items = [{"role": "user", "content": self.input}] if is_text else self.input
         if not isinstance(items, list):
@@ -143,7 +137,7 @@ class ResponsesParams(ConversationParams):
         )
         if not messages:
             raise InvalidRequest("input has no message to respond to.")
-        return Conversation(list(merge_assistant_messages(messages)), toolbox)
+        return list(merge_assistant_messages(messages)), toolbox
 
 
 def _read_format(text_format: dict[str, Any] | None) -> Grammar | None:

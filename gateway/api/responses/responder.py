@@ -1,19 +1,23 @@
-"""Rendering a chat reply's blocks as the events of `/v1/responses`."""
+"""Rendering a chat reply's blocks as the events and the response object of `/v1/responses`."""
 
+import secrets
+import time
 from itertools import count
 from typing import Any
 
 from gateway.api.common.block_responder import BlockResponder
 from gateway.api.common.encoding import typed_event
 from gateway.api.responses import shapes
-from gateway.api.responses.builder import ResponseBuilder, content_part, final_status
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
 from gateway.api.responses.params import ResponsesParams
+from gateway.api.responses.tools import custom_input
 from gateway.chat.reply.blocks import Block
 from gateway.errors import GatewayError, PromptTooLong
+from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish
 
+ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 # The code in a failed response, for each of our own. Any other becomes server_error.
 FAILURE_CODES = {
     "context_length_exceeded": "context_length_exceeded",
@@ -28,7 +32,9 @@ class ResponsesResponder(BlockResponder):
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = ResponsesParams.read(models, body)
         super().__init__(stream=params.stream, includes_reasoning=params.include_reasoning)
-        self._builder, self._numbers = ResponseBuilder(model, params), count()
+        _, toolbox = params.conversation
+        self._tools, self._numbers, self._unique = toolbox.tools, count(), secrets.token_hex(12)
+        self._empty_response = _new_response(f"resp_{self._unique}", model, params)
         try:
             self.generations = [params.generation(model)]
         except PromptTooLong as error:
@@ -38,33 +44,31 @@ class ResponsesResponder(BlockResponder):
             raise StreamedOverflow(error, events) from error
 
     def opening_events(self) -> bytes:
-        return (
-            self._event("response.created", response=self._builder.in_progress) + self._progress()
-        )
+        return self._event("response.created", response=self._empty_response) + self._progress()
 
     def keep_alive(self) -> bytes:
         # Codex's idle timer counts events, so a comment would not keep it waiting.
         return self.open_once() or self._progress()
 
     def start_events(self, block: Block) -> bytes:
-        added = self._item_event("response.output_item.added", block, "in_progress")
-        if block.kind == "call":
-            return added
-        return added + self._part_event(
-            "response.content_part.added", block, part=content_part(block)
-        )
+        item = self._item(block, "in_progress")
+        events = self._event("response.output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            part = _content_part(block)
+            events += self._content_event("response.content_part.added", block, part=part)
+        return events
 
     def delta_events(self, block: Block, text: str) -> bytes:
         if block.kind == "text":
-            return self._part_event("response.output_text.delta", block, delta=text, logprobs=[])
+            return self._content_event("response.output_text.delta", block, delta=text, logprobs=[])
         if block.kind == "reasoning":
-            return self._part_event("response.reasoning_text.delta", block, delta=text)
-        if self._builder.is_custom_call(block):
+            return self._content_event("response.reasoning_text.delta", block, delta=text)
+        if self._tools[block.name].is_custom:
             return b""  # Its input is sent at the end, once the JSON around it can be removed.
         return self._content_event("response.function_call_arguments.delta", block, delta=text)
 
     def end_events(self, block: Block) -> bytes:
-        item = self._builder.item(block, final_status(block))
+        item = self._item(block, _final_status(block))
         if item["type"] == "function_call":
             fields = {"name": item["name"], "arguments": item["arguments"]}
             events = self._content_event("response.function_call_arguments.done", block, **fields)
@@ -78,9 +82,11 @@ class ResponsesResponder(BlockResponder):
             [part] = item["content"]
             done = f"response.{part['type']}.done"
             logprobs: dict[str, list[Any]] = {"logprobs": []} if block.kind == "text" else {}
-            events = self._part_event(done, block, text=part["text"], **logprobs)
-            events += self._part_event("response.content_part.done", block, part=part)
-        return events + self._item_event("response.output_item.done", block, item["status"])
+            events = self._content_event(done, block, text=part["text"], **logprobs)
+            events += self._content_event("response.content_part.done", block, part=part)
+        return events + self._event(
+            "response.output_item.done", output_index=block.index, item=item
+        )
 
     def finish_events(self, finish: Finish) -> bytes:
         response = self.whole(finish)
@@ -97,27 +103,119 @@ class ResponsesResponder(BlockResponder):
         events = self.open_once()
         # OpenAI's types have the error's fields at the top, and its SDK raises on the nested ones.
         events += self._event("error", code=code, message=message, param=None, error=detail)
-        failed = self._builder.failed(self.blocks, FAILURE_CODES.get(code, "server_error"), message)
+        failed = self._empty_response | {
+            "status": "failed",
+            "error": {"code": FAILURE_CODES.get(code, "server_error"), "message": message},
+            "output": self._items(),
+        }
         return events + self._event("response.failed", response=failed)
 
     def whole(self, finish: Finish) -> shapes.ResponseObject:
-        return self._builder.finished(self.blocks, finish)
+        response = self._empty_response | {"output": self._items(), "usage": _usage(finish)}
+        if finish.reason == "length":
+            response["incomplete_details"] = {"reason": "max_output_tokens"}
+            return response | {"status": "incomplete"}
+        return response | {"status": "completed", "completed_at": int(time.time())}
+
+    def _items(self) -> list[shapes.OutputItem]:
+        return [self._item(block, _final_status(block)) for block in self.blocks]
+
+    def _item(self, block: Block, status: shapes.ItemStatus) -> shapes.OutputItem:
+        """A block as an item of the response's `output`. An item in progress has no content yet."""
+        item: shapes.OutputItem = {"type": "message", "id": self._item_id(block), "status": status}
+        if block.kind != "call":
+            item["content"] = [] if status == "in_progress" else [_content_part(block)]
+            if block.kind == "reasoning":
+                return item | {"type": "reasoning", "summary": []}
+            return item | {"role": "assistant"}
+        tool = self._tools[block.name]
+        item |= {"call_id": block.call_id, "name": tool.name}
+        if tool.namespace:
+            item["namespace"] = tool.namespace
+        if tool.is_custom:
+            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _item_id(self, block: Block) -> str:
+        return f"{ID_PREFIXES[block.kind]}_{self._unique}_{block.index}"
 
     def _progress(self) -> bytes:
-        return self._event("response.in_progress", response=self._builder.in_progress)
-
-    def _item_event(self, kind: str, block: Block, status: shapes.ItemStatus) -> bytes:
-        return self._event(kind, output_index=block.index, item=self._builder.item(block, status))
+        return self._event("response.in_progress", response=self._empty_response)
 
     def _content_event(self, kind: str, block: Block, **fields: Any) -> bytes:
-        item_id = self._builder.item_id(block)
-        return self._event(kind, item_id=item_id, output_index=block.index, **fields)
-
-    def _part_event(self, kind: str, block: Block, **fields: Any) -> bytes:
-        item_id = self._builder.item_id(block)
-        return self._event(
-            kind, item_id=item_id, output_index=block.index, content_index=0, **fields
-        )
+        if block.kind != "call":
+            fields = {"content_index": 0, **fields}
+        return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
 
     def _event(self, kind: str, **fields: Any) -> bytes:
         return typed_event({"type": kind, "sequence_number": next(self._numbers), **fields})
+
+
+def _final_status(block: Block) -> shapes.ItemStatus:
+    return "completed" if block.is_whole else "incomplete"
+
+
+def _content_part(block: Block) -> shapes.ContentPart:
+    if block.kind == "reasoning":
+        return {"type": "reasoning_text", "text": block.text}
+    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+
+
+def _usage(finish: Finish) -> shapes.ResponseUsage:
+    return {
+        "input_tokens": finish.prompt_tokens,
+        "input_tokens_details": {
+            "cached_tokens": finish.cached_tokens or 0,
+            "cache_write_tokens": 0,
+        },
+        "output_tokens": finish.generated_tokens,
+        "output_tokens_details": {"reasoning_tokens": finish.reasoning_tokens},
+        "total_tokens": finish.prompt_tokens + finish.generated_tokens,
+    }
+
+
+def _new_response(response_id: str, model: Model, params: ResponsesParams) -> shapes.ResponseObject:
+    """A response with no output yet. It has every field that Open Responses requires."""
+    return {
+        "id": response_id,
+        "object": "response",
+        "created_at": int(time.time()),
+        "completed_at": None,
+        "status": "in_progress",
+        "incomplete_details": None,
+        "error": None,
+        "model": params.reply_name(model),
+        "output": [],
+        "usage": None,
+        "instructions": params.instructions,
+        "tools": _reported_tools(params.tools),
+        "tool_choice": params.tool_choice,
+        "parallel_tool_calls": params.parallel_tool_calls,
+        "text": {"format": params.text.format or {"type": "text"}},
+        "reasoning": {"effort": params.reasoning.effort, "summary": None},
+        "max_output_tokens": params.max_new_tokens,
+        "temperature": 1.0 if params.temperature is None else params.temperature,
+        "top_p": params.top_p or 1.0,
+        "presence_penalty": params.presence_penalty or 0.0,
+        "frequency_penalty": params.frequency_penalty or 0.0,
+        "metadata": params.metadata,
+        "truncation": "disabled",
+        "top_logprobs": 0,
+        "store": False,
+        "background": False,
+        "service_tier": "default",
+        "previous_response_id": None,
+        "max_tool_calls": None,
+        "safety_identifier": None,
+        "prompt_cache_key": params.prompt_cache_key,
+    }
+
+
+def _reported_tools(tools: list[Any]) -> list[dict[str, Any]]:
+    """The request's tools without the hosted ones, and with every field of a function present."""
+    absent = {"description": None, "parameters": None, "strict": False}
+    return [
+        absent | tool if tool["type"] == "function" else tool
+        for tool in tools
+        if isinstance(tool, dict) and tool.get("type") in ("function", "custom", "namespace")
+    ]

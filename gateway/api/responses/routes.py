@@ -5,6 +5,7 @@ from functools import partial
 from fastapi import Request, Response
 
 from gateway.api.common.app_context import AppContext
+from gateway.api.common.encoding import json_response
 from gateway.api.common.router import BODY_ERRORS, Router
 from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope
@@ -23,9 +24,10 @@ def routers(context: AppContext) -> list[Router]:
         return await context.reply(request, ResponsesResponder)
 
     @post("/v1/responses/input_tokens", reply=shapes.InputTokens, errors=BODY_ERRORS)
-    async def input_tokens(request: Request) -> shapes.InputTokens:
+    async def input_tokens(request: Request) -> Response:
         """Count the tokens of the prompt that `/v1/responses` would make of this body."""
         tokens = await context.read(request, ResponsesParams.count_tokens)
-        return {"object": "response.input_tokens", "input_tokens": tokens}
+        count = shapes.InputTokens(object="response.input_tokens", input_tokens=tokens)
+        return json_response(count)
 
     return [router]

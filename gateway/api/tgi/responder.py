@@ -103,24 +103,24 @@ class GenerateResponder(Responder):
         always_stream: bool = False,
         in_list: bool = False,
     ) -> None:
-        self._in_list = in_list
+        self.stream, self._in_list = always_stream, in_list
         requests = body.pop("requests", None)
         self._is_batch = requests is not None
         self.fails_fast = not self._is_batch
         if self._is_batch:
-            self.items = self._read_batch(models, requests, body, always_stream)
+            self.items = self._read_batch(models, requests, body)
         else:
             params = read_params(body)
-            self.stream = always_stream or params.stream
+            self.stream |= params.stream
             self.items = [BatchItem(models, params, None, self.stream)]
         self.generations = [item.generation for item in self.items]
 
     def _read_batch(
-        self, models: ModelRegistry, requests: Any, defaults: dict[str, Any], always_stream: bool
+        self, models: ModelRegistry, requests: Any, defaults: dict[str, Any]
     ) -> list[BatchItem]:
         if not (isinstance(requests, list) and 1 <= len(requests) <= MAX_GENERATIONS):
             raise InvalidRequest(f"requests must be a list of 1 to {MAX_GENERATIONS} objects.")
-        self.stream = read_params({"inputs": ""}, defaults).stream or always_stream
+        self.stream |= read_params({"inputs": ""}, defaults).stream
         # Validate every item before tokenizing any, so that a mistake is refused quickly.
         all_params = []
         for position, body in enumerate(requests):
@@ -149,9 +149,8 @@ class GenerateResponder(Responder):
             raise
 
     def events(self, position: int, update: Update) -> bytes:
-        return (
-            event(self.items[position].event(update.token, update.ending)) if update.token else b""
-        )
+        item = self.items[position]
+        return event(item.event(update.token, update.ending)) if update.token else b""
 
     def error_event(self, position: int, body: Any) -> bytes:
         return event(body | {"request": position} if self._is_batch else body)

@@ -7,7 +7,7 @@ from typing import ClassVar
 from pydantic import Field
 
 from gateway.api.common.params import fields
-from gateway.api.common.params.params import Params
+from gateway.api.common.params.normalize import Params
 from gateway.chat.prepared import PreparedChat
 from gateway.errors import InvalidRequest, Unsupported
 from gateway.generation.generation import Generation

@@ -7,10 +7,34 @@ from difflib import get_close_matches
 from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, Field, PrivateAttr, ValidationError
 
-from gateway.api.common.params.params import Params
 from gateway.errors import InvalidRequest, quoted
+from gateway.model.model import Model
+
+
+class Params(BaseModel):
+    """The base class of the bodies that a `Normalizer` reads."""
+
+    model: str | None = Field(
+        None,
+        description="A served name, an adapter's name, or Triton's name for the model. Default: "
+        "the first model.",
+    )
+    lora_name: str | None = Field(None, description="The name of one of the model's adapters.")
+
+    # The name or alias under which the caller sent each field, so that errors can use it too.
+    _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    def name_of(self, attribute: str) -> str:
+        """The caller's name for one of this class's attributes."""
+        canonical = type(self).model_fields[attribute].alias or attribute
+        return self._sent_as.get(canonical, canonical)
+
+    def reply_name(self, model: Model) -> str:
+        """The name by which the reply says which model answered."""
+        return self.lora_name or self.model or model.names[0]
+
 
 P = TypeVar("P", bound=Params)
 
@@ -71,7 +95,7 @@ class Normalizer(Generic[P]):
             params = self.params_type.model_validate(values, strict=True)
         except ValidationError as errors:
             raise _first_problem(errors, sent_as, values) from errors
-        params.remember_names(sent_as)
+        params._sent_as = sent_as
         return params
 
     def json_schema_properties(self) -> dict[str, Any]:
