@@ -16,7 +16,8 @@ PARTS = (
     "{% for part in m.content %}"
     "{{ '<file_sep>' if part.type == 'image' else part.text }}{% endfor %}"
 )
-# One template takes text or parts, and the other only parts.
+# Two chat templates: one takes a message's content as a string or as parts, the other only as
+# parts.
 TEMPLATES = {
     "either": f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{PARTS}{{% endif %}}",
     "only parts": PARTS,
@@ -34,7 +35,7 @@ def without_pixels(png):
 
 
 def drawing(mode, left, right, kind="PNG", palette=None, **options):
-    """A file whose left and right halves each have one colour."""
+    """An image file whose left and right halves each have one colour."""
     image = Image.new(mode, (32, 16), right)
     image.paste(Image.new(mode, (16, 16), left))
     if palette:
@@ -88,7 +89,8 @@ async def test_each_image_gets_its_place_and_text_makes_none(vision, script, rou
     played = script(" cats", prompt="[user]Is<file_sep>like <\u200bfile_sep>\nor<file_sep>")
     reply = await ask(vision, route, "Is", image(FIRST), "like <file_sep>", "or", image(SECOND))
     assert "cats" in reply.text
-    assert 77 in reply.json()["usage"].values()  # The backend's own count.
+    # Usage has the backend's own count of the prompt's tokens, as only it knows an image's size.
+    assert 77 in reply.json()["usage"].values()
     assert (await played.received())["image"] == [FIRST, SECOND]
     played = script(" dogs", prompt="[user]No image")
     assert "dogs" in (await ask(vision, route, "No image")).text
@@ -143,7 +145,8 @@ async def test_the_model_sees_what_a_viewer_shows(vision, script, data, size, co
     played = script(" cats", prompt="[user]<file_sep>")
     await ask(vision, "/v1/messages", APIS["/v1/messages"](data))
     [sent] = (await played.received())["image"]
-    seen = Image.open(io.BytesIO(base64.b64decode(sent))).convert("RGB")  # As the backend does.
+    # Decode the image that was sent in the way that the vLLM backend does.
+    seen = Image.open(io.BytesIO(base64.b64decode(sent))).convert("RGB")
     assert (seen.size, seen.getexif().get(ExifTags.Base.Orientation)) == (size, None)
     greys = [seen.convert("L").getpixel(corner) for corner in ((0, 0), (-1, -1))]
     assert greys == pytest.approx(corners, abs=3)

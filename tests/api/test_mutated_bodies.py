@@ -1,4 +1,4 @@
-"""Valid bodies with a few changes, so that many pass validation and reach the code behind it."""
+"""Fuzzing with valid request bodies, changed so little that many get past validation."""
 
 import json
 import random
@@ -12,7 +12,6 @@ from tests.support.properties import FACTOR, SEED
 
 pytestmark = pytest.mark.slow
 
-# For a longer search, raise these by hand.
 EXAMPLES = 60 * FACTOR
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -176,7 +175,7 @@ async def test_no_mutated_body_finds_a_bug(agent, route, caplog):
         reply = await agent.post(route.format(name="tensorrt_llm", version=1), json=body)
         assert reply.status_code != 500, body
         assert "Unexpected error" not in caplog.text, body
-        # The scripted model's answer fits no grammar, which is a 502.
+        # A 502 counts as served: it is what a grammar gets, as the scripted answer fits none.
         statuses["served" if reply.status_code in (200, 502) else "refused"] += 1
     can_serve = route != "/v1/embeddings" or "embeddings" in agent.model.abilities
     assert (statuses["served"] > 0, statuses["refused"] > 0) == (can_serve, True)

@@ -1,4 +1,4 @@
-"""Chat, Responses and Messages are three spellings of one conversation."""
+"""One conversation must give the same prompt and reply in the Chat, Responses and Messages APIs."""
 
 import json
 
@@ -29,7 +29,8 @@ CHAT = {
         {"role": "user", "content": "A reminder"},
     ],
 }
-# These two have the extras that Codex and Claude Code send, none of which may change the prompt.
+# The Responses and Messages bodies have the extra fields that Codex and Claude Code send, none of
+# which may change the prompt.
 RESPONSES = {
     "instructions": "Be brief.",
     "tools": [{"type": "function", "strict": False} | tool["function"] for tool in CHAT_TOOLS]
@@ -132,7 +133,7 @@ async def test_each_api_gives_the_same_prompt_text_calls_and_counts(triton, scri
         async def post(route, body):
             return (await gateway.post(route, json=body)).json()
 
-        # The reply is played only for the exact prompt that chat makes.
+        # The scripted model answers only the exact prompt that /v1/chat/completions makes.
         await gateway.says(THINKS_AND_CALLS, CHAT["messages"], CHAT)
         expected = read_chat(await post("/v1/chat/completions", CHAT))
         assert expected[:3] == ("A city.", "Let me see.", CALLS)

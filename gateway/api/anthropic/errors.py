@@ -18,7 +18,7 @@ ERROR_TYPES = {
 
 
 class AnthropicDetail(TypedDict):
-    """`message` says what happened and what to do, and `code` is the gateway's own error code."""
+    """An error's `message` for people, its Anthropic `type`, and the gateway's own `code`."""
 
     type: str
     message: str
@@ -27,7 +27,7 @@ class AnthropicDetail(TypedDict):
 
 
 class AnthropicError(TypedDict):
-    """An error, as an HTTP body or as a stream's last event."""
+    """An error in Anthropic's format, as an HTTP body or as a stream's last event."""
 
     type: Literal["error"]
     error: AnthropicDetail
@@ -50,10 +50,11 @@ class AnthropicEnvelope(ErrorEnvelope):
 
 
 def _overflow_message(error: PromptTooLong) -> str:
-    """A full context in Anthropic's wording, by which agents know to compact their history."""
+    """A prompt-too-long error in Anthropic's wording, on which agents compact their history."""
     if not (error.tokens and error.limit):
         return str(error).removeprefix("The ")
-    # vLLM names its whole context as the limit, and refuses a prompt that fills it exactly.
+    # The limit shown must be below the prompt's length. vLLM reports its whole context as the
+    # limit, and yet refuses a prompt that fills the context exactly.
     return (
         f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
     )

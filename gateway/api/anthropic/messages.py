@@ -1,4 +1,4 @@
-"""Reading Anthropic's messages and content blocks as the chat layer's `Message`."""
+"""Translating Anthropic's messages and content blocks into the gateway's own `Message` type."""
 
 import json
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
 from gateway.errors import InvalidRequest, quoted
 
-# Claude Code starts its system prompt with this block. Its text changes between conversations, so
-# it would spoil the backend's prefix cache.
+# Claude Code starts its system prompt with a line that has this prefix. The line is dropped,
+# because it changes between conversations and so would spoil the backend's prefix cache.
 BILLING_HEADER = "x-anthropic-billing-header:"
-# The assistant's blocks that hold nothing for this model: another model's encrypted thinking, and
-# the work of tools that Anthropic's servers run.
+# The types of assistant content blocks that are skipped, as they hold nothing for this model:
+# another model's encrypted thinking, and the work of tools that Anthropic's servers run.
 SKIPPED_SUFFIXES = ("redacted_thinking", "_tool_use", "_tool_result")
 
 
@@ -25,15 +25,15 @@ def read_system(content: Any, where: str) -> Iterator[Message]:
 
 
 def read_message(message: Any, where: str) -> Iterator[Message]:
-    """Validate one message. `where` is its place in the body, for error messages.
+    """Translate one of Anthropic's messages. `where` is its place in the body, for errors.
 
-    Each tool result becomes a message, and so does each of the assistant's blocks.
+    Each tool result becomes a `Message`, and so does each of the assistant's content blocks.
     """
     match message:
         case {"role": "user", "content": content}:
             yield from _read_user_turn(content, f"{where}.content")
         case {"role": "assistant", "content": content}:
-            yield Message(role="assistant")  # The turn exists even if every block is skipped.
+            yield Message(role="assistant")  # Keep the turn, even if all its content is skipped.
             for block, place in _blocks(content, f"{where}.content"):
                 yield _read_assistant_block(block, place)
         case {"role": "system", "content": content}:
@@ -45,7 +45,7 @@ def read_message(message: Any, where: str) -> Iterator[Message]:
 
 
 def _read_user_turn(content: Any, where: str) -> Iterator[Message]:
-    """The turn's tool results and then its text. Templates want results beside their calls."""
+    """A user turn's tool results and then its text, as chat templates want results after calls."""
     blocks, texts = _blocks(content, where), []
     for block, place in blocks:
         match block:
@@ -63,7 +63,7 @@ def _read_tool_result(block: dict[str, Any], where: str) -> Message:
     content = "" if block.get("content") is None else block["content"]
     blocks = _blocks(content, f"{where}.content")
     text = "\n".join(_read_text(*placed, in_result=True) for placed in blocks)
-    if block.get("is_error"):  # Chat templates have no field for this.
+    if block.get("is_error"):  # Chat templates have no field for a failed tool result.
         text = f"Error: {text}"
     return Message(role="tool", content=text, tool_call_id=call_id)
 
@@ -85,7 +85,7 @@ def _read_assistant_block(block: Any, where: str) -> Message:
 
 
 def _blocks(content: Any, where: str) -> list[tuple[Any, str]]:
-    """The blocks of some content, each with its place in the body."""
+    """The content blocks of a message, each with its place in the body for error messages."""
     if isinstance(content, str):
         return [({"type": "text", "text": content}, where)]
     if not isinstance(content, list):

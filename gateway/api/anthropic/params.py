@@ -27,7 +27,7 @@ class Thinking(BaseModel, frozen=True):
 
 
 class OutputConfig(BaseModel, frozen=True):
-    """How much effort the reply gets, and which form it must have."""
+    """The reasoning effort for the reply, and the JSON schema that it must fit."""
 
     effort: str | None = Field(None, description="Passed to the template as reasoning_effort.")
     format: dict[str, Any] | None = Field(
@@ -90,7 +90,7 @@ class MessagesParams(ConversationParams):
     def to_chat_request(self, model: Model) -> ChatRequest:
         messages = model.chat.turn_order.arrange(list(merge_assistant_messages(self._messages())))
         if messages and messages[-1] == Message(role="assistant", tool_calls=[]):
-            messages.pop()  # An empty prefill asks for an ordinary reply.
+            messages.pop()  # An empty prefill (last assistant message) asks for an ordinary reply.
         if not messages:
             raise InvalidRequest("messages has no content to reply to.")
         is_prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
@@ -115,7 +115,7 @@ class MessagesParams(ConversationParams):
         )
 
     def _output_limit(self, model: Model, prompt_tokens: int) -> int:
-        # Claude Code asks for 32,000 tokens, however little room is left.
+        # Lower max_tokens to fit the context: Claude Code asks for 32,000 however little is left.
         wanted = self.max_new_tokens or self.default_max_tokens
         return min(wanted, model.limits.room_after(prompt_tokens))
 
@@ -128,7 +128,7 @@ class MessagesParams(ConversationParams):
         for position, tool in enumerate(self.tools):
             match tool:
                 case {"type": str(kind)} if kind not in ("custom", "function"):
-                    continue  # A built-in tool, whose schema only Anthropic's models know.
+                    continue  # Skip Anthropic's built-in tools, whose schemas only its models know.
                 case {"name": str(name), "input_schema": dict(schema)} if name:
                     description, strict = tool.get("description"), bool(tool.get("strict"))
                     if not isinstance(description, str | None):

@@ -1,4 +1,4 @@
-"""Rendering a chat reply's blocks as the reply of `/v1/messages`."""
+"""Rendering a chat reply as the content blocks and events of Anthropic's `/v1/messages`."""
 
 import secrets
 from typing import Any
@@ -15,11 +15,11 @@ from gateway.errors import BackendError
 from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish
 
-# Anthropic signs each thinking block. If the signature is empty, pydantic-ai sends the thinking
-# back as ordinary text.
+# A placeholder for the signature that Anthropic puts on each thinking block. If the signature is
+# empty, pydantic-ai sends the thinking back as ordinary text.
 SIGNATURE = "unsigned"
 BROKEN_CALL = "The model broke off a tool call whose arguments were being streamed. Try again."
-# For each kind of block, the type of its deltas and the field that holds their text.
+# For each kind of content block, the type of its streamed deltas and the field with their text.
 DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -68,7 +68,8 @@ class MessagesResponder(BlockResponder):
 
     def finish_events(self, finish: Finish) -> bytes:
         if finish.reason != "length" and any(block.is_broken for block in self.blocks):
-            # The SDK completes cut-off JSON, so after a normal ending the call would look whole.
+            # A tool call that broke off must end the stream with an error. Anthropic's SDK
+            # completes cut-off JSON, so after a normal ending the call would look whole.
             return typed_event(AnthropicEnvelope().body(BackendError(BROKEN_CALL)))
         delta = _event(
             {"type": "message_delta", "delta": self._stop(finish), "usage": _usage(finish)}
@@ -105,7 +106,8 @@ def _content(block: Block) -> shapes.ContentBlock:
         return {"type": "text", "text": text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": SIGNATURE if text else ""}
-    arguments = orjson.Fragment(text or "{}")  # Parsing the JSON would round its long numbers.
+    # A tool call's arguments are embedded unparsed, because parsing would round long numbers.
+    arguments = orjson.Fragment(text or "{}")
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 

@@ -12,7 +12,7 @@ from gateway.api.common.app_context import AppContext
 from gateway.api.common.encoding import json_response
 from gateway.api.common.router import BODY_ERRORS, Router
 
-# Unknown paths that get Anthropic's error format. The last two come from a wrong SDK base URL.
+# Path prefixes whose 404s get Anthropic's error format. The last two mean a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/messages", "/v1/v1/messages", "/messages")
 EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 100}
 

@@ -37,7 +37,7 @@ ContentBlock = TextBlock | ThinkingBlock | ToolUseBlock
 
 
 class MessageUsage(TypedDict):
-    """A reply's token counts. `input_tokens` leaves out those that were read from the cache."""
+    """A reply's token counts. `input_tokens` leaves out the tokens read from the KV cache."""
 
     input_tokens: int
     cache_read_input_tokens: NotRequired[int]
@@ -53,7 +53,7 @@ class Stop(TypedDict):
 
 
 class AssistantMessage(Stop):
-    """The assistant's reply."""
+    """The assistant's reply on `/v1/messages`."""
 
     id: str
     type: Literal["message"]
@@ -82,6 +82,6 @@ class MessageEvent(TypedDict):
 
 
 class TokenCount(TypedDict):
-    """The length of a conversation's prompt."""
+    """The number of tokens in a conversation's prompt."""
 
     input_tokens: int

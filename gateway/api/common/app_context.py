@@ -33,7 +33,7 @@ class AppContext:
         self.configure(settings, models, keyring)
 
     def configure(self, settings: Settings, models: ModelRegistry, keyring: Keyring) -> None:
-        """Set what new requests get. An open one keeps the key and the models that it has."""
+        """Apply a new config to later requests. Those in progress keep their key and models."""
         self.settings, self.all_models, self.keyring = settings, models, keyring
         self.admission.configure(settings, models)
 
@@ -50,11 +50,11 @@ class AppContext:
     async def reply(
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]
     ) -> Reply:
-        """Read the request's JSON body, `translate` it, and return the reply that will run it."""
+        """`translate` a request's JSON body into a `Responder`, and return the HTTP response."""
         key, models = request.auth, self.models_for(request)
         request_context.current().route = request.scope["route"].path_format
         limits = key.settings if key else None
-        try:  # Refuse before spending time to tokenize.
+        try:  # Refuse a request that is over a limit now, before spending time to tokenize it.
             self.admission.check(limits, 1)
             if key:
                 await self.quotas.admit(key.settings)

@@ -20,9 +20,9 @@ SECURITY_SCHEMES = {
 
 
 class KeyedRoute(APIRoute):
-    """A route that needs a key whenever the gateway has any, which a reload can change.
+    """A route that requires an API key whenever the gateway has keys, which a reload can change.
 
-    A FastAPI dependency could do the same, but would cost a gateway with no keys CPU too.
+    A FastAPI dependency could do the same, but would cost CPU even on a gateway with no keys.
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
@@ -36,7 +36,7 @@ class KeyedRoute(APIRoute):
 
 
 def authenticate(request: Request) -> None:
-    """Set `request.auth` to the request's key, or to None if the gateway has no keys. May raise."""
+    """Check a request's API key and put it in `request.auth`, which is None if no keys are set."""
     keyring, context = request.app.state.context.keyring, request_context.current()
     key = request.scope["auth"] = _key_in(request.headers, keyring) if keyring else None
     context.key_name = key.name if key else None
@@ -44,7 +44,7 @@ def authenticate(request: Request) -> None:
 
 
 def with_security(document: dict[str, Any]) -> dict[str, Any]:
-    """An OpenAPI document that asks for a key, on every route that does not say otherwise."""
+    """Add to an OpenAPI document that an API key is required, unless a route says otherwise."""
     return document | {
         "components": document["components"] | {"securitySchemes": SECURITY_SCHEMES},
         "security": [{name: []} for name in SECURITY_SCHEMES],

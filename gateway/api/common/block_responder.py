@@ -1,4 +1,4 @@
-"""What the responders of Responses and Messages share: both send a chat reply as blocks."""
+"""The base of the Responses and Messages responders, whose APIs send a chat reply as blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,10 @@ from gateway.stream import Finish
 
 
 class BlockResponder(Responder, ABC):
-    """Groups one chat generation's parts into blocks. A subclass renders them in its format."""
+    """Groups a chat reply into blocks: a run of reasoning, a run of text, or one tool call.
+
+    A subclass renders the blocks in its API's format.
+    """
 
     def __init__(self, *, stream: bool, includes_reasoning: bool = True) -> None:
         self.stream, self._includes_reasoning = stream, includes_reasoning
@@ -21,30 +24,30 @@ class BlockResponder(Responder, ABC):
 
     @abstractmethod
     def opening_events(self) -> bytes:
-        """The events that start the stream."""
+        """The server-sent events that start a streamed reply, before its first content block."""
 
     @abstractmethod
     def start_events(self, block: Block) -> bytes:
-        """The events that announce a block, which is still empty."""
+        """The server-sent events that announce a new content block, which is still empty."""
 
     @abstractmethod
     def delta_events(self, block: Block, text: str) -> bytes:
-        """The events that add text to the open block."""
+        """The server-sent events that add text to the content block that is being streamed."""
 
     @abstractmethod
     def end_events(self, block: Block) -> bytes:
-        """The events that close a block."""
+        """The server-sent events that tell the client that a content block has ended."""
 
     @abstractmethod
     def finish_events(self, finish: Finish) -> bytes:
-        """The events that end the stream normally, once every block is closed."""
+        """The server-sent events that end a successful reply, after its last content block."""
 
     @abstractmethod
     def whole(self, finish: Finish) -> Any:
         """The JSON of an unstreamed reply."""
 
     def open_once(self) -> bytes:
-        """The opening events, unless they have been sent."""
+        """The events that start a streamed reply, or nothing if they have already been sent."""
         had_opened, self._has_opened = self._has_opened, True
         return b"" if had_opened else self.opening_events()
 
@@ -69,6 +72,6 @@ class BlockResponder(Responder, ABC):
         if not self._includes_reasoning:
             parts = [part for part in parts if not isinstance(part, Reasoning)]
         yield from add_parts(self.blocks, parts)
-        # An error leaves the last block open, since a client takes a closed one to be whole.
+        # After an error, the last content block stays open: a client takes a closed one as whole.
         if isinstance(ending, Finish):
             yield from close_last(self.blocks, is_at_limit=ending.reason == "length")

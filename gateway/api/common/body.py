@@ -20,8 +20,8 @@ T = TypeVar("T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 64
-# Parsing millions of these would hold the GIL for long, and so stall every stream. Each limit is on
-# the marks that start such things, outside strings.
+# Limits on how many of each thing a JSON body may have, because parsing millions would hold the GIL
+# and stall every stream. Each is counted by its punctuation, outside strings.
 MAX_COUNTS = {
     "arrays and objects": (b"[{", 250_000),
     "keys": (b":", 250_000),
@@ -29,10 +29,10 @@ MAX_COUNTS = {
 }
 NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}:,')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-# A body up to this size is handled on the event loop, since a thread would cost as much.
+# The largest body to parse on the event loop, where a hand-over to a thread would cost as much.
 INLINE_BYTES = 2048
-# Tokenizing needs about 175 bytes of memory for each byte of text, so few bodies are handled
-# at once. Those over this size have threads of their own, and hold up no shorter ones.
+# Few bodies are handled at once, because tokenizing needs about 175 bytes of memory for each byte
+# of text. Bodies over LONG_BYTES have their own threads, so they never hold up shorter ones.
 LONG_BYTES = 256 * 1024
 LONG_AT_ONCE, OTHERS_AT_ONCE = 2, 4
 
@@ -46,7 +46,7 @@ class BodyReader:
         self._other_threads = ThreadPoolExecutor(OTHERS_AT_ONCE)
 
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
-        """Receive the body, parse it as a JSON object, and return `translate` of that object."""
+        """Receive a request's body, parse it as a JSON object, and pass that to `translate`."""
         body = await _receive(request)
         if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, content := _parse(body)):
             return translate(content)

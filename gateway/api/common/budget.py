@@ -2,26 +2,30 @@
 
 from gateway.errors import Overloaded
 
-# This much of each body is not counted, so small requests are served whatever large ones hold.
+# The bytes of each request body that are exempt from the worker's memory budget for bodies, so that
+# small requests are served however much the large ones hold.
 FREE_BYTES = 64 * 1024
-BODY_CLAIM = "gateway.body_claim"  # The ASGI scope key of a request's Claim.
+BODY_CLAIM = "gateway.body_claim"  # The ASGI scope key of a request's share of the body budget.
 
 
 class BodyBudget:
-    """Counts each body from its first byte until its reply ends, since its prompt lives as long."""
+    """How many more bytes of request bodies a worker may hold.
+
+    A body counts from its first byte until its reply ends, because its prompt lives as long.
+    """
 
     def __init__(self, size: int) -> None:
         self.left = size
 
 
 class Claim:
-    """One request's share of the budget. It counts bytes that came, and not bytes announced."""
+    """One request's share of the memory budget for bodies: bytes received, not bytes announced."""
 
     def __init__(self, budget: BodyBudget) -> None:
         self._budget, self._held = budget, 0
 
     def check(self, body_bytes: int) -> None:
-        """Raise unless a body of this size would leave as much of the budget as it takes.
+        """Refuse a request body that would take more than half of the memory budget that is left.
 
         So the largest bodies are refused first, and cannot shut out smaller ones.
         """

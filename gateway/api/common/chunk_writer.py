@@ -10,12 +10,13 @@ CHUNK_WRITER = "gateway.chunk_writer"  # The ASGI scope key of a request's Chunk
 
 
 class ChunkWriter:
-    """Writes body chunks straight to the socket, so middleware can neither see nor edit them."""
+    """Writes a streamed reply straight to the socket, so middleware can neither see nor edit it."""
 
     def __init__(self, transport: asyncio.Transport, writes: CallBatcher) -> None:
         self._transport, self._writes = transport, writes
         self._waiting: list[bytes] = []
-        # Set for an HTTP/1.0 request. It is weak, because the cycle's scope holds this writer.
+        # uvicorn's request cycle, set only for an HTTP/1.0 request. It is a weak proxy, because the
+        # cycle's ASGI scope holds this writer.
         self.http_1_0_cycle: RequestResponseCycle | None = None
 
     def framing_headers(self) -> list[tuple[bytes, bytes]]:
@@ -29,7 +30,7 @@ class ChunkWriter:
         return []
 
     def write(self, data: bytes) -> int:
-        """Queue bytes for the next chunk, and return how many the client has yet to read."""
+        """Queue bytes for the next HTTP chunk, and return how many the client has yet to read."""
         if data:
             self._waiting.append(data)
             if len(self._waiting) == 1:
@@ -37,7 +38,10 @@ class ChunkWriter:
         return self._transport.get_write_buffer_size()
 
     def flush(self) -> None:
-        """Write what is queued as one chunk. Call this before an ASGI `send`, to keep the order."""
+        """Write the queued bytes as one HTTP chunk, so that no ASGI `send` can overtake them.
+
+        Call this before each `send`.
+        """
         data, self._waiting = b"".join(self._waiting), []
         if data and not self._transport.is_closing():
             is_chunked = self.http_1_0_cycle is None

@@ -9,7 +9,7 @@ from starlette.types import Receive
 
 @contextmanager
 def watching_for_disconnect(receive: Receive) -> Iterator[asyncio.Task[None]]:
-    """A task that finishes when the client disconnects."""
+    """An asyncio task that finishes when the HTTP client disconnects."""
 
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":

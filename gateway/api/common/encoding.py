@@ -25,7 +25,7 @@ def json_response(
 
 
 def json_list(items: Iterable[T]) -> list[T]:
-    """A list as finished JSON, to be placed in a response's content. It cannot be read as a list.
+    """Serialize a list now, as a JSON fragment to embed in a response. It is not a real list.
 
     Each item is serialized and freed alone. A long list in one call would hold the GIL, and stall
     every stream.

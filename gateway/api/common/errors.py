@@ -10,12 +10,12 @@ from gateway.errors import GatewayError, RateLimited
 
 
 class ErrorKind(NamedTuple):
-    """How one error code appears in HTTP. `error_type` is TGI's coarser classification."""
+    """An error code's HTTP status and headers, and its `error_type`, which is TGI's error class."""
 
     status: int
     error_type: str
     headers: dict[str, str] | None = None
-    has_text: bool = False  # Whether an unstreamed reply includes the text generated so far.
+    has_text: bool = False  # Whether the JSON error body includes the text generated so far.
 
 
 ERROR_KINDS = {
@@ -35,7 +35,7 @@ ERROR_KINDS = {
 
 
 class Error(TypedDict):
-    """An error. `error` says what happened and what to do, and `code` is for programs."""
+    """An error in TGI's format: `error` is the message for people, and `code` is for programs."""
 
     error: str
     error_type: str
@@ -45,7 +45,7 @@ class Error(TypedDict):
 
 
 class ErrorEnvelope:
-    """The shape of an API's errors. This default is TGI's; an API with its own subclasses it."""
+    """The JSON format of an API's errors. This one is TGI's, and other APIs subclass it."""
 
     body_type: ClassVar[Any] = Error
     invalid_request_status: ClassVar[int] = ERROR_KINDS["invalid_request"].status
@@ -56,7 +56,7 @@ class ErrorEnvelope:
         )
 
     def body(self, error: GatewayError, text: str | None = None) -> Any:
-        """The JSON for an error. `text` is what had been generated before it."""
+        """An error's JSON body. `text` is the output that had been generated before the error."""
         kind = ERROR_KINDS[error.code]
         body = Error(error=str(error), error_type=kind.error_type, code=error.code)
         if text is not None and kind.has_text:

@@ -35,7 +35,7 @@ class Result:
 
     @property
     def finish(self) -> Finish:
-        """The ending, for a responder whose whole request fails on any error."""
+        """The generation's normal ending. Only for a result that is known not to be an error."""
         assert isinstance(self.ending, Finish)
         return self.ending
 
@@ -57,7 +57,7 @@ class Responder:
     fails_fast = True
 
     def error_context(self, position: int) -> AbstractContextManager[None]:
-        """A context manager that prefixes a validation error with its generation's position."""
+        """A context manager that adds to a validation error which item of a batch it is about."""
         return nullcontext()
 
     def events(self, position: int, update: Update) -> bytes:
@@ -68,7 +68,7 @@ class Responder:
         raise NotImplementedError
 
     def error_event(self, position: int, body: Any) -> bytes:
-        """The event that reports a generation's error. `body` is in the router's envelope."""
+        """The event that reports a generation's error. `body` is the error in this API's JSON."""
         return event(body)
 
     def streams_early_error(self, error: GatewayError) -> bool:

@@ -1,4 +1,4 @@
-"""The router class that every API uses, which knows that API's error envelope."""
+"""The FastAPI router that every API uses, which knows that API's error format."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
@@ -19,10 +19,10 @@ BODY_ERRORS = ("invalid_request", "too_large", "unknown_model")
 
 
 class Router(APIRouter):
-    """A group of routes that share an error envelope and an authentication rule.
+    """A group of routes with one error format (`envelope`), which all need an API key or none do.
 
-    `claimed_paths` are path prefixes where a request for an unknown route gets this envelope too,
-    so that the API's own SDK can show the message of the 404.
+    `claimed_paths` are path prefixes where a request for an unknown route gets this format too, so
+    that the API's own SDK can show the message of the 404.
     """
 
     def __init__(
@@ -74,7 +74,7 @@ class Router(APIRouter):
 
 
 def envelope_for(scope: Scope) -> ErrorEnvelope:
-    """The error envelope of the router that a request matched, or that claims its path."""
+    """The error format for a request: that of its route's router, or else by its path's prefix."""
     routers: list[Router] = scope["app"].state.routers
     matched = (r for r in routers if any(route is scope.get("route") for route in r.routes))
     claiming = (r for r in routers if scope["path"].startswith(r.claimed_paths))
@@ -87,7 +87,7 @@ def _schema(described: Any) -> Any:
 
 
 def _inlined(schema: Any, definitions: dict[str, Any] | None = None) -> Any:
-    """A schema with its `$ref`s expanded, since they would not resolve in the OpenAPI document."""
+    """A JSON schema with its `$ref`s expanded, as they would not resolve in an OpenAPI document."""
     if isinstance(schema, list):
         return [_inlined(item, definitions) for item in schema]
     if not isinstance(schema, dict):

@@ -60,7 +60,7 @@ class ChatParams(OpenAiParams):
     )
 
     def conversation(self) -> ChatRequest:
-        """The part of the request that decides the prompt, which is all that `/tokenize` needs."""
+        """The fields of a chat request that decide its prompt, which are all `/tokenize` needs."""
         return ChatRequest(
             messages=[read_message(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
             tools=self.tools,

@@ -1,4 +1,4 @@
-"""Rendering the chat layer's parts as the reply of `/v1/chat/completions`."""
+"""Rendering a chat's text, reasoning and tool calls as the reply of `/v1/chat/completions`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -125,7 +125,7 @@ class ChatRenderer(ChoiceRenderer):
         return delta
 
     def _listed(self, tokens: list[Token], finish: Finish | None) -> list[Token]:
-        """The tokens to list now in `logprobs` and `token_ids`, which would show any reasoning."""
+        """The tokens to list now in `logprobs` and `token_ids`, without any hidden reasoning."""
         if not self._lists_tokens:
             return []
         listed = [token for token in tokens if token.id != NO_ID]
@@ -139,7 +139,10 @@ class ChatRenderer(ChoiceRenderer):
         return listed
 
     def _answer_tokens(self, token: Token) -> list[Token]:
-        """The tokens that this one shows to be part of the answer."""
+        """Take the next token, and return the tokens that are now known not to be reasoning.
+
+        A token with no text yet may be part of a reasoning tag, so it waits for a later one.
+        """
         is_blank_line = not token.text and self.model.tokenizer.piece(token.id).isspace()
         self._is_after_reasoning = token.is_reasoning or (
             self._is_after_reasoning and is_blank_line

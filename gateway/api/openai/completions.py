@@ -50,13 +50,12 @@ class CompletionParams(OpenAiParams):
 
     @property
     def prompt_alternatives(self) -> int | None:
-        """How many of the likeliest tokens to list beside each of the prompt's, if it is scored."""
+        """How many top logprobs each prompt token gets, or None if the prompt is not scored."""
         if self.scores_echo:
             return max(int(self.logprobs), self.prompt_logprobs or 0)
         return self.prompt_logprobs
 
     def requests(self, model: Model, *, only_scores: bool) -> list[GenerateRequest]:
-        """One request for each prompt."""
         request_for = partial(
             self.request_for,
             model,
@@ -67,7 +66,11 @@ class CompletionParams(OpenAiParams):
         return list(map(request_for, self.prompt))
 
     def _top_logprobs(self, model: Model) -> int:
-        """Clients send 1 just for the generated tokens' scores, so any backend may serve that."""
+        """How many top logprobs to ask the backend for.
+
+        `logprobs: 1` becomes 0 if the backend cannot give them, because clients send that value
+        just to get the generated tokens' own log probabilities.
+        """
         most = model.max_scored_tokens
         fits = most is None or (self.max_new_tokens or 0) <= most
         can = "top_logprobs" in model.abilities and fits
@@ -81,7 +84,7 @@ class CompletionResponder(OpenAiResponder):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        # A limit of 0 is how clients ask for the prompt's scores alone.
+        # max_tokens 0 is how clients ask for the prompt's log probabilities and no output.
         logprobs = body.get("logprobs")
         wants_echo_scores = body.get("echo") and logprobs is not None and logprobs is not False
         is_scored = wants_echo_scores or body.get("prompt_logprobs") is not None
@@ -141,7 +144,8 @@ class TextRenderer(ChoiceRenderer):
         super().__init__(index, generation, request, params)
         self._prompt_scores: Sequence[TokenScore] = ()
         self._params, self._echo = params, echo
-        self._is_first = True  # A choice's first chunk has the echoed prompt, its scores and ids.
+        # Only a choice's first chunk has the prompt's text, logprobs and ids.
+        self._is_first = True
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
     def chunks(self, update: Update) -> list[shapes.TextChoice]:
@@ -181,10 +185,12 @@ class TextRenderer(ChoiceRenderer):
             if token.logprob is not None:
                 likeliest = token.top_logprobs
                 entries.append(self._entry(token.id, token.logprob, self._offset, likeliest))
-                # A token that starts inside a character gets that character's offset.
+                # In text_offset, a token that starts inside a character gets that character's
+                # offset.
                 self._offset += len(self._characters.decode(self.model.tokenizer.piece(token.id)))
         if has_eos and self._params.scores_echo:
-            # Evaluation harnesses drop the last entry as the generated one, so there must be one.
+            # With echo, `logprobs` lists the EOS token too. Evaluation harnesses drop the last
+            # entry as the generated token, so there must be one.
             eos = self.token_name(tokens[-1].id)
             entries.append(Entry(eos, tokens[-1].logprob, self._offset, None))
         has_top = self.request.top_logprobs or (self._params.scores_echo and self._params.logprobs)

@@ -21,7 +21,7 @@ from gateway.model.prompt_encoder import PromptEncoder
 from gateway.model.registry import ModelRegistry
 from gateway.request import EmbedRequest
 
-MAX_INPUTS = 2048  # The limit of OpenAI's API.
+MAX_INPUTS = 2048  # The most inputs in one embeddings request, as in OpenAI's API.
 
 
 class EmbeddingParams(Params):
@@ -42,7 +42,8 @@ class EmbeddingParams(Params):
 
     def request_for(self, model: Model, prompt: str | list[int]) -> EmbedRequest:
         limits = replace(model.limits, is_generating=False)
-        encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)  # Sent as token ids.
+        # An input to embed is always sent to the backend as token ids, and never as text.
+        encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)
         ids, _ = encoder.encode(prompt, add_special_tokens=self.add_special_tokens)
         return EmbedRequest(prompt_ids=ids, adapter=model.adapter, dimensions=self.dimensions)
 

@@ -11,7 +11,7 @@ ERROR_TYPES = {"validation": "invalid_request_error", "overloaded": "rate_limit_
 
 
 class OpenAiDetail(TypedDict):
-    """`message` says what happened and what to do, and `code` is for programs."""
+    """An error's `message` for people, its OpenAI `type`, and its `code` for programs."""
 
     message: str
     type: str

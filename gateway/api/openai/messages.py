@@ -1,4 +1,4 @@
-"""Reading OpenAI's chat messages as the chat layer's `Message`."""
+"""Translating OpenAI's chat messages into the gateway's own `Message` type."""
 
 from typing import Any, get_args
 
@@ -13,7 +13,7 @@ ROLES = get_args(Role)
 
 
 def read_message(message: Any, where: str) -> Message:
-    """Validate one message. `where` is its place in the body, for error messages."""
+    """Translate one of OpenAI's chat messages. `where` is its place in the body, for errors."""
     if not isinstance(message, dict) or message.get("role") not in ROLES:
         raise InvalidRequest(f"{where} must be an object whose role is one of {', '.join(ROLES)}.")
     fields = {name: value for name, value in message.items() if value is not None}
@@ -37,7 +37,9 @@ def _read_call(call: Any, where: str) -> ToolCall:
     match call:
         case {"function": {"name": str(name)} as function}:
             arguments = function.get("arguments") or {}
-            if isinstance(arguments, dict):  # OpenAI sends JSON text, but some clients an object.
+            # A tool call's arguments are JSON text in OpenAI's API, but some clients send an
+            # object.
+            if isinstance(arguments, dict):
                 arguments = orjson.dumps(arguments).decode()
             if isinstance(arguments, str):
                 return ToolCall(name, arguments, id=str(call.get("id")))

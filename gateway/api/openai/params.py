@@ -13,7 +13,7 @@ from gateway.model.registry import ModelRegistry
 from gateway.request import GenerateRequest, Grammar
 
 
-# Frozen, because pydantic deep-copies a mutable default for every request.
+# StreamOptions is frozen, because pydantic would deep-copy a mutable default for every request.
 class StreamOptions(BaseModel, frozen=True):
     """Options that apply when `stream` is true."""
 
@@ -24,7 +24,7 @@ class StreamOptions(BaseModel, frozen=True):
 
 
 class OpenAiParams(V1Params):
-    """The base class of the two OpenAI request bodies."""
+    """The base class of the request bodies of `/v1/completions` and `/v1/chat/completions`."""
 
     max_completion_tokens: fields.Positive | None = Field(
         None, description="The maximum number of tokens to generate. It overrides max_tokens."
@@ -90,7 +90,7 @@ class OpenAiParams(V1Params):
     def for_each_choice(
         self, requests: list[GenerateRequest], prompt_logprobs: int | None
     ) -> list[GenerateRequest]:
-        """`n` copies of each prompt's request. If there is a seed, each copy has its own."""
+        """`n` copies of each prompt's request, one per choice. A seed is offset for each copy."""
         repeated = [request for request in requests for _ in range(self.n)]
         if prompt_logprobs is not None:
             scores = sum(len(request.prompt_ids) for request in repeated) * (prompt_logprobs + 1)
@@ -102,7 +102,7 @@ def _read_response_format(response_format: dict[str, Any]) -> Grammar | None:
     match response_format:
         case {"json_schema": {"schema": schema}} | {"schema": schema}:
             return grammars.read_grammar("json_schema", schema, "response_format")
-        # TGI's clients put the schema under `value`.
+        # TGI's clients put the JSON schema of response_format under `value`.
         case {"type": "json_object" | "json" | "json_schema", "value": schema} if schema:
             return grammars.read_grammar("json_schema", schema, "response_format")
         case {"type": "json_object"}:

@@ -17,7 +17,7 @@ from gateway.request import GenerateRequest, TokenScore
 from gateway.stream import Finish
 
 DONE = b"data: [DONE]\n\n"
-MIN_LOGPROB = -9999.0  # What OpenAI reports for minus infinity, which JSON cannot hold.
+MIN_LOGPROB = -9999.0  # The logprob that OpenAI reports for minus infinity, which JSON cannot hold.
 
 
 class ChoiceRenderer(ABC):
@@ -98,8 +98,8 @@ class OpenAiResponder(Responder):
     def events(self, position: int, update: Update) -> bytes:
         chunks = self._choices[position].chunks(update)
         if update.token and not self._has_opened:
-            # Open every choice at once: the OpenAI SDK's stream helper fails unless the choices
-            # first appear in index order.
+            # Send every choice's opening chunk at once: the OpenAI SDK's stream helper fails unless
+            # the choices first appear in index order.
             chunks[:0] = [chunk for choice in self._choices for chunk in choice.opening_chunks()]
             self._has_opened = True
         events = b""
@@ -110,7 +110,8 @@ class OpenAiResponder(Responder):
                 generated = update.generated_tokens if chunk["index"] == position else 0
                 self._completion["usage"] = _usage_of(prompt_tokens, generated)
             events += event(self._completion)
-            if "prompt_token_ids" in self._completion:  # Only a chat's first chunk lists these ids.
+            # Only a stream's first chunk has prompt ids.
+            if "prompt_token_ids" in self._completion:
                 del self._completion["prompt_token_ids"]
         return events
 
@@ -128,7 +129,7 @@ class OpenAiResponder(Responder):
 
     def _usage(self, finishes: list[Finish]) -> shapes.Usage:
         generated = sum(finish.generated_tokens for finish in finishes)
-        # A prompt counts once, however many choices it has.
+        # A prompt's tokens count once in `usage`, however many choices it has.
         firsts = finishes[:: self._choices_per_prompt]
         usage = _usage_of(sum(finish.prompt_tokens for finish in firsts), generated)
         if cached := [f.cached_tokens for f in firsts if f.cached_tokens is not None]:

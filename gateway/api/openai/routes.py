@@ -15,7 +15,7 @@ from gateway.api.openai.errors import OpenAiEnvelope, OpenAiError
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 
-# Unknown paths that get OpenAI's error format. Those without /v1 come from a wrong SDK base URL.
+# Path prefixes whose 404s get OpenAI's error format. Those without /v1 mean a wrong SDK base URL.
 CLAIMED_PATHS = ("/v1/", "/chat/", "/completions", "/embeddings", "/models")
 CHAT_EXAMPLE = {"messages": [{"role": "user", "content": "Hello"}]}
 TEXT_EXAMPLE = {"prompt": "1, 2,"}

@@ -27,12 +27,12 @@ class RankedLogprob(TypedDict):
     decoded_token: str
 
 
-# vLLM's form: for each token of the prompt but the first, it and the likeliest ones, by id.
+# vLLM's prompt_logprobs: for each prompt token but the first, that token and the likeliest, by id.
 PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 
 class Completion(TypedDict, Generic[Choice]):
-    """A whole reply, or one chunk of a streamed reply."""
+    """A completion or chat completion: the whole reply, or one chunk of a streamed reply."""
 
     id: str
     object: str
@@ -45,7 +45,7 @@ class Completion(TypedDict, Generic[Choice]):
 
 
 class TextLogprobs(TypedDict):
-    """The log probabilities, with `echo` the prompt's too. `text_offset` counts characters."""
+    """A completion's log probabilities, with `echo` the prompt's too. Offsets count characters."""
 
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -54,7 +54,7 @@ class TextLogprobs(TypedDict):
 
 
 class TextChoice(TypedDict):
-    """Completion text. `stop_reason` is the stop string, id or ids that matched, if any."""
+    """One completion. `stop_reason` is the stop string, id or ids that matched, if any."""
 
     index: int
     text: str
@@ -94,7 +94,7 @@ class Function(TypedDict):
 
 
 class ChatToolCall(TypedDict):
-    """A tool call. A streamed one has an `index`, and may be followed by more of its arguments."""
+    """A tool call. When streamed it has an `index`, and later chunks may add to its arguments."""
 
     index: NotRequired[int]
     id: NotRequired[str]
@@ -103,7 +103,7 @@ class ChatToolCall(TypedDict):
 
 
 class ChatMessage(TypedDict, total=False):
-    """An assistant's message, or the new part of one."""
+    """An assistant's message, or the part of it that one streamed chunk adds."""
 
     role: Literal["assistant"]
     content: str | None
@@ -141,7 +141,10 @@ class Embeddings(TypedDict):
 
 
 class ModelCard(TypedDict):
-    """A served model. An adapter has a `parent`. `max_model_len` is the context size, if known."""
+    """A served model. `parent` is a LoRA adapter's base model.
+
+    `max_model_len` is the size of the model's context, if known.
+    """
 
     id: str
     object: Literal["model"]

@@ -1,4 +1,4 @@
-"""The playground's streams, which have what the page needs to draw each token."""
+"""The event streams for the playground web page, with what it needs to draw each token."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from gateway.stream import Finish
 
 
 class PlaygroundResponder(Responder):
-    """Streams a `/generate` body: an event for each token, and one for the ending."""
+    """Answers a `/generate` body for the playground: an event per token, and one for the ending."""
 
     stream = True
     _is_chat = False
@@ -25,7 +25,7 @@ class PlaygroundResponder(Responder):
         self.generations = [params.generation_for(model, self._request)]
 
     def events(self, position: int, update: Update) -> bytes:
-        """`released` is the text that the token let through, before any tool parser read it."""
+        """A token's event. `released` is the text that became safe to send, before tool parsing."""
         if (token := update.token) is None:
             return b""
         tokenizer = self.generations[0].model.tokenizer
@@ -44,19 +44,20 @@ class PlaygroundResponder(Responder):
             "finish_reason": finish.reason,
             "matched_stop": finish.matched_stop,
             "generated_tokens": finish.generated_tokens,
-            "seed": str(sampling.seed) if sampling else None,  # JavaScript would round a number.
+            # The seed is sent as a string, because JavaScript would round a 64-bit number.
+            "seed": str(sampling.seed) if sampling else None,
         }
         return event({"details": details})
 
 
 class SeededChatParams(ChatParams):
-    """A chat body whose reply reports its seed, so that the page can show it."""
+    """A chat request whose reply reports its sampling seed, so that the playground can show it."""
 
     reports_seed = True
 
 
 class PlaygroundChatResponder(PlaygroundResponder):
-    """Streams a `/v1/chat/completions` body in the same way."""
+    """Answers a `/v1/chat/completions` body for the playground, with an event per token."""
 
     _is_chat = True
 

@@ -1,4 +1,4 @@
-"""Errors of the Responses API, which has OpenAI's envelope and two codes that clients act on."""
+"""Errors of the Responses API: OpenAI's error format, with two more codes that clients act on."""
 
 from starlette.responses import Response
 
@@ -12,7 +12,7 @@ class PreviousResponseNotFound(InvalidRequest):
 
 
 class StreamedOverflow(PromptTooLong):
-    """The gateway's own refusal of a streamed request's long prompt, with the stream to send.
+    """A streamed request's prompt is too long. `events` is the error, as a stream to send.
 
     Codex recognises a full context only in a `response.failed` event, and not in an HTTP error.
     """
@@ -23,7 +23,7 @@ class StreamedOverflow(PromptTooLong):
 
 
 class ResponsesEnvelope(OpenAiEnvelope):
-    """OpenAI's envelope, with OpenAI's codes for a full context and for a missing response."""
+    """OpenAI's error format, with its codes for a full context and a missing previous response."""
 
     def body(self, error: GatewayError, text: str | None = None) -> OpenAiError:
         body = super().body(error, text)

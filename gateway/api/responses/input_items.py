@@ -1,4 +1,4 @@
-"""Reading the Responses API's input items as the chat layer's `Message`."""
+"""Translating the Responses API's input items into the gateway's own `Message` type."""
 
 import json
 import re
@@ -12,14 +12,15 @@ from gateway.errors import InvalidRequest, quoted
 
 ROLES = ("system", "developer", "user", "assistant")
 TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-# Items that hold nothing for this model: the work of hosted tools, and encrypted summaries.
+# The types of input items that are skipped, as they hold nothing for this model: the work of tools
+# that OpenAI's servers run, and encrypted summaries.
 SKIPPED_TYPES = re.compile(r"\w+_call(_output)?|mcp_\w+|\w*compaction\w*")
 JSON_NON_OBJECT = re.compile(r"\[.*\]|true|false|-?\d[\d.eE+-]*", re.DOTALL)
 OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{24}_\d+")
 
 
 def read_item(item: Any, where: str, toolbox: Toolbox) -> Message | None:
-    """Validate one item, and add any tools that it declares to `toolbox`.
+    """Translate one item of a request's `input`, and add any tools that it declares to `toolbox`.
 
     `where` is the item's place in the body, for error messages.
     """
@@ -42,8 +43,8 @@ def read_item(item: Any, where: str, toolbox: Toolbox) -> Message | None:
             return _read_agent_message(item, where)
         case "additional_tools" | "tool_search_output":
             toolbox.add(item.get("tools") or [], f"{where}.tools")
-        # A reference is refused, unless it is to our own reasoning. The Vercel AI SDK sends those
-        # by default, and the prompt can do without them.
+        # An item_reference is refused, unless it points to reasoning that this gateway returned.
+        # The Vercel AI SDK sends those by default, and the prompt can do without them.
         case "item_reference" if not OWN_REASONING_ID.fullmatch(str(item.get("id"))):
             raise InvalidRequest(
                 f"{where} is an item_reference, but this server stores no responses. Send the "
@@ -68,7 +69,7 @@ def _read_message(item: dict[str, Any], where: str) -> Message:
 
 
 def _read_agent_message(item: dict[str, Any], where: str) -> Message | None:
-    """A message from another agent, as the user's. Its encrypted parts are left out."""
+    """Read a message from another agent as a user message, without its encrypted parts."""
     content = item.get("content") or ""
     if isinstance(content, list):
         content = [p for p in content if not (isinstance(p, dict) and "encrypted_content" in p)]
@@ -83,7 +84,8 @@ def _read_call(item: dict[str, Any], where: str) -> ToolCall:
         arguments = {"input": _string(item, "input", where)}
     if isinstance(arguments, dict):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    # Other text is accepted, because a model's own malformed call must not end its conversation.
+    # A tool call's arguments may be invalid JSON, because a model's own malformed call must not end
+    # its conversation. Only a JSON array, boolean or number is refused.
     if not isinstance(arguments, str) or JSON_NON_OBJECT.fullmatch(arguments.strip()):
         raise InvalidRequest(f"{where}.arguments must be a JSON object, as text.")
     return ToolCall(function_name(item), arguments, _string(item, "call_id", where))

@@ -18,7 +18,8 @@ from gateway.model.registry import ModelRegistry
 from gateway.request import Grammar
 
 SEND_HISTORY = "Send the whole conversation in input, with the output items of earlier responses."
-# The fields that need a server which stores things, each with what to do instead.
+# The Responses fields that are refused because they need stored state, each with what to do
+# instead.
 STATEFUL = {
     "previous_response_id": SEND_HISTORY,
     "conversation": SEND_HISTORY,
@@ -39,7 +40,7 @@ class ReasoningParams(BaseModel, frozen=True):
 
 
 class TextParams(BaseModel, frozen=True):
-    """The form that the answer must have."""
+    """The format and the verbosity that the response's text must have."""
 
     format: dict[str, Any] | None = Field(
         None, description="Structured output, with the type text, json_object or json_schema."

@@ -1,4 +1,4 @@
-"""Rendering a chat reply's blocks as the events and the response object of `/v1/responses`."""
+"""Rendering a chat reply as the events and the response object of `/v1/responses`."""
 
 import secrets
 import time
@@ -18,7 +18,7 @@ from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-# The code in a failed response, for each of our own. Any other becomes server_error.
+# The error code in a `response.failed` event, for each of the gateway's. Others are server_error.
 FAILURE_CODES = {
     "context_length_exceeded": "context_length_exceeded",
     "invalid_request": "invalid_prompt",
@@ -47,7 +47,7 @@ class ResponsesResponder(BlockResponder):
         return self._event("response.created", response=self._empty_response) + self._progress()
 
     def keep_alive(self) -> bytes:
-        # Codex's idle timer counts events, so a comment would not keep it waiting.
+        # The keep-alive is a real event, because Codex's idle timer ignores SSE comments.
         return self.open_once() or self._progress()
 
     def start_events(self, block: Block) -> bytes:
@@ -64,7 +64,8 @@ class ResponsesResponder(BlockResponder):
         if block.kind == "reasoning":
             return self._content_event("response.reasoning_text.delta", block, delta=text)
         if self._tools[block.name].is_custom:
-            return b""  # Its input is sent at the end, once the JSON around it can be removed.
+            # A custom tool's input is sent at the end, once the JSON around it can be removed.
+            return b""
         return self._content_event("response.function_call_arguments.delta", block, delta=text)
 
     def end_events(self, block: Block) -> bytes:
@@ -74,7 +75,9 @@ class ResponsesResponder(BlockResponder):
             events = self._content_event("response.function_call_arguments.done", block, **fields)
         elif item["type"] == "custom_tool_call":
             if not block.is_whole:
-                return b""  # Unlike cut-off JSON, cut-off text would look like a whole input.
+                # A custom tool's input is not sent if it was cut off: unlike JSON, it would look
+                # whole.
+                return b""
             text = item["input"]
             events = self._content_event("response.custom_tool_call_input.delta", block, delta=text)
             events += self._content_event("response.custom_tool_call_input.done", block, input=text)
@@ -93,15 +96,16 @@ class ResponsesResponder(BlockResponder):
         return self._event(f"response.{response['status']}", response=response)
 
     def streams_early_error(self, error: GatewayError) -> bool:
-        """The backend's refusal of a long prompt is streamed, as the gateway's own is."""
+        """Stream a backend's prompt-too-long error, as Codex recognises it only in an event."""
         return isinstance(error, PromptTooLong)
 
     def error_event(self, position: int, body: Any) -> bytes:
-        """An `error` event and then `response.failed`, since clients read one or the other."""
+        """Send an `error` event and then `response.failed`, since clients read only one kind."""
         detail = body["error"]
         code, message = detail["code"], detail["message"]
         events = self.open_once()
-        # OpenAI's types have the error's fields at the top, and its SDK raises on the nested ones.
+        # The error's fields are sent twice: OpenAI's types have them at the top level of the event,
+        # and its SDK raises only on a nested `error`.
         events += self._event("error", code=code, message=message, param=None, error=detail)
         failed = self._empty_response | {
             "status": "failed",
@@ -121,7 +125,7 @@ class ResponsesResponder(BlockResponder):
         return [self._item(block, _final_status(block)) for block in self.blocks]
 
     def _item(self, block: Block, status: shapes.ItemStatus) -> shapes.OutputItem:
-        """A block as an item of the response's `output`. An item in progress has no content yet."""
+        """The entry of `output` for reasoning, text or a tool call. In progress, it is empty."""
         item: shapes.OutputItem = {"type": "message", "id": self._item_id(block), "status": status}
         if block.kind != "call":
             item["content"] = [] if status == "in_progress" else [_content_part(block)]
@@ -175,7 +179,7 @@ def _usage(finish: Finish) -> shapes.ResponseUsage:
 
 
 def _new_response(response_id: str, model: Model, params: ResponsesParams) -> shapes.ResponseObject:
-    """A response with no output yet. It has every field that Open Responses requires."""
+    """A response object with no output yet, and all the fields that Open Responses requires."""
     return {
         "id": response_id,
         "object": "response",
@@ -212,7 +216,7 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
 
 
 def _reported_tools(tools: list[Any]) -> list[dict[str, Any]]:
-    """The request's tools without the hosted ones, and with every field of a function present."""
+    """The `tools` to repeat in a response: no hosted ones, and no function field left out."""
     absent = {"description": None, "parameters": None, "strict": False}
     return [
         absent | tool if tool["type"] == "function" else tool

@@ -14,7 +14,7 @@ from gateway.api.responses.responder import ResponsesResponder
 
 
 def routers(context: AppContext) -> list[Router]:
-    # A path without /v1 comes from a wrong SDK base URL.
+    # A 404 under /responses gets this API's error format too: it comes from a wrong SDK base URL.
     router = Router(tags=["OpenAI"], envelope=ResponsesEnvelope(), claimed_paths=("/responses",))
     post = partial(router.post_json, body=ResponsesParams, example={"input": "Hello"})
 

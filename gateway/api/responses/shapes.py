@@ -17,7 +17,7 @@ class ContentPart(TypedDict):
 
 
 class OutputItem(TypedDict):
-    """Reasoning, a message or a tool call. Its type decides which other fields it has."""
+    """An output item: reasoning, a message or a tool call. Its type decides its other fields."""
 
     type: Literal["reasoning", "message", "function_call", "custom_tool_call"]
     id: str
@@ -93,7 +93,7 @@ class ResponseEvent(TypedDict):
 
 
 class InputTokens(TypedDict):
-    """The length of a conversation's prompt."""
+    """The number of tokens in a conversation's prompt."""
 
     object: Literal["response.input_tokens"]
     input_tokens: int

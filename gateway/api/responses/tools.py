@@ -9,8 +9,9 @@ from gateway.api.common.params.fields import MAX_TOOLS
 from gateway.chat.request import NamedTool, Tool, ToolChoice, function_tool
 from gateway.errors import InvalidRequest, quoted
 
-MAX_NAME_LENGTH = 256  # A namespace's name is repeated for each of its tools.
-# A custom tool takes free text. The model is shown a function with that text as its one argument.
+# The longest name of a tool or namespace. A namespace's name is repeated for each of its tools.
+MAX_NAME_LENGTH = 256
+# OpenAI's custom tools take free text. The model is shown a function with that as its one argument.
 CUSTOM_SCHEMA = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -48,7 +49,7 @@ class Toolbox:
                     self._add_one(tool, place, namespace, preface)
                     preface = ""
                 case {"type": str(kind)} if kind not in ("function", "custom", "namespace"):
-                    continue  # A hosted tool, which only OpenAI's servers can run.
+                    continue  # Skip hosted tools, which only OpenAI's servers can run.
                 case _:
                     raise InvalidRequest(
                         f'{place} must be like {{"type": "function", "name": …, "parameters": '
@@ -56,7 +57,7 @@ class Toolbox:
                     )
 
     def offer(self, choice: Any) -> tuple[list[Tool], ToolChoice]:
-        """The functions to show the model under a request's `tool_choice`, and that choice."""
+        """Parse a request's `tool_choice`, and return the functions to show the model with it."""
         functions = {name: tool.function for name, tool in self.tools.items()}
         match choice:
             case "required" if not functions:
@@ -102,7 +103,7 @@ class Toolbox:
             raise InvalidRequest(f"{where} is over the limit of {MAX_TOOLS} tools in a request.")
 
     def _chosen_name(self, choice: dict[str, Any]) -> str:
-        """The function that a choice names. It may leave out the namespace, if only one fits."""
+        """The function that `tool_choice` names, which needs a namespace only if ambiguous."""
         if (name := function_name(choice)) in self.tools:
             return name
         fitting = [shown for shown, tool in self.tools.items() if tool.name == name]
@@ -125,7 +126,7 @@ class Toolbox:
 
 
 def function_name(named: dict[str, Any]) -> str:
-    """The model's name for a tool, given an object with its `name` and perhaps its `namespace`."""
+    """The function name that the model sees for a tool: its `namespace`, if any, and its `name`."""
     namespace, name = named.get("namespace"), named["name"]
     return f"{str(namespace).rstrip('_')}__{name}" if namespace else str(name)
 
@@ -136,7 +137,7 @@ def custom_input(arguments: str) -> str:
         text = orjson.loads(arguments).get("input")
     except orjson.JSONDecodeError:
         text = None
-    # Other arguments are passed on as they are, so that the tool can tell the model its mistake.
+    # Arguments with no `input` text go to the tool unchanged, so it can tell the model its mistake.
     return text if isinstance(text, str) else arguments
 
 

@@ -15,12 +15,12 @@ from gateway.model.model import Model
 from gateway.model.registry import NO_MODEL_YET, ModelRegistry
 from gateway.observability import metrics
 
-# Probes are polled constantly, so they are left out of traces and of the request log.
+# Health probes and metrics are polled constantly, so traces and the request log leave them out.
 PROBE_PATHS = {"/health", "/live", "/metrics", "/v2/health/ready", "/v2/health/live"}
 
 
 class Status(TypedDict):
-    """The body of a probe that succeeded."""
+    """The reply of a health probe that succeeded."""
 
     status: Literal["ok"]
 
@@ -33,9 +33,9 @@ class LimitsInfo(TypedDict):
 
 
 class ModelInfo(TypedDict):
-    """A served model. `dialect` is its kind of backend, and `abilities` what that supports.
+    """A served model. `dialect` is its kind of Triton backend, and `abilities` what that supports.
 
-    `triton_model` and `tokenizer` are null for a named key, which may not see the set-up.
+    `triton_model` and `tokenizer` are null for a named API key, as only operators may see them.
     """
 
     name: str
@@ -72,7 +72,7 @@ def routers(context: AppContext) -> list[Router]:
     async def health(request: Request, name: str | None = Query(None, alias="model")) -> Status:
         """Readiness: 200 if any model, or the one named, has a ready replica. Otherwise 503.
 
-        To name a model takes a key, if the gateway has any.
+        Naming a model requires an API key, if the gateway has keys.
         """
         if name is None and any(r.is_ready for m in context.all_models for r in m.fleet.replicas):
             return {"status": "ok"}

@@ -16,7 +16,8 @@ from gateway.request import GenerateRequest, Grammar
 
 log = logging.getLogger(__name__)
 
-LANGCHAINS_TYPICAL_P = 0.95  # LangChain sends this with every request, although nobody chose it.
+# LangChain's default typical_p, which it sends with every request although its user never chose it.
+LANGCHAINS_TYPICAL_P = 0.95
 
 
 class GenerateParams(GenerationParams):
@@ -109,7 +110,7 @@ NORMALIZER = Normalizer(
 
 
 def read_params(body: dict[str, Any], defaults: dict[str, Any] | None = None) -> GenerateParams:
-    """Validate a body. For an item of a batch, `defaults` holds the fields beside `requests`."""
+    """Validate a `/generate` body or batch item. `defaults` has the fields beside `requests`."""
     return NORMALIZER.validate(_fields_of(defaults or {}) | _fields_of(body))
 
 

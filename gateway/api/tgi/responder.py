@@ -18,7 +18,7 @@ from gateway.stream import Finish, Token
 
 
 class BatchItem:
-    """Renders one prompt's generation. `position` is its index in `requests`, if it has one."""
+    """Renders one prompt's output for `/generate`. `position` is its index in a batch, or None."""
 
     def __init__(
         self, models: ModelRegistry, params: GenerateParams, position: int | None, streamed: bool
@@ -29,7 +29,8 @@ class BatchItem:
         top = 0 if self._lists_prompt else None
         self.generation = params.generation_for(model, self.request, prompt_logprobs=top)
         self.prefix = ""
-        if params.return_full_text:  # As in TGI, that is the whole text, even if it was truncated.
+        # As in TGI, return_full_text repeats the whole prompt, even if it was truncated.
+        if params.return_full_text:
             inputs = params.inputs
             self.prefix = inputs if isinstance(inputs, str) else model.echo_of(inputs, self.request)
         self._lists_tokens = params.details or params.logprobs or params.top_n_tokens
@@ -121,7 +122,7 @@ class GenerateResponder(Responder):
         if not (isinstance(requests, list) and 1 <= len(requests) <= MAX_GENERATIONS):
             raise InvalidRequest(f"requests must be a list of 1 to {MAX_GENERATIONS} objects.")
         self.stream |= read_params({"inputs": ""}, defaults).stream
-        # Validate every item before tokenizing any, so that a mistake is refused quickly.
+        # Validate the whole batch before tokenizing any prompt, so a mistake is refused quickly.
         all_params = []
         for position, body in enumerate(requests):
             with self.error_context(position):

@@ -9,7 +9,10 @@ from gateway.request import FinishReason
 
 
 class TgiToken(TypedDict):
-    """A generated token. `text` is the text that it released, which may include held-back text."""
+    """A generated token.
+
+    `text` is the text that became safe to send with it, which may include text held back earlier.
+    """
 
     id: int
     text: str

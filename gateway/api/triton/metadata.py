@@ -7,9 +7,11 @@ from google.protobuf.json_format import MessageToDict
 from gateway.errors import UnknownModel
 from gateway.model.model import Model
 
-# Protobuf's JSON has 64-bit integers as strings, and Triton's has these as numbers.
+# The lists of 64-bit integers in a model's config. Protobuf's JSON has them as strings, and
+# Triton's HTTP API as numbers.
 INTEGER_LISTS = {"dims", "shape"}
-# The parts of a config that can hold paths on Triton's machine, or the names of its other models.
+# The parts of a Triton model's config that are hidden from callers, because they can hold paths on
+# Triton's machine or the names of its other models.
 PRIVATE = {
     "cc_model_filenames",
     "default_model_filename",

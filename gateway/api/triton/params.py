@@ -57,7 +57,7 @@ class TritonParams(GenerationParams):
                 raise InvalidRequest(
                     "guided_decoding_guide_type must be json, json_schema, regex or ebnf_grammar."
                 )
-            # To TensorRT-LLM, the guide type `json` means any JSON, so a guide is not used.
+            # To TensorRT-LLM the type `json` means any JSON, so guided_decoding_guide is ignored.
             guide = None if kind == "json" else guide
             kind = kind.removesuffix("_grammar")
             guided = grammars.read_grammar(kind, guide, "guided_decoding_guide")
@@ -86,7 +86,7 @@ NORMALIZER = Normalizer(
         "streaming": "stream",
         "guided_decoding": "structured_outputs",
         "include_stop_str_in_output": "include_stop",
-        # The LLM API's input names. Any other field may have the prefix `sampling_param_` too.
+        # Input names of TensorRT-LLM's LLM API backend. Any other field may have the prefix too.
         "sampling_param_max_tokens": "max_new_tokens",
         "sampling_param_stop": "stop",
         "sampling_param_seed": "seed",
@@ -114,7 +114,8 @@ NORMALIZER = Normalizer(
         "sampling_param_return_perf_metrics": [False],
     },
     sentinels={"top_p": (0, None), "top_k": (-1, None)},
-    # Beam-search options change nothing with one beam, and every reply has a finish reason.
+    # Ignored fields: beam-search options do nothing with one beam, and finish_reason is always
+    # sent.
     ignored=["early_stopping", "pad_id", "length_penalty", "len_penalty", "return_finish_reason"],
     containers=["parameters", "sampling_parameters"],
 )
@@ -144,7 +145,7 @@ def _flattened(body: dict[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _unwrapped(name: str, value: Any) -> Any:
-    """A field's plain value.
+    """A request field's value, without the wrapping that callers may put around it.
 
     Triton's callers may wrap a value in lists, as a tensor with one element. vLLM's callers may
     write a value as JSON inside a string.

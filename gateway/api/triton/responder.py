@@ -18,7 +18,7 @@ STOCK_MODEL_NAMES = {"ensemble", "tensorrt_llm_bls", "vllm_model"}
 
 
 class TritonOutput(TypedDict):
-    """A whole reply, or one event of a stream. Only the last event has a finish reason."""
+    """A reply in Triton's format, or one streamed event. Only the last has a finish reason."""
 
     id: NotRequired[str]
     model_name: str
@@ -39,7 +39,7 @@ class TritonResponder(Responder):
         self._params = params = read_params(body)
         if params.lora_name:
             model = models.named(model.names[0], params.lora_name)
-        params.stream = stream  # In Triton's API the route decides, and not the body.
+        params.stream = stream  # In Triton's API the route decides whether to stream.
         self.generations = [params.generation_for(model, params.to_request(model))]
         self._name, self._version = name, version
         self._echo = "" if params.exclude_input_in_output else params.text_input
@@ -68,7 +68,7 @@ class TritonResponder(Responder):
 
 
 def model_for(models: ModelRegistry, name: str) -> Model:
-    """The model that a path names. With one model served, names such as `ensemble` select it.
+    """The model that a URL names. If only one is served, stock names such as `ensemble` select it.
 
     A caller of `ensemble` can then keep its URL while the gateway talks to another Triton model.
     """

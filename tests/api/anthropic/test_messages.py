@@ -38,7 +38,7 @@ def without_ids(message):
 
 
 async def reply_to(gateway, messages=ASK, max_tokens=200, **fields):
-    """The reply, which must fit the SDK's types, and be the same streamed and not."""
+    """Get a `/v1/messages` reply, and check that it fits the SDK's types and streams the same."""
     body = {"model": gateway.model.names[0], "messages": messages, "max_tokens": max_tokens}
     answer = await gateway.post("/v1/messages", json=body | fields)
     assert answer.status_code == 200, answer.text
@@ -184,7 +184,7 @@ async def test_a_backends_own_limit_has_that_wording_too(agent):
     ("behaviour", "code"), [({"honours_stops": False}, "stop_overrun"), ({}, "backend_error")]
 )
 async def test_a_failure_in_mid_stream_is_an_error_event_and_no_ending(agent, behaviour, code):
-    # With the reasoning closed, the backend is told the stop.
+    # Reasoning is turned off, because only then is the stop string sent to the backend.
     await agent.says(
         "Hi one two three", chat={"reasoning_effort": "none"}, then="fail", **behaviour
     )

@@ -8,7 +8,7 @@ from playwright.async_api import async_playwright, expect
 from tests.chat.families import BOTH, TOOLS, agent_folder
 from tests.support.gateway import running_gateway
 
-# As with `eventually`, the deadline only keeps a failing test from hanging.
+# Playwright's timeout is generous, since its only job is to keep a failing test from hanging.
 expect.set_options(timeout=60_000)
 
 

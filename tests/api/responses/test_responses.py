@@ -39,7 +39,7 @@ async def events_for(gateway, **fields):
 
 
 async def response_to(gateway, **fields):
-    """The response, which must fit the SDK's types, and be the same streamed and not."""
+    """Get a `/v1/responses` reply, and check that it fits the SDK's types and streams the same."""
     whole = await gateway.post("/v1/responses", json={"input": ASK} | fields)
     assert whole.status_code == 200, whole.text
     events = await events_for(gateway, **fields)
@@ -227,7 +227,7 @@ async def test_a_full_context_is_reported_as_each_client_expects(agent, fields):
     ("behaviour", "code"), [({"honours_stops": False}, "stop_overrun"), ({}, "backend_error")]
 )
 async def test_a_failure_in_mid_stream_fails_the_response(agent, behaviour, code):
-    # With the reasoning closed, the backend is told the stop.
+    # Reasoning is turned off, because only then is the stop string sent to the backend.
     await agent.says(
         "Hi one two three", chat={"reasoning_effort": "none"}, then="fail", **behaviour
     )

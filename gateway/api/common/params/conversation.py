@@ -14,7 +14,8 @@ from gateway.model.limits import INT32_MAX
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 
-# The fields of /v1/chat/completions that these APIs lack, each with its neutral values.
+# The fields of /v1/chat/completions that Responses and Messages lack. Each is refused, unless it
+# has one of its listed values, which ask for nothing.
 CHAT_ONLY: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
     "best_of": [1],
@@ -53,14 +54,14 @@ class ConversationParams(V1Params):
 
     @abstractmethod
     def to_chat_request(self, model: Model) -> ChatRequest:
-        """Validate the conversation and the tools, and translate them for the chat layer."""
+        """Validate the body's messages and tools, and translate them into a `ChatRequest`."""
 
     def generation(self, model: Model) -> Generation:
         chat = model.chat.prepare(self.to_chat_request(model))
         try:
             return self.chat_generation(model, chat)
         except PromptTooLong as error:
-            # Agents decide from the count how much history to drop.
+            # Report the prompt's token count, from which agents decide how much history to drop.
             error.tokens = error.tokens or self._count(model, chat.prompt)
             raise
 

@@ -15,9 +15,9 @@ MAX_BIASES = 1024
 MAX_PROMPT_SCORES = 500_000
 MAX_TOOLS = 256
 MAX_ECHO_SIZE = 16 * 2**20
-MAX_TOP_LOGPROBS = 20  # The limit of OpenAI's API, and vLLM's default.
-# A lower temperature means greedy decoding. As FP32 it could round to 0, which TensorRT-LLM treats
-# as a temperature of 1.
+MAX_TOP_LOGPROBS = 20  # OpenAI's limit on top_logprobs, which is also vLLM's default limit.
+# A temperature below this means greedy decoding, because as FP32 it could round to 0, which
+# TensorRT-LLM treats as a temperature of 1.
 MIN_TEMPERATURE = 1e-5
 
 
@@ -63,7 +63,7 @@ def _not_zero(value: int) -> int:
 
 
 def _text_or_ids(prompt: Any) -> Any:
-    # Only the first id is checked here. The rest are checked after the prompt's length is.
+    # Only a prompt's first token id is type-checked here. The rest wait for the length check.
     if isinstance(prompt, str) or (
         isinstance(prompt, list) and set(map(type, prompt[:1])) <= {int}
     ):
@@ -105,7 +105,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_as_int)]
 SignedSeed = Annotated[
     int, Field(lt=2**64), BeforeValidator(_as_int), AfterValidator(lambda seed: seed % 2**64)
 ]
-# These ranges are wide, but narrow enough that the engine's FP32 arithmetic cannot overflow.
+# The ranges of the sampling parameters are wide, but cannot overflow the engine's FP32 arithmetic.
 Temperature = Annotated[float, Field(ge=0, le=1e4)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepetitionPenalty = Annotated[float, Field(ge=1e-4, le=1e4)]

@@ -19,11 +19,12 @@ MAX_GRAMMAR_BYTES = 256 * 1024
 
 
 class GenerationParams(Params):
-    """The base class of each API's request body."""
+    """The base class of each API's request body for generating text."""
 
     # The token limit of a request that sets none. It is lowered to what fits in the context.
     default_max_tokens: ClassVar[int] = 1024
-    top_logprobs_name: ClassVar[str] = "top_logprobs"  # The field that asks for alternatives.
+    # The request fields that errors name if top logprobs or prompt logprobs are unavailable.
+    top_logprobs_name: ClassVar[str] = "top_logprobs"
     prompt_logprobs_name: ClassVar[str] = "prompt_logprobs"
     reports_seed: ClassVar[bool] = False  # Whether the reply says which seed was used.
 
@@ -107,7 +108,7 @@ class GenerationParams(Params):
     ) -> GenerateRequest:
         """Tokenize `prompt`, and check it and these parameters against the model's limits.
 
-        `chat` is the chat whose prompt it is, if any.
+        If the prompt was rendered from a chat, `chat` is that conversation.
         """
         if grammar:
             self._check_grammar(grammar)
@@ -155,9 +156,9 @@ class GenerationParams(Params):
         prompt_logprobs: int | None = None,
         only_scores: bool = False,
     ) -> Generation:
-        """The generation of a request. A refusal names the field that the caller sent.
+        """Create a request's `Generation`. If the model lacks a feature, name the caller's field.
 
-        If `prompt_logprobs` is set, the prompt is scored first, with that many alternatives.
+        If `prompt_logprobs` is set, the prompt is scored first, with that many top logprobs.
         """
         scoring = None
         if prompt_logprobs is not None:
@@ -259,7 +260,7 @@ class GenerationParams(Params):
             return None
         seed = self.seed
         if seed is None and self.reports_seed:
-            seed = secrets.randbits(53)  # JavaScript would round a longer one.
+            seed = secrets.randbits(53)  # JavaScript would round a seed of over 53 bits.
         return Sampling(
             seed=seed,
             temperature=temperature,
@@ -269,7 +270,7 @@ class GenerationParams(Params):
         )
 
     def _field_names(self, request: GenerateRequest) -> dict[str, str]:
-        """For each of a backend's abilities, the request field to name if the model lacks it."""
+        """For each feature that a backend may lack, the request field to name in the error."""
         needs_special_tokens = "tools" if self.skip_special_tokens else "skip_special_tokens: false"
         if request.rules.has_special_tags:
             needs_special_tokens = 'Reasoning, which reasoning_effort "none" turns off,'

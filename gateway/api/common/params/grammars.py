@@ -8,13 +8,13 @@ from gateway.request import Grammar
 TYPES = ["json", "json_schema", "regex", "choice", "ebnf"]
 # The keys of vLLM's `structured_outputs`, which are also its `guided_*` fields, with their types.
 VLLM_TYPES = {"json": "json_schema", "regex": "regex", "choice": "choice", "grammar": "ebnf"}
-# Its keys that choose only how the backend enforces a grammar, and not what fits.
+# The keys of `structured_outputs` that only choose how vLLM enforces a grammar, and are ignored.
 BACKEND_OPTIONS = ("backend", "disable_fallback")
 EXPECTED_VALUES = {"regex": "a pattern", "ebnf": "a GBNF text", "choice": "a list of strings"}
 
 
 def read_grammar(kind: Any, value: Any, field_name: str) -> Grammar:
-    """The grammar of one of the `TYPES`. `field_name` is the request field that it came in."""
+    """Read the value of a structured-output field as a grammar. `kind` must be in `TYPES`."""
     match kind, value:
         case "json", None:
             return Grammar("json", field_name=field_name)
@@ -53,7 +53,7 @@ def read_structured_outputs(options: dict[str, Any], field_name: str) -> Grammar
 
 
 def at_most_one(*grammars: Grammar | None) -> Grammar | None:
-    """The request's one grammar, if it has any. Raises if two of them differ."""
+    """The one grammar that a request's fields ask for, if any. Raises if two of them differ."""
     different = list(dict.fromkeys(filter(None, grammars)))
     if len(different) > 1:
         first, second, *_ = different

@@ -14,7 +14,7 @@ from gateway.model.model import Model
 
 
 class Params(BaseModel):
-    """The base class of the bodies that a `Normalizer` reads."""
+    """The base class of request bodies. Each can choose a model and a LoRA adapter."""
 
     model: str | None = Field(
         None,
@@ -27,12 +27,12 @@ class Params(BaseModel):
     _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)
 
     def name_of(self, attribute: str) -> str:
-        """The caller's name for one of this class's attributes."""
+        """The name or alias under which the caller sent a field, for use in an error message."""
         canonical = type(self).model_fields[attribute].alias or attribute
         return self._sent_as.get(canonical, canonical)
 
     def reply_name(self, model: Model) -> str:
-        """The name by which the reply says which model answered."""
+        """The model name to report in the reply: the one that the caller sent, if any."""
         return self.lora_name or self.model or model.names[0]
 
 
@@ -40,7 +40,7 @@ P = TypeVar("P", bound=Params)
 
 
 class Sent(NamedTuple):
-    """A field's value, with the name under which the caller sent it."""
+    """A request field's value, with the name or alias under which the caller sent it."""
 
     name: str
     value: Any
@@ -48,7 +48,7 @@ class Sent(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Normalizer(Generic[P]):
-    """One API's rules for the names and special values of its fields. `null` means absent."""
+    """One API's rules for the names and special values of request fields. `null` means absent."""
 
     params_type: type[P]
     # Alternative field names, each mapped to the field's canonical name.
@@ -57,19 +57,20 @@ class Normalizer(Generic[P]):
     # nothing. A neutral value is accepted, and any other is refused. A field inside an object is
     # named with a dot, such as `reasoning.mode`.
     unsupported: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    # For a field, a special value and what it stands for, such as -1 for "no limit".
+    # For a request field, a special value and its replacement, such as top_k -1 for "no limit".
     sentinels: Mapping[str, tuple[Any, Any]] = field(default_factory=dict)
-    ignored: Collection[str] = ()  # Fields that never change the answer.
-    # Fields that belong to another route or level, each with the error message to give.
+    ignored: Collection[str] = ()  # Fields that are accepted and dropped, as they change nothing.
+    # Request fields that belong on another route or at another depth, each with its error message.
     misplaced: Mapping[str, str] = field(default_factory=dict)
-    containers: Collection[str] = ()  # Fields that hold other fields, to suggest after a typo.
+    # Objects that hold other request fields, such as `parameters`. A typo's error may suggest one.
+    containers: Collection[str] = ()
     ignores_unknown: bool = False
     # Whether to refuse a field that has two different values, such as under two aliases. If false,
     # the later value wins.
     refuses_conflicts: bool = False
 
     def normalize(self, pairs: Iterable[tuple[str, Any]]) -> dict[str, Sent]:
-        """The fields in these name-value pairs, by their canonical names."""
+        """A request's fields by their canonical names, without those that are null or ignored."""
         fields: dict[str, Sent] = {}
         for name, value in pairs:
             canonical = self.aliases.get(name, name)
@@ -88,7 +89,7 @@ class Normalizer(Generic[P]):
         return fields
 
     def validate(self, fields: Mapping[str, Sent]) -> P:
-        """Check the fields' types and ranges. An error names a field as the caller sent it."""
+        """Check request fields' types and ranges. An error names a field as the caller sent it."""
         values = {canonical: sent.value for canonical, sent in fields.items()}
         sent_as = {canonical: sent.name for canonical, sent in fields.items()}
         try:
@@ -112,7 +113,7 @@ class Normalizer(Generic[P]):
 
     @cached_property
     def _unsupported_within(self) -> dict[str, list[str]]:
-        """For each field that is an object, its own fields that are unsupported."""
+        """For each request field that is an object, the keys inside it that are unsupported."""
         within = defaultdict(list)
         for outer, inner in (name.split(".") for name in self.unsupported if "." in name):
             within[outer].append(inner)
@@ -123,7 +124,7 @@ class Normalizer(Generic[P]):
             raise InvalidRequest(f"{name} is not supported. Leave it out.")
 
     def _is_used(self, name: str, canonical: str, value: Any) -> bool:
-        """Whether a field is a parameter to keep. Raises if the field has to be refused."""
+        """Whether to keep a request field. Raises if it is misplaced, unsupported or unknown."""
         if canonical in self._field_names:
             return True
         if name in self.misplaced:
@@ -152,7 +153,7 @@ def _first_problem(
     if len(path) == 1 and isinstance(parent := sent_values.get(str(canonical)), dict):
         index = f".{path[0]}" if path[0] in parent else ""
     problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
-    problem = problem.partition(" or instance of ")[0]  # The rest names a class of ours.
+    problem = problem.partition(" or instance of ")[0]  # Do not show clients our class names.
     if not isinstance(error["input"], list | dict):
         problem += f", not {quoted(error['input'])}"
     return InvalidRequest(f"{name}{index}: {problem[0].lower()}{problem[1:]}.")

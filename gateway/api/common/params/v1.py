@@ -23,15 +23,15 @@ RENAMED = {
     "include_stop": "include_stop_str_in_output",
     "truncate": "truncate_prompt_tokens",
 }
-# Unknown fields are ignored on /v1, but a field listed in these tables would change the answer. It
-# is refused unless it has one of its listed values, which ask for nothing.
+# Request fields that are refused on /v1, although unknown ones are ignored, because these would
+# change the answer. Each is accepted only with one of its listed values, which ask for nothing.
 # tests/api/common/params/test_field_table.py classes every field that the SDKs and vLLM have.
 UNSUPPORTED_EVERYWHERE: dict[str, list[Any]] = {
     "cache_salt": [],
     "media_io_kwargs": [{}],
     "mm_processor_kwargs": [{}],
     "priority": [0],
-    # The ways in which other servers take an adapter. Here it is chosen by name alone.
+    # Other servers' fields for choosing a LoRA adapter. Here an adapter is chosen only by name.
     **{name: [] for name in ("lora", "lora_id", "lora_path", "lora_request", "lora_task_id")},
 }
 UNSUPPORTED_IN_GENERATION: dict[str, list[Any]] = UNSUPPORTED_EVERYWHERE | {
@@ -69,7 +69,8 @@ UNSUPPORTED_IN_GENERATION: dict[str, list[Any]] = UNSUPPORTED_EVERYWHERE | {
     "watermarking": [False],
     "web_search_options": [],
 }
-# To vLLM's clients, -1 means "no limit" and "no seed". A top_p of 0 leaves the likeliest token.
+# Special values, each with its replacement. To vLLM's clients, a top_k of -1 means no limit and a
+# seed of -1 means no seed. A top_p of 0 leaves only the likeliest token.
 SENTINELS = {"top_k": (-1, 0), "seed": (-1, None), "top_p": (0, 1e-9)}
 WHAT_FITS = -1  # The value of truncate_prompt_tokens that keeps as much of the prompt as fits.
 
@@ -77,7 +78,7 @@ WHAT_FITS = -1  # The value of truncate_prompt_tokens that keeps as much of the 
 class V1Params(GenerationParams):
     """The base class of the `/v1` bodies. They sample by default, and ignore unknown fields."""
 
-    # A subclass's rules for field names. `Normalizer` explains each.
+    # A route's aliases and refused fields, which a subclass sets. `Normalizer` explains each.
     aliases: ClassVar[Mapping[str, str]] = {}
     unsupported: ClassVar[Mapping[str, Sequence[Any]]] = UNSUPPORTED_IN_GENERATION
     misplaced: ClassVar[Mapping[str, str]] = {}

@@ -28,7 +28,7 @@ BODY_TYPE = r"\w+(ParamsStreaming|CountParams|CountTokensParams)|EmbeddingCreate
 
 
 class Table:
-    """One route's fields. A field inside an object is named with a dot.
+    """One route's request fields, by how the gateway treats them. A nested name has a dot.
 
     `refused` and `no_effect` give each field a value that asks for something. `honoured` only names
     its fields, whose effects other tests show.
@@ -67,7 +67,7 @@ VLLM_REFUSED = VLLM_REFUSED_EVERYWHERE | {
     "watermarking": True,
 }
 VLLM_NO_EFFECT = {
-    "length_penalty": 2,  # It acts only on beams.
+    "length_penalty": 2,  # length_penalty acts only in beam search.
     "mm_payload": "tensors",
     "request_id": "mine",
     "session_id": "mine",
@@ -75,7 +75,7 @@ VLLM_NO_EFFECT = {
     "stream_interval": 4,
     "user": "someone",
 }
-# What chat and completions share, and Responses and Messages lack.
+# The fields that chat and completions share, and that Responses and Messages lack.
 CHOICES_HONOURED = """ max_tokens n logprobs prompt_logprobs response_format return_token_ids
     return_tokens_as_token_ids stop stream_options.include_usage structured_outputs """
 CHOICES_REFUSED = {"best_of": 3, "structured_outputs.whitespace_pattern": " "}
@@ -178,7 +178,8 @@ TABLES = {
         | {
             "access_programs": {"cyber": "standard"},
             "background_options": {"completion_window": "2h"},
-            # These two shorten a conversation. Here it is read whole, or refused as too long.
+            # context_management and truncation shorten a conversation. The gateway reads a
+            # conversation whole, or refuses it as too long.
             "context_management": [{"type": "compaction"}],
             "truncation": "auto",
             "image": {"context_compression": "enabled"},
@@ -216,11 +217,13 @@ TABLES = {
             "betas": ["any"],
             "billing_policy": {"type": "any"},
             "cache_control": {"type": "ephemeral"},
-            # It shortens a conversation. Here that is read whole, or refused as too long.
+            # context_management shortens a conversation. The gateway reads a conversation whole, or
+            # refuses it as too long.
             "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
             "diagnostics": {"previous_message_id": "msg_1"},
             "fallback_credit_token": "token",
-            "fallbacks": "default",  # They act when Anthropic's own classifiers refuse a request.
+            # Fallbacks act only when Anthropic's own classifiers refuse a request.
+            "fallbacks": "default",
             "inference_geo": "us",
             "metadata": {"user_id": "someone"},
             "server_timeout_minutes": 5,
@@ -242,7 +245,7 @@ def typed_dicts(annotation):
 
 
 def unclassed(table):
-    """The SDK's fields that the table lacks. An object is classed whole, or field by field."""
+    """The SDK's request fields that `table` lacks. It may list an object whole, or by its keys."""
     classed = {*table.honoured, *table.refused, *table.no_effect}
     for module in map(import_module, table.sdk_modules):
         bodies = [value for name, value in vars(module).items() if re.fullmatch(BODY_TYPE, name)]
@@ -278,7 +281,7 @@ def with_field(body, name, value):
 
 @pytest.fixture(scope="module")
 async def vllm(triton):
-    """vLLM's dialect is the only one that serves all the routes."""
+    """A gateway in front of Triton's vLLM backend, the only one that serves all the /v1 routes."""
     async with running_gateway(triton.address, model="vllm", tokenizer=agent_folder()) as gateway:
         yield gateway
 
