@@ -33,7 +33,8 @@ def read_message(message: Any, where: str) -> Iterator[Message]:
         case {"role": "user", "content": content}:
             yield from _read_user_turn(content, f"{where}.content")
         case {"role": "assistant", "content": content}:
-            yield Message(role="assistant")  # Keep the turn, even if all its content is skipped.
+            # The assistant's turn stays in the conversation, even if all its content is skipped.
+            yield Message(role="assistant")
             for block, place in _blocks(content, f"{where}.content"):
                 yield _read_assistant_block(block, place)
         case {"role": "system", "content": content}:

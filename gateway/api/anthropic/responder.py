@@ -80,13 +80,8 @@ class MessagesResponder(BlockResponder):
         return typed_event(body)
 
     def whole(self, finish: Finish) -> shapes.AssistantMessage:
-        content = list(map(_content, self.blocks))
-        return {
-            **self._empty_message,
-            **self._stop(finish),
-            "content": content,
-            "usage": _usage(finish),
-        }
+        content, stop = list(map(_content, self.blocks)), self._stop(finish)
+        return {**self._empty_message, **stop, "content": content, "usage": _usage(finish)}
 
     def _stop(self, finish: Finish) -> shapes.Stop:
         reason: shapes.StopReason = "end_turn"

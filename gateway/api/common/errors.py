@@ -51,9 +51,8 @@ class ErrorEnvelope:
     invalid_request_status: ClassVar[int] = ERROR_KINDS["invalid_request"].status
 
     def status(self, code: str) -> int:
-        return (
-            self.invalid_request_status if code == "invalid_request" else ERROR_KINDS[code].status
-        )
+        is_invalid = code == "invalid_request"
+        return self.invalid_request_status if is_invalid else ERROR_KINDS[code].status
 
     def body(self, error: GatewayError, text: str | None = None) -> Any:
         """An error's JSON body. `text` is the output that had been generated before the error."""

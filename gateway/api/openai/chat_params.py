@@ -55,8 +55,7 @@ class ChatParams(OpenAiParams):
     )
     logprobs: bool = Field(False, description="Return each generated token's log probability.")
     top_logprobs: fields.Alternatives = Field(
-        0,
-        description="With logprobs, also return this many of each position's likeliest tokens.",
+        0, description="With logprobs, also return this many of each position's likeliest tokens."
     )
 
     def conversation(self) -> ChatRequest:

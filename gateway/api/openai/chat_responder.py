@@ -41,12 +41,7 @@ class ChatResponder(OpenAiResponder):
             raise InvalidRequest("top_logprobs needs logprobs to be true.")
         chat = model.chat.prepare(params.to_chat_request())
         request = params.request_for(
-            model,
-            chat.prompt,
-            grammar=chat.grammar,
-            logprobs=params.logprobs,
-            top_logprobs=params.top_logprobs,
-            chat=chat,
+            model, chat, logprobs=params.logprobs, top_logprobs=params.top_logprobs
         )
         self._prompt_top = top = params.prompt_logprobs
         choices = []
@@ -169,7 +164,7 @@ class ChatRenderer(ChoiceRenderer):
         if tokens is not None and self.request.logprobs:
             choice["logprobs"] = {"content": json_list(self._logprobs(tokens))}
         if tokens is not None and self.request.returns_ids:
-            choice["token_ids"] = [token.id for token in tokens]
+            choice["token_ids"] = [token.id for token in tokens if token.id != NO_ID]
         return choice
 
     def _logprobs(self, tokens: list[Token]) -> Iterator[shapes.TokenLogprob]:

@@ -2,13 +2,11 @@
 
 import codecs
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from gateway.api.common.params import fields
-from gateway.api.common.params.fields import MAX_GENERATIONS, MAX_TOP_LOGPROBS, check_echo_size
 from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
@@ -38,7 +36,7 @@ class CompletionParams(OpenAiParams):
         False,
         description="Start the returned text with the prompt. With logprobs, score the prompt too.",
     )
-    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | bool = Field(
+    logprobs: Annotated[int, Field(ge=0, le=fields.MAX_TOP_LOGPROBS)] | bool = Field(
         False,
         description="Return each generated token's log probability, and this many of the likeliest "
         "tokens at its position if the backend can.",
@@ -56,14 +54,12 @@ class CompletionParams(OpenAiParams):
         return self.prompt_logprobs
 
     def requests(self, model: Model, *, only_scores: bool) -> list[GenerateRequest]:
-        request_for = partial(
-            self.request_for,
-            model,
-            grammar=self.grammar(),
-            logprobs=self.logprobs is not False,
-            top_logprobs=0 if only_scores else self._top_logprobs(model),
-        )
-        return list(map(request_for, self.prompt))
+        grammar, logprobs = self.grammar(), self.logprobs is not False
+        top = 0 if only_scores else self._top_logprobs(model)
+        return [
+            self.request_for(model, prompt, grammar=grammar, logprobs=logprobs, top_logprobs=top)
+            for prompt in self.prompt
+        ]
 
     def _top_logprobs(self, model: Model) -> int:
         """How many top logprobs to ask the backend for.
@@ -98,19 +94,19 @@ class CompletionResponder(OpenAiResponder):
             raise InvalidRequest(
                 "This route does not take top_logprobs. Give the number in logprobs."
             )
-        if len(params.prompt) * params.n > MAX_GENERATIONS:
+        if len(params.prompt) * params.n > fields.MAX_GENERATIONS:
             raise InvalidRequest(
-                f"The number of prompts multiplied by n must be at most {MAX_GENERATIONS}."
+                f"The number of prompts multiplied by n must be at most {fields.MAX_GENERATIONS}."
             )
         requests = params.requests(model, only_scores=only_scores)
         echoes = [
             model.echo_of(prompt, request) if params.echo else ""
             for prompt, request in zip(params.prompt, requests, strict=True)
         ]
-        check_echo_size("echo", params.n * sum(map(len, echoes)))
+        fields.check_echo_size("echo", params.n * sum(map(len, echoes)))
         if params.return_token_ids:
             tokens = params.n * sum(len(request.prompt_ids) for request in requests)
-            check_echo_size("return_token_ids", tokens, "tokens")
+            fields.check_echo_size("return_token_ids", tokens, "tokens")
         choices, top = [], params.prompt_alternatives
         for index, request in enumerate(params.for_each_choice(requests, top)):
             generation = params.generation_for(

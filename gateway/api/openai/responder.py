@@ -110,7 +110,7 @@ class OpenAiResponder(Responder):
                 generated = update.generated_tokens if chunk["index"] == position else 0
                 self._completion["usage"] = _usage_of(prompt_tokens, generated)
             events += event(self._completion)
-            # Only a stream's first chunk has prompt ids.
+            # Only the first chunk of a streamed chat lists the prompt's token ids.
             if "prompt_token_ids" in self._completion:
                 del self._completion["prompt_token_ids"]
         return events

@@ -64,7 +64,7 @@ class PlaygroundChatResponder(PlaygroundResponder):
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = SeededChatParams.read(models, body | {"stream": True})
         chat = model.chat.prepare(params.to_chat_request())
-        self._request = params.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat)
+        self._request = params.request_for(model, chat)
         self.generations = [params.generation_for(model, self._request, chat=chat)]
 
 

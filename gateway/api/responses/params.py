@@ -133,9 +133,8 @@ class ResponsesParams(ConversationParams):
         messages = [Message(role="system", content=self.instructions)] if self.instructions else []
         toolbox = Toolbox()
         toolbox.add(self.tools, "tools")
-        messages += filter(
-            None, (read_item(i, f"input[{n}]", toolbox) for n, i in enumerate(items))
-        )
+        read = (read_item(item, f"input[{n}]", toolbox) for n, item in enumerate(items))
+        messages += filter(None, read)
         if not messages:
             raise InvalidRequest("input has no message to respond to.")
         return list(merge_assistant_messages(messages)), toolbox

@@ -94,10 +94,7 @@ NORMALIZER = Normalizer(
         "stop_sequences": "stop",
         "stop_words": "stop",
     },
-    unsupported={
-        "best_of": [1],
-        "watermark": [False],
-    },
+    unsupported={"best_of": [1], "watermark": [False]},
     misplaced={
         "requests": "requests belongs at the top level of a body for /generate.",
         "parameters": "parameters cannot be nested inside parameters.",

@@ -15,7 +15,9 @@ from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 
-MAX_TOKENS_LISTED = 200_000  # Each listed token takes nearly a kilobyte of memory.
+# The most tokens that /tokenize lists, as each takes nearly a kilobyte of memory. A model with a
+# larger context raises the limit.
+MAX_TOKENS_LISTED = 200_000
 
 
 class InputToken(TypedDict):

@@ -23,11 +23,11 @@ PRIVATE = {
 
 
 async def model_metadata(model: Model, name: str) -> dict[str, Any]:
-    return _as_json(await model.fleet.ready_replica().metadata()) | {"name": name}
+    return _as_json(await model.fleet.ready_replica().metadata(), name)
 
 
 def model_config(model: Model, name: str) -> dict[str, Any]:
-    config = _as_json(model.fleet.ready_replica().config) | {"name": name}
+    config = _as_json(model.fleet.ready_replica().config, name)
     return {key: value for key, value in config.items() if key not in PRIVATE} | {"parameters": {}}
 
 
@@ -38,12 +38,11 @@ async def check_is_newest(model: Model, version: str) -> None:
         raise UnknownModel(f"Only version {newest} of this model is served. Leave the version out.")
 
 
-def _as_json(message: Any) -> dict[str, Any]:
+def _as_json(message: Any, name: str) -> dict[str, Any]:
     fields = MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
     )
-    converted: dict[str, Any] = _with_integers(fields)
-    return converted
+    return {**_with_integers(fields), "name": name}
 
 
 def _with_integers(value: Any, key: str = "") -> Any:

@@ -99,17 +99,19 @@ class GenerationParams(Params):
     def request_for(
         self,
         model: Model,
-        prompt: str | list[int],
+        prompt: str | list[int] | PreparedChat,
         *,
         grammar: Grammar | None = None,
         logprobs: bool = False,
         top_logprobs: int = 0,
-        chat: PreparedChat | None = None,
     ) -> GenerateRequest:
         """Tokenize `prompt`, and check it and these parameters against the model's limits.
 
-        If the prompt was rendered from a chat, `chat` is that conversation.
+        A `PreparedChat` brings its own text and grammar.
         """
+        chat = None
+        if isinstance(prompt, PreparedChat):
+            chat, grammar, prompt = prompt, prompt.grammar, prompt.prompt
         if grammar:
             self._check_grammar(grammar)
         if chat and chat.images:
@@ -131,7 +133,7 @@ class GenerationParams(Params):
             prompt_text=prompt_text,
             rules=chat.extend_rules(rules) if chat else rules,
             sampling=self._sampling(),
-            # A neutral penalty is dropped, so that a model without that penalty can still serve it.
+            # A penalty with no effect is dropped, so a backend that lacks it can serve the request.
             repetition_penalty=None if self.repetition_penalty == 1 else self.repetition_penalty,
             presence_penalty=self.presence_penalty or None,
             frequency_penalty=self.frequency_penalty or None,
@@ -174,8 +176,7 @@ class GenerationParams(Params):
             raise Unsupported(subject, error.problem) from None
 
     def chat_generation(self, model: Model, chat: PreparedChat) -> Generation:
-        request = self.request_for(model, chat.prompt, grammar=chat.grammar, chat=chat)
-        return self.generation_for(model, request, chat=chat)
+        return self.generation_for(model, self.request_for(model, chat), chat=chat)
 
     def _routing_key(
         self, model: Model, prompt_ids: Sequence[int], chat: PreparedChat | None
@@ -274,14 +275,11 @@ class GenerationParams(Params):
         needs_special_tokens = "tools" if self.skip_special_tokens else "skip_special_tokens: false"
         if request.rules.has_special_tags:
             needs_special_tokens = 'Reasoning, which reasoning_effort "none" turns off,'
+        # A text prompt needs to be sent as token ids only if it must lack its BOS token, which a
+        # backend that takes text always adds.
+        needs_ids = self.name_of("truncate" if self.add_special_tokens else "add_special_tokens")
         if request.prompt_text is None:
             needs_ids = "A prompt of token ids"
-        # A text prompt needs token ids only if it must lack its BOS, which a text backend always
-        # adds.
-        else:
-            needs_ids = self.name_of(
-                "truncate" if self.add_special_tokens else "add_special_tokens"
-            )
         return {
             "token_id_prompts": needs_ids,
             "stop_token_ids": self.id_field()

@@ -153,7 +153,8 @@ def _first_problem(
     if len(path) == 1 and isinstance(parent := sent_values.get(str(canonical)), dict):
         index = f".{path[0]}" if path[0] in parent else ""
     problem = error["msg"].removeprefix("Value error, ").replace(" after validation", "")
-    problem = problem.partition(" or instance of ")[0]  # Do not show clients our class names.
+    # Cut pydantic's message where it names one of our classes, which means nothing to a client.
+    problem = problem.partition(" or instance of ")[0]
     if not isinstance(error["input"], list | dict):
         problem += f", not {quoted(error['input'])}"
     return InvalidRequest(f"{name}{index}: {problem[0].lower()}{problem[1:]}.")
