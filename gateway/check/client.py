@@ -23,16 +23,15 @@ class RawOutput:
     def __init__(self, recording: Recording, tokenizer: Tokenizer) -> None:
         id_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, IdChunk)]
         text_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, TextChunk)]
+        texts = [chunk.text for chunk in text_chunks if chunk.text]
         self.rpc, self.has_ended = recording.rpc, recording.chunks[-1].final
         self.ids = [token_id for chunk in id_chunks for token_id in chunk.ids]
         self.pieces = [tokenizer.piece(i) for i in self.ids if i not in tokenizer.special_ids]
-        self.pieces += [chunk.text for chunk in text_chunks if chunk.text]
+        self.pieces += texts
         self.text = b"".join(self.pieces).decode(errors="replace")
         # The number of generated tokens, or 0 if the backend does not reveal it.
         self.counted = len(self.ids) + sum(chunk.tokens or 0 for chunk in text_chunks)
-        self.responses = sum(bool(c.ids) for c in id_chunks) + sum(
-            bool(c.text) for c in text_chunks
-        )
+        self.responses = sum(bool(chunk.ids) for chunk in id_chunks) + len(texts)
 
 
 class ReplicaClient:

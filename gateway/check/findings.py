@@ -1,7 +1,7 @@
 """The individual checks. A function's name is the name of its finding in the report."""
 
 import re
-from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from time import monotonic
 from typing import Literal, NamedTuple
 
@@ -12,6 +12,7 @@ from gateway.triton.tokenizer_check import vocabulary_sizes
 COUNTING = "1, 2, 3, 4, 5, 6,"
 STORY = "Here is a strange story. Once"
 GUIDE = "(heads|tails) [0-9]{3}"
+SHORT = Rules(max_new_tokens=16)
 LONG_OUTPUT_TOKENS = 400
 # A generation that ends sooner than this may have finished before the stop request arrived.
 ROUND_TRIP_S = 0.25
@@ -28,23 +29,20 @@ class Outcome(NamedTuple):
 async def streaming(client: ReplicaClient) -> Outcome:
     if problem := client.dialect.streaming_problem:
         return Outcome("warn" if problem.is_by_design else "fail", problem.cause, problem.fix)
-    if (await client.run(COUNTING, Rules(max_new_tokens=16))).responses < 2:
-        return Outcome(
-            "fail", "the whole output came in one response", "Use in-flight batching, not V1."
-        )
+    if (await client.run(COUNTING, SHORT)).responses < 2:
+        fix = "Use in-flight batching, not V1."
+        return Outcome("fail", "the whole output came in one response", fix)
     return Outcome("pass", "tokens arrive as they are generated")
 
 
 async def tokenizer(client: ReplicaClient) -> Outcome:
-    output = await client.run(COUNTING, Rules(max_new_tokens=16))
+    output = await client.run(COUNTING, SHORT)
     fix = "Give --tokenizer the model that the engine was built from."
-    size, highest = client.dialect.tokenizer.vocab_size, max(output.ids, default=0)
+    vocab = client.dialect.tokenizer
+    size, highest = vocab.vocab_size, max(output.ids, default=0)
     if highest >= size:
-        return Outcome(
-            "fail" if highest >= vocabulary_sizes(client.dialect.tokenizer).stop else "warn",
-            f"the model generated id {highest}, but the tokenizer has only {size}",
-            fix,
-        )
+        detail = f"the model generated id {highest}, but the tokenizer has only {size}"
+        return Outcome("warn" if highest < vocabulary_sizes(vocab).stop else "fail", detail, fix)
     if not re.match(r"\s*7,\s*8", output.text):
         return Outcome("warn", f"{COUNTING!r} was continued with {output.text[:40]!r}", fix)
     if not output.ids:
@@ -54,9 +52,8 @@ async def tokenizer(client: ReplicaClient) -> Outcome:
 
 async def limit(client: ReplicaClient) -> Outcome:
     output = await client.run(COUNTING, Rules(max_new_tokens=5))
-    tokens = output.counted or max(
-        len(output.pieces), len(client.dialect.tokenizer.encode(output.text))
-    )
+    encoded_again = client.dialect.tokenizer.encode(output.text)
+    tokens = output.counted or max(len(output.pieces), len(encoded_again))
     if tokens > 5:
         fix = "Check that the model passes the token limit to its engine."
         return Outcome("fail", f"asked for 5 tokens, and got {tokens} or more", fix)
@@ -70,7 +67,7 @@ async def stop(client: ReplicaClient) -> Outcome:
         return Outcome(
             "skip", "this backend takes no stop words, so only the gateway enforces them"
         )
-    free, vocab = await client.run(COUNTING, Rules(max_new_tokens=16)), client.dialect.tokenizer
+    free, vocab = await client.run(COUNTING, SHORT), client.dialect.tokenizer
     ids = free.ids or vocab.encode(free.text)
     # As the test's stop, choose a single alphanumeric token of the output. A one-token stop cannot
     # begin in the prompt, and every backend decodes it the same way.
@@ -79,12 +76,10 @@ async def stop(client: ReplicaClient) -> Outcome:
         return Outcome("skip", f"the model's output {free.text!r} has nothing to stop on")
     word = vocab.piece(chosen := ids[usable[0]]).decode()
     if free.ids:
-        stopped = await client.run(
-            COUNTING, Rules(max_new_tokens=16, stop_token_sequences=((chosen,),))
-        )
+        stopped = await client.run(COUNTING, replace(SHORT, stop_token_sequences=((chosen,),)))
         obeyed = stopped.ids == ids[: ids.index(chosen) + 1]
     else:
-        stopped = await client.run(COUNTING, Rules(max_new_tokens=16, stop=(word,)))
+        stopped = await client.run(COUNTING, replace(SHORT, stop=(word,)))
         obeyed = word in stopped.text and not stopped.text.partition(word)[2].strip()
     if not obeyed:
         fix = "Check that the model passes stop words to its engine, and keeps them in its output."
@@ -140,12 +135,4 @@ async def guide(client: ReplicaClient) -> Outcome:
     return Outcome("pass", f"{output.text!r} matches {GUIDE}")
 
 
-CHECKS: list[Callable[[ReplicaClient], Awaitable[Outcome]]] = [
-    streaming,
-    tokenizer,
-    limit,
-    stop,
-    cancel,
-    seed,
-    guide,
-]
+CHECKS = [streaming, tokenizer, limit, stop, cancel, seed, guide]

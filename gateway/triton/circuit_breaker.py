@@ -35,7 +35,7 @@ class CircuitBreaker:
         self._address, self._run_canary = address, run_canary
         self.state: Literal["healthy", "suspect", "sick"] = "healthy"
         self.has_seen_output = False  # From any generation, since the last canary was sent.
-        self._consecutive_errors = 0
+        self._errors_in_a_row = 0
         self._canaries: asyncio.Task[None] | None = None
 
     def record(self, error: GatewayError | None) -> None:
@@ -43,12 +43,10 @@ class CircuitBreaker:
         if error is None:
             self.reset()
         elif isinstance(error, BackendError | BackendTimeout | EngineDead):
-            self._consecutive_errors += 1
+            self._errors_in_a_row += 1
             if isinstance(error, EngineDead):
                 self._set_aside()
-            elif (
-                isinstance(error, BackendError) and self._consecutive_errors < ERRORS_BEFORE_CANARY
-            ):
+            elif isinstance(error, BackendError) and self._errors_in_a_row < ERRORS_BEFORE_CANARY:
                 return
             if self._canaries is None:
                 self.state = "suspect" if self.state == "healthy" else self.state
@@ -58,7 +56,7 @@ class CircuitBreaker:
     def reset(self) -> None:
         if self.state == "sick":
             log.info("Triton at %s generates again, and is back in service.", self._address)
-        self.state, self._consecutive_errors = "healthy", 0
+        self.state, self._errors_in_a_row = "healthy", 0
         self.close()
 
     def close(self) -> None:

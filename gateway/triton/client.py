@@ -34,7 +34,7 @@ class TritonClient:
     """The calls that the gateway makes on one channel. A failed one raises `AioRpcError`."""
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
-        self.channel, self._stub = channel, service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         # ModelStreamInfer has no deserializer here, so that each response arrives as raw bytes.
         self.infer: Any = channel.stream_stream(INFER, serialize)
 

@@ -36,9 +36,6 @@ BAD_GRAMMAR = re.compile(
     "Grammar error|Invalid (?:JSON )?grammar specification|not supported by xgrammar"
     "|Failed to (?:transform (?:regex|json schema|choices)|convert the grammar)"
 )
-# Triton's vLLM backend reports a sampling parameter that vLLM rejects as this unrelated error.
-BAD_SAMPLING = "'NoneType' object has no attribute 'lora_name'"
-TOO_MANY_LOGPROBS = re.compile(r"Requested sample logprobs of \d+.* max allowed: (\d+)")
 NOT_CACHED = re.compile(r"LoRA task \d+ not found in cache")
 ADAPTER_REFUSED = re.compile(
     "same data type as base model|not enabled for this model|too few values|Invalid low_rank"
@@ -50,6 +47,11 @@ ADAPTER_REFUSED = re.compile(
 QUOTED_PROMPT = re.compile(r"(Failed to apply \w+) on data=.*", re.DOTALL)
 # Requests that the deployment was not set up for, by a pattern in the backend's message.
 REFUSALS = {
+    # Triton's vLLM backend reports a sampling parameter that vLLM rejects as this unrelated error.
+    "'NoneType' object has no attribute 'lora_name'": "vLLM rejected a sampling parameter. "
+    "Triton's log says which.",
+    r"Requested sample logprobs of \d+.* max allowed: (\d+)": "This model allows top_logprobs of "
+    r"at most \1.",
     "GuidedDecoder is not setup": "Structured output is not supported by this model: guided "
     "decoding is off in Triton.",
     "gather_context_logits": "The prompt cannot be scored on this model: its engine was built "
@@ -98,12 +100,9 @@ def reported(message: str) -> GatewayError:
         )
     if ENGINE_DEAD.search(message):
         return EngineDead("The inference engine behind Triton has crashed. Try again shortly.")
-    if BAD_SAMPLING in message:
-        return InvalidRequest("vLLM rejected a sampling parameter. Triton's log says which.")
-    if too_many := TOO_MANY_LOGPROBS.search(message):
-        return InvalidRequest(f"This model allows top_logprobs of at most {too_many[1]}.")
-    if refusal := next((text for sign, text in REFUSALS.items() if re.search(sign, message)), None):
-        return InvalidRequest(refusal)
+    for pattern, refusal in REFUSALS.items():
+        if found := re.search(pattern, message):
+            return InvalidRequest(found.expand(refusal))
     if "no done tasks to evict" in message:
         return Overloaded("The engine's cache is full of adapters in use. Try again shortly.")
     if ADAPTER_REFUSED.search(message):

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
-from tritonclient.grpc import model_config_pb2
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway import request_context
 from gateway.config.settings import CheckSettings, Settings
@@ -32,10 +32,7 @@ class Fleet:
     """The replicas of one model. The set follows DNS, so servers can join and leave."""
 
     def __init__(
-        self,
-        settings: Settings | CheckSettings,
-        tokenizer: Tokenizer,
-        build: EngineBuild | None = None,
+        self, settings: Settings | CheckSettings, tokenizer: Tokenizer, build: EngineBuild
     ) -> None:
         self._model, self._tls = settings.model, grpc_channels.credentials(settings)
         self._token_timeout = settings.token_timeout
@@ -47,9 +44,7 @@ class Fleet:
 
         @lru_cache(8)  # Replicas with identical configs share one Dialect object.
         def shared_dialect(*serialized: bytes) -> Dialect:
-            config, *related = configs = list(
-                map(model_config_pb2.ModelConfig.FromString, serialized)
-            )
+            config, *related = configs = list(map(ModelConfig.FromString, serialized))
             wrapped = (each for each in related if each.name in wrapped_models(config))
             signature = Signature(config, next(filter(is_engine, wrapped), None), build)
             check_tokenizer(tokenizer, configs, signature.vocab_size)
@@ -146,9 +141,8 @@ class Fleet:
             retiring.add_done_callback(self._retiring.discard)
         for address in sorted(wanted.keys() - {replica.address for replica in kept}):
             channel = grpc_channels.open_channel(wanted[address], address, self._tls)
-            kept.append(
-                Replica(address, channel, self._model, self.dialect_for, self._token_timeout)
-            )
+            replica = Replica(address, channel, self._model, self.dialect_for, self._token_timeout)
+            kept.append(replica)
         self.replicas = kept
 
     async def _resolve(self, name: str) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-from pathlib import Path
 
 import grpc
 
@@ -45,10 +44,8 @@ def open_channel(name: str, address: str, tls: grpc.ChannelCredentials | None) -
     options = [*OPTIONS, ("grpc.default_authority", name)]
     if tls is None:
         return grpc.aio.insecure_channel(address, options)
-    host = name.rpartition(":")[0].strip("[]")
-    return grpc.aio.secure_channel(
-        address, tls, [*options, ("grpc.ssl_target_name_override", host)]
-    )
+    options.append(("grpc.ssl_target_name_override", name.rpartition(":")[0].strip("[]")))
+    return grpc.aio.secure_channel(address, tls, options)
 
 
 def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
@@ -65,8 +62,5 @@ def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
     except OSError as error:
         files = ", ".join(str(file) for file in (ca, cert, key) if file)
         raise SetupError(f"Cannot use {files} as PEM files for TLS: {error.strerror}.") from error
-    return grpc.ssl_channel_credentials(_read(ca), _read(key), _read(cert))
-
-
-def _read(file: Path | None) -> bytes | None:
-    return file.read_bytes() if file else None
+    pems = (file.read_bytes() if file else None for file in (ca, key, cert))
+    return grpc.ssl_channel_credentials(*pems)

@@ -70,7 +70,12 @@ async def learn_facts(start: Start, dialect: Dialect, seconds: float) -> Facts:
         facts = facts._replace(prefix=await _learn_prefix(start, dialect, seconds))
     if dialect.reports_context_size:
         size = max(context_size(dialect.tokenizer.folder) or 0, LONG_PROMPT_TOKENS) + 1
-        error = await _error_from_long_prompt(start, dialect, size, seconds)
+        word = tiny_request(dialect, " a")
+        error = (await _ask(start, dialect, replace(word, prompt_text=" a" * size), seconds)).error
+        # A model that refuses to generate at all may be one that only embeds.
+        if type(error) is InvalidRequest and "embeddings" in dialect.abilities:
+            request = EmbedRequest(prompt_ids=array("i", word.prompt_ids[-1:]) * size)
+            error = (await _ask(start, dialect, request, seconds)).error
         if isinstance(error, PromptTooLong) and error.limit:
             return facts._replace(context_size=error.limit, room=error.limit)
         if error is None:
@@ -91,18 +96,6 @@ async def _learn_prefix(start: Start, dialect: Dialect, seconds: float) -> Ids |
     if count == own_count + 1 and adds_nothing and tokenizer.bos_id is not None:
         return (tokenizer.bos_id,)
     return () if count == own_count else None
-
-
-async def _error_from_long_prompt(
-    start: Start, dialect: Dialect, size: int, seconds: float
-) -> GatewayError | None:
-    word = tiny_request(dialect, " a")
-    error = (await _ask(start, dialect, replace(word, prompt_text=" a" * size), seconds)).error
-    # A model that refuses to generate at all may be one that only embeds.
-    if type(error) is InvalidRequest and "embeddings" in dialect.abilities:
-        request = EmbedRequest(prompt_ids=array("i", word.prompt_ids[-1:]) * size)
-        error = (await _ask(start, dialect, request, seconds)).error
-    return error
 
 
 async def _ask(start: Start, dialect: Dialect, request: Request, seconds: float) -> Recording:

@@ -38,7 +38,8 @@ class Replica:
         dialect_for: Callable[[Sequence[Any]], Dialect],
         token_timeout: float,
     ) -> None:
-        self.address, self._client, self._model = address, TritonClient(channel), model
+        self.address, self._model = address, model
+        self._channel, self._client = channel, TritonClient(channel)
         self._responses = CallBatcher(waits_if_overloaded=True)
         self._dialect_for = dialect_for
         self.own_timeout_s = max(token_timeout, LEAST_OWN_TIMEOUT_S)
@@ -83,7 +84,7 @@ class Replica:
     def refuse_model(self, reason: str) -> None:
         """Stop serving the model until Triton loads it again."""
         loaded = self._loaded
-        self._mark_unready(reason, reason)
+        self._mark_unready(reason)
         self._loaded = loaded
 
     async def retire(self) -> None:
@@ -94,17 +95,15 @@ class Replica:
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
         self.breaker.close()
-        await self._client.channel.close()
+        await self._channel.close()
 
     async def _watch(self) -> None:
         while True:
             await self._probe()
             self.probed.set()
             with suppress(TimeoutError):
-                change = self._client.channel.wait_for_state_change(
-                    self._client.channel.get_state()
-                )
-                await asyncio.wait_for(change, PROBE_EVERY_S)
+                state = self._channel.get_state()
+                await asyncio.wait_for(self._channel.wait_for_state_change(state), PROBE_EVERY_S)
 
     async def _probe(self) -> None:
         try:
@@ -117,7 +116,7 @@ class Replica:
             if is_reloaded or dialect is not self._loaded:
                 await self._on_load(dialect)
         except SetupError as error:
-            self._mark_unready(str(error), str(error))
+            self._mark_unready(str(error))
         except grpc.aio.AioRpcError as error:
             self._mark_unready(
                 UNREACHABLE,
@@ -168,9 +167,9 @@ class Replica:
         canary = self.dialect.encode(tiny_request(self.dialect, CANARY_PROMPT))
         return (await Recording.of(self.start, canary, self.own_timeout_s)).error
 
-    def _mark_unready(self, problem: str, operator_hint: str) -> None:
+    def _mark_unready(self, problem: str, operator_hint: str = "") -> None:
         if problem != self.problem:
-            log.warning("%s", operator_hint)
+            log.warning("%s", operator_hint or problem)
         self._stop_learning()
         self.dialect = self._loaded = None
-        self.problem, self.operator_hint = problem, operator_hint
+        self.problem, self.operator_hint = problem, operator_hint or problem

@@ -105,9 +105,8 @@ def _layout(data: bytes, values: Sequence[bytes]) -> Struct:
     identical bytes.
     """
     sizes = []
-    if data.endswith(
-        service_pb2.ModelInferResponse(raw_output_contents=values).SerializeToString()
-    ):
+    only_values = service_pb2.ModelInferResponse(raw_output_contents=values)
+    if data.endswith(only_values.SerializeToString()):
         for value in values:
             sizes += [1 + ((len(value) or 1).bit_length() + 6) // 7, len(value)]
     sizes.append(0)

@@ -65,17 +65,13 @@ class Signature:
                 self.add_input(message, name, value)
         for name in outputs:
             if name not in self.outputs:
-                raise InvalidRequest(
-                    f"This request needs the output {name}, which the Triton model lacks."
-                )
+                raise _lacks(f"output {name}")
             message.outputs.add(name=name)
         return message
 
     def add_input(self, message: Any, name: str, value: Any) -> None:
         if name not in self.inputs:
-            raise InvalidRequest(
-                f"This request needs the input {name}, which the Triton model lacks."
-            )
+            raise _lacks(f"input {name}")
         datatype = self.inputs[name]
         try:
             shape, raw = _shape_and_bytes(value, datatype)
@@ -89,6 +85,15 @@ class Signature:
     def _stated(self, parameter: str) -> int | None:
         text = self.parameters.get(parameter, "")
         return int(text) if text.isdecimal() else None
+
+
+def is_filled_in(parameter: str) -> bool:
+    """Whether a config parameter has a value. NVIDIA's templates leave `${name}` for none."""
+    return bool(parameter) and not parameter.startswith("${")
+
+
+def _lacks(tensor: str) -> InvalidRequest:
+    return InvalidRequest(f"This request needs the {tensor}, which the Triton model lacks.")
 
 
 def _datatype(tensor: Any) -> str:

@@ -11,6 +11,7 @@ from gateway.errors import SetupError
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import count, read_json, section
 from gateway.tokenizer.model_config import model_config
+from gateway.triton.tensors import is_filled_in
 
 PARAMETERS = ("tokenizer_dir", "hf_model")  # TensorRT-LLM's, and the CPU engine's.
 # How far a vocabulary's size may be from the one in config.json, since models of one family pad
@@ -21,10 +22,8 @@ WRONG_TOKENIZER = "The tokenizer is not this model's"
 
 def named_tokenizer(config: Any) -> str | None:
     """The tokenizer that a model's Triton config names. NVIDIA's templates leave `${name}`."""
-    values = (
-        config.parameters[name].string_value for name in PARAMETERS if name in config.parameters
-    )
-    return next((value for value in values if value and not value.startswith("${")), None)
+    values = (config.parameters[n].string_value for n in PARAMETERS if n in config.parameters)
+    return next(filter(is_filled_in, values), None)
 
 
 def wrong_tokenizer(proof: str) -> str:
@@ -38,9 +37,8 @@ def check_tokenizer(tokenizer: Tokenizer, configs: Iterable[Any], vocab_size: in
             proof = "Triton's config names one with another vocabulary"
             raise SetupError(f"{wrong_tokenizer(proof)} If you leave it out, that one is taken.")
     if vocab_size and vocab_size not in vocabulary_sizes(tokenizer):
-        proof = (
-            f"it has {tokenizer.vocab_size} tokens, and the engine's vocabulary has {vocab_size}"
-        )
+        own_size = tokenizer.vocab_size
+        proof = f"it has {own_size} tokens, and the engine's vocabulary has {vocab_size}"
         raise SetupError(wrong_tokenizer(proof))
 
 

@@ -10,17 +10,26 @@ from gateway.triton.dialects.engine import Engine
 from gateway.triton.dialects.ensemble import Ensemble
 from gateway.triton.dialects.llmapi import LlmApi
 from gateway.triton.dialects.vllm import Vllm
-from gateway.triton.tensors import Signature
+from gateway.triton.tensors import Signature, is_filled_in
 
 DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
 PREPROCESSING = "preprocessing"
 
 
-def wrapped_models(config: Any) -> list[str]:
-    """The names of the other Triton models to which a model passes its requests."""
+def kind_of(config: Any) -> type[Dialect] | None:
+    """The dialect class that fits the inputs in a model's Triton config, or None if none does."""
     inputs = {tensor.name for tensor in config.input}
-    matching = (dialect for dialect in DIALECTS if dialect.identified_by <= inputs)
-    return next(matching, Dialect).wrapped_models(config)
+    return next((dialect for dialect in DIALECTS if dialect.identified_by <= inputs), None)
+
+
+def wrapped_models(config: Any) -> list[str]:
+    """The names of the Triton models to which an ensemble or BLS model passes its requests."""
+    if kind_of(config) is not Ensemble:
+        return []
+    if steps := config.ensemble_scheduling.step:
+        return [step.model_name for step in steps]
+    name = Signature(config).parameters.get("tensorrt_llm_model_name", "")
+    return [name if is_filled_in(name) else "tensorrt_llm"]
 
 
 def related_models(config: Any) -> list[str]:
@@ -33,13 +42,8 @@ def related_models(config: Any) -> list[str]:
     return [*wrapped, PREPROCESSING] if is_bls or is_engine(config) else wrapped
 
 
-def is_servable(config: Any) -> bool:
-    inputs = {tensor.name for tensor in config.input}
-    return any(dialect.identified_by <= inputs for dialect in DIALECTS)
-
-
 def is_engine(config: Any) -> bool:
-    return Engine.identified_by <= {tensor.name for tensor in config.input}
+    return kind_of(config) is Engine
 
 
 def dialect_for(signature: Signature, tokenizer: Tokenizer, settings: BackendSettings) -> Dialect:

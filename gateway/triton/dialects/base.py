@@ -40,8 +40,7 @@ class Ability(NamedTuple):
 # `/info` lists a model's abilities by these names.
 ABILITIES = {
     "token_id_prompts": Ability(
-        lambda request: request.prompt_text is None,
-        "takes only text, and adds the BOS itself",
+        lambda request: request.prompt_text is None, "takes only text, and adds the BOS itself"
     ),
     "stop_token_ids": Ability(
         lambda request: request.rules.stop_token_sequences or request.returns_ids,
@@ -164,11 +163,6 @@ class Dialect(ABC):
         self.facts = Facts()
         self._by_facts: dict[Facts, Dialect] = {self.facts: self}
 
-    @classmethod
-    def wrapped_models(cls, config: Any) -> list[str]:
-        """The names of the other Triton models to which a model of this kind passes requests."""
-        return []
-
     @property
     def grammar_engine(self) -> GrammarEngine:
         return GrammarEngine.XGRAMMAR
@@ -214,7 +208,7 @@ class Dialect(ABC):
     def adapter_problems(self) -> dict[str, str]:
         """The adapters of the settings that this backend cannot serve, each with the reason."""
         adapters = (Adapter(*lora, 0, _is_here(lora.folder)) for lora in self.served.lora)
-        reasons = ((a.name, self._why_missing("lora") or self._why_not(a)) for a in adapters)
+        reasons = ((a.name, self.missing.get("lora") or self._why_not(a)) for a in adapters)
         return {
             name: f"The adapter {name} cannot be served: {why}." for name, why in reasons if why
         }
@@ -225,11 +219,10 @@ class Dialect(ABC):
 
     def check(self, request: Request) -> None:
         """Raise `InvalidRequest` if this model cannot serve a request. This encodes nothing."""
-        if not isinstance(request, GenerateRequest):
-            if (ability := NEEDED_BY_KIND[type(request)]) in self.missing:
-                raise unsupported(ability, self.missing[ability])
-        else:
+        if isinstance(request, GenerateRequest):
             self._check_generation(request)
+        elif (ability := NEEDED_BY_KIND[type(request)]) in self.missing:
+            raise unsupported(ability, self.missing[ability])
         if request.adapter and (why := self.missing.get("lora") or self._why_not(request.adapter)):
             raise unsupported(f"The adapter {request.adapter.name}", why)
 

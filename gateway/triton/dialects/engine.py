@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from gateway.config.settings import BackendSettings
 from gateway.errors import InvalidRequest, SetupError, Unsupported
-from gateway.request import GenerateRequest, GrammarEngine, Ids, Request, Rules, ScoreRequest
+from gateway.request import GenerateRequest, Ids, Request, Rules, ScoreRequest
 from gateway.tokenizer import Tokenizer
 from gateway.triton.chunks import IdChunk, PromptChunk
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest, spellings
+from gateway.triton.dialects.base import BackendStops, EncodedRequest, spellings
 from gateway.triton.logits import token_scores
 from gateway.triton.responses import MalformedResponse, Response
 from gateway.triton.tensors import NUMPY_TYPES, Signature
@@ -27,7 +27,7 @@ LOGITS = {"top_logprobs": "generation_logits", "prompt_logprobs": "context_logit
 ASKS_FOR_REUSE = ("return_perf_metrics", "return_kv_cache_reuse_stats")  # The second is v0.17's.
 
 
-class Engine(Dialect):
+class Engine(tensorrt.TensorRt):
     """The `tensorrt_llm` model of TensorRT-LLM's C++ or Python backend."""
 
     name = "engine"
@@ -45,7 +45,7 @@ class Engine(Dialect):
         "top_logprobs": ["return_generation_logits"],
         "prompt_logprobs": ["return_context_logits"],
     }
-    can_resume = takes_adapter_weights = True
+    can_resume = True
 
     def __init__(
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
@@ -58,24 +58,13 @@ class Engine(Dialect):
         exclude = "exclude_input_in_output"
         self._echoes = not (exclude in signature.inputs or signature.is_set(exclude))
         # The input that asks how much of the prompt was cached, if the answer can be used.
-        self._reuse_input: dict[str, bool] = {}
-        if signature.tokens_per_block and REUSED_BLOCKS in signature.outputs:
-            self._reuse_input = signature.declared(
-                {signature.first_declared(*ASKS_FOR_REUSE): True}
-            )
+        asks = signature.declared({signature.first_declared(*ASKS_FOR_REUSE): True})
+        is_usable = signature.tokens_per_block and REUSED_BLOCKS in signature.outputs
+        self._reuse_input = asks if is_usable else {}
         self._stop_request = None
         if "stop" in signature.inputs:
-            self._stop_request = signature.request(
-                self._required_inputs((0,), 1, self.streams) | {"stop": True}, OUTPUTS
-            )
-
-    @property
-    def release(self) -> str:
-        return tensorrt.release(self.signature)
-
-    @property
-    def grammar_engine(self) -> GrammarEngine:
-        return tensorrt.grammar_engine(self.signature)
+            inputs = self._required_inputs((0,), 1, self.streams) | {"stop": True}
+            self._stop_request = signature.request(inputs, OUTPUTS)
 
     def max_scored_tokens(self, logits: str) -> int | None:
         if not self.served.max_logits_mib or logits not in self.signature.outputs:
@@ -107,16 +96,13 @@ class Engine(Dialect):
     def check(self, request: Request) -> None:
         super().check(request)
         if isinstance(request, ScoreRequest):
-            self._check_logits_fit(
-                "prompt_logprobs", len(request.prompt_ids), "the prompt's length"
-            )
-
-    def _check_generation(self, request: GenerateRequest) -> None:
-        super()._check_generation(request)
-        if request.top_logprobs:  # The engine sets memory aside for the whole token limit.
-            self._check_logits_fit("top_logprobs", request.rules.max_new_tokens, "max_tokens")
-        if (biases := request.logit_bias) and max(biases) >= (self.signature.vocab_size or 0):
-            raise InvalidRequest(f"logit_bias has the id {max(biases)}, which the engine lacks.")
+            tokens = len(request.prompt_ids)
+            self._check_logits_fit("prompt_logprobs", tokens, "the prompt's length")
+        elif isinstance(request, GenerateRequest):
+            if request.top_logprobs:  # The engine sets memory aside for the whole token limit.
+                self._check_logits_fit("top_logprobs", request.rules.max_new_tokens, "max_tokens")
+            if (bias := request.logit_bias) and max(bias) >= (self.signature.vocab_size or 0):
+                raise InvalidRequest(f"logit_bias has the id {max(bias)}, which the engine lacks.")
 
     def _check_logits_fit(self, ability: str, tokens: int, counted: str) -> None:
         if (most := self.max_scored_tokens(LOGITS[ability])) and tokens > most:
@@ -128,13 +114,9 @@ class Engine(Dialect):
 
     def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
         logits = LOGITS["top_logprobs"] if request.top_logprobs else None
-        return EncodedRequest(
-            self._message(request, stops, self.streams, logits),
-            self._stop_request,
-            partial(self._read, request),
-            stops.words,
-            has_logits=bool(logits),
-        )
+        message = self._message(request, stops, self.streams, logits)
+        read, has_logits = partial(self._read, request), bool(logits)
+        return EncodedRequest(message, self._stop_request, read, stops.words, has_logits=has_logits)
 
     def _encode_scoring(self, request: ScoreRequest) -> EncodedRequest:
         one_token = GenerateRequest(
@@ -152,9 +134,8 @@ class Engine(Dialect):
     ) -> Any:
         """The gRPC request. `logits` names the output of logits to ask for, if any."""
         bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
-        inputs = self._required_inputs(
-            request.prompt_ids, request.rules.max_new_tokens, streams
-        ) | {
+        inputs = self._required_inputs(request.prompt_ids, request.rules.max_new_tokens, streams)
+        inputs |= {
             "embedding_bias": self._bias(request.logit_bias) if request.logit_bias else None,
             f"return_{logits}": True if logits else None,
             "end_id": stops.end_id,
@@ -176,13 +157,10 @@ class Engine(Dialect):
     def _required_inputs(
         self, prompt_ids: Sequence[int], limit: int, streams: bool
     ) -> dict[str, Any]:
-        inputs: dict[str, Any] = {"input_ids": prompt_ids, "request_output_len": limit}
+        inputs = {"input_ids": prompt_ids, "request_output_len": limit}
         inputs |= self.signature.declared({"input_lengths": len(prompt_ids)})
-        if streams:
-            return inputs | {"streaming": True}
-        return inputs | self.signature.declared(
-            {"streaming": False, "exclude_input_in_output": True}
-        )
+        unstreamed = {"streaming": False, "exclude_input_in_output": True}
+        return inputs | ({"streaming": True} if streams else self.signature.declared(unstreamed))
 
     def _read(self, request: GenerateRequest, response: Response) -> IdChunk:
         output = response.numbers("output_ids", "INT32")

@@ -2,46 +2,23 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from gateway.request import GenerateRequest, GrammarEngine
+from gateway.request import GenerateRequest, Request
 from gateway.triton.chunks import TextChunk
 from gateway.triton.dialects import tensorrt
-from gateway.triton.dialects.base import (
-    BackendStops,
-    Dialect,
-    EncodedRequest,
-    Problem,
-    spellings,
-)
+from gateway.triton.dialects.base import BackendStops, EncodedRequest, Problem, spellings
 from gateway.triton.dialects.text import TextReader, report_tensors
 from gateway.triton.responses import MalformedResponse, Response
 
 
-class Ensemble(Dialect):
+class Ensemble(tensorrt.TensorRt):
     """A model that wraps the token-id engine model in a tokenizer and a detokenizer."""
 
     name = "ensemble"
     title = "TensorRT-LLM's ensemble or BLS model"
     identified_by: ClassVar = {"text_input", "max_tokens"}
     supports: ClassVar = tensorrt.SUPPORTS | {"sampling": ["top_p"], "bad_words": ["bad_words"]}
-    takes_adapter_weights = True
-
-    @classmethod
-    def wrapped_models(cls, config: Any) -> list[str]:
-        if steps := config.ensemble_scheduling.step:
-            return [step.model_name for step in steps]
-        parameters = {key: value.string_value for key, value in config.parameters.items()}
-        name = parameters.get("tensorrt_llm_model_name", "")
-        return [name if tensorrt.is_filled_in(name) else "tensorrt_llm"]
-
-    @property
-    def release(self) -> str:
-        return tensorrt.release(self.signature)
-
-    @property
-    def grammar_engine(self) -> GrammarEngine:
-        return tensorrt.grammar_engine(self.signature.engine or self.signature)
 
     def _why_no_streaming(self) -> Problem | None:
         signature = self.signature
@@ -62,10 +39,10 @@ class Ensemble(Dialect):
             return "the engine model behind it, which does the guided decoding, was not found"
         return tensorrt.why_no_guides(self.signature.engine)
 
-    def _check_generation(self, request: GenerateRequest) -> None:
-        super()._check_generation(request)
+    def check(self, request: Request) -> None:
+        super().check(request)
         # The engine must be sent a stop that is a special token, and would obey it too early.
-        if request.rules.min_new_tokens:
+        if isinstance(request, GenerateRequest) and request.rules.min_new_tokens:
             self._refuse_special_token_stops(request)
 
     def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
@@ -73,7 +50,8 @@ class Ensemble(Dialect):
         echoes = self._echoes(request)
         streams = self.streams and (request.streamed or bool(echoes))
         inputs, outputs = report_tensors(signature)
-        if not streams and "num_output_tokens" not in outputs and self._returns_logprobs():
+        scores = "return_log_probs" in signature.inputs and "output_log_probs" in signature.outputs
+        if scores and not streams and "num_output_tokens" not in outputs:
             inputs["return_log_probs"] = True  # Their number is the only count of the tokens.
             outputs.append("output_log_probs")
         inputs |= tensorrt.decoding_inputs(signature, request, "")
@@ -107,10 +85,6 @@ class Ensemble(Dialect):
             return []
         ordinary = [i for i in request.prompt_ids if i not in self.tokenizer.special_ids]
         return [self.tokenizer.decode(ids).encode() for ids in (request.prompt_ids, ordinary)]
-
-    def _returns_logprobs(self) -> bool:
-        signature = self.signature
-        return "return_log_probs" in signature.inputs and "output_log_probs" in signature.outputs
 
     def _stop_words(self, request: GenerateRequest, stops: BackendStops) -> list[str]:
         # The model takes only one end id, so further end ids are sent as stop words, in text.

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from gateway.request import Adapter, GenerateRequest
+from gateway.request import Adapter, GenerateRequest, Request
 from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest, Problem
 from gateway.triton.dialects.tensorrt import seed_for
 from gateway.triton.dialects.text import TextReader, report_tensors
@@ -26,8 +26,7 @@ class LlmApi(Dialect):
 
     def _why_no_streaming(self) -> Problem | None:
         # The input lora_id came in the same change as the fix.
-        is_fixed = "lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed
-        if not is_fixed:
+        if not ("lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed):
             return Problem(
                 "Triton's model lacks the streaming fix of TensorRT-LLM "
                 "pull request 14079, so each reply comes in one burst; asking it to stream can "
@@ -47,9 +46,10 @@ class LlmApi(Dialect):
     def _why_not(self, adapter: Adapter) -> str | None:
         return None if adapter.folder else f"{self.title} needs its folder, as --lora NAME=FOLDER"
 
-    def _check_generation(self, request: GenerateRequest) -> None:
-        super()._check_generation(request)
-        self._refuse_special_token_stops(request)
+    def check(self, request: Request) -> None:
+        super().check(request)
+        if isinstance(request, GenerateRequest):
+            self._refuse_special_token_stops(request)
 
     def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
         signature = self.signature

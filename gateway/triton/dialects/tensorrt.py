@@ -4,9 +4,9 @@ import secrets
 from typing import Any
 
 from gateway.request import GenerateRequest, GrammarEngine, Sampling
-from gateway.triton.tensors import Signature
+from gateway.triton.dialects.base import Dialect
+from gateway.triton.tensors import Signature, is_filled_in
 
-SEED = ["seed", "random_seed"]
 SUPPORTS = {
     "min_new_tokens": ["min_tokens", "min_length"],
     "repetition_penalty": ["repetition_penalty"],
@@ -23,14 +23,22 @@ RELEASES = {
 }
 
 
-def release(signature: Signature) -> str:
-    known = (release for name, release in RELEASES.items() if name in signature.inputs)
-    return f"TensorRT-LLM {next(known, 'before v0.14')}"
+class TensorRt(Dialect):
+    """The base class of the dialects of the engine model, and of the models that wrap it."""
 
+    takes_adapter_weights = True
 
-def is_filled_in(parameter: str) -> bool:
-    """Whether a config parameter has a value. NVIDIA's templates leave `${name}` for none."""
-    return bool(parameter) and not parameter.startswith("${")
+    @property
+    def release(self) -> str:
+        known = (release for name, release in RELEASES.items() if name in self.signature.inputs)
+        return f"TensorRT-LLM {next(known, 'before v0.14')}"
+
+    @property
+    def grammar_engine(self) -> GrammarEngine:
+        engine = self.signature.engine or self.signature
+        if engine.parameters.get("guided_decoding_backend") == "llguidance":
+            return GrammarEngine.LLGUIDANCE
+        return GrammarEngine.XGRAMMAR if "seed" in engine.inputs else GrammarEngine.OLD_XGRAMMAR
 
 
 def why_no_guides(engine: Signature) -> str | None:
@@ -41,12 +49,6 @@ def why_no_guides(engine: Signature) -> str | None:
     if not is_filled_in(engine.parameters.get("guided_decoding_backend", "xgrammar")):
         return "the engine model's Triton config does not set guided_decoding_backend"
     return None
-
-
-def grammar_engine(engine: Signature) -> GrammarEngine:
-    if engine.parameters.get("guided_decoding_backend") == "llguidance":
-        return GrammarEngine.LLGUIDANCE
-    return GrammarEngine.XGRAMMAR if "seed" in engine.inputs else GrammarEngine.OLD_XGRAMMAR
 
 
 def normalizes_logprobs(engine: Signature) -> bool:
@@ -72,10 +74,8 @@ def decoding_inputs(signature: Signature, request: GenerateRequest, prefix: str)
     }
     if grammar := request.grammar:
         kind = "ebnf_grammar" if grammar.kind == "ebnf" else grammar.kind
-        inputs |= {
-            "guided_decoding_guide_type": kind,
-            "guided_decoding_guide": grammar.text or None,
-        }
+        inputs["guided_decoding_guide_type"] = kind
+        inputs["guided_decoding_guide"] = grammar.text or None
     # Temperature 0 does not make the engine greedy, and a temperature alone does not make it
     # sample: top-k and top-p decide.
     if (sampling := request.sampling) is None:
@@ -84,5 +84,5 @@ def decoding_inputs(signature: Signature, request: GenerateRequest, prefix: str)
         f"{prefix}top_p": sampling.top_p,
         f"{prefix}top_k": sampling.top_k,
         "temperature": sampling.temperature,
-        signature.first_declared(*SEED): seed_for(sampling),
+        signature.first_declared("seed", "random_seed"): seed_for(sampling),
     }

@@ -1,20 +1,14 @@
 """Triton's vLLM backend: text in, vLLM's own options as JSON, and text or token ids out."""
 
 import json
-from collections.abc import Collection
+from functools import partial
 from typing import Any, ClassVar
 
 from gateway.errors import InvalidRequest, Unsupported, quoted
 from gateway.request import EmbedRequest, GenerateRequest, Grammar, GrammarEngine, Request
-from gateway.triton.dialects.base import (
-    ABILITIES,
-    BackendStops,
-    Dialect,
-    EncodedRequest,
-    spellings,
-)
+from gateway.triton.dialects.base import ABILITIES, BackendStops, Dialect, EncodedRequest, spellings
 from gateway.triton.dialects.text import report_tensors
-from gateway.triton.dialects.vllm_readers import VllmIdReader, VllmTextReader, read_embedding
+from gateway.triton.dialects.vllm_readers import VllmTextReader, read_embedding, read_ids
 
 # The abilities that need token ids, which vLLM gives only inside its `logprobs` output.
 NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
@@ -62,18 +56,16 @@ class Vllm(Dialect):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        if isinstance(request, EmbedRequest) and request.adapter:
+        if isinstance(request, GenerateRequest):
+            if "logprobs" not in self.abilities:
+                self._refuse_special_token_stops(request)
+            _check_ranges(request)
+            self._check_bad_words(request.bad_words)
+            self._check_minimum_fits(request)
+        elif request.adapter:
             raise InvalidRequest(
                 f"{self.title} ignores adapters for embeddings. Name the base model."
             )
-
-    def _check_generation(self, request: GenerateRequest) -> None:
-        super()._check_generation(request)
-        if "logprobs" not in self.abilities:
-            self._refuse_special_token_stops(request)
-        _check_ranges(request)
-        self._check_bad_words(request.bad_words)
-        self._check_minimum_fits(request)
 
     def _encode(self, request: GenerateRequest, stops: BackendStops) -> EncodedRequest:
         with_ids = "logprobs" in self.abilities and self._needs_ids(request)
@@ -85,7 +77,6 @@ class Vllm(Dialect):
         is_ambiguous = request.rules.marked_ids or (with_ids and shows_special)
         stop_strings = [] if is_ambiguous else list(stops.strings[:MAX_STOP_STRINGS])
 
-        # vLLM fails a request with a key that it does not know, so only the needed keys are sent.
         parameters = self._decoding_parameters(request) | {
             "skip_special_tokens": False if shows_special else None,
             "stop": stop_strings or None,
@@ -94,12 +85,12 @@ class Vllm(Dialect):
             "lora_name": request.adapter and request.adapter.name,
             "logprobs": request.top_logprobs if with_ids else None,
         }
+        # vLLM fails a request with a key that it does not know, so only the needed keys are sent.
+        needed = {key: value for key, value in parameters.items() if value is not None}
         inputs, outputs = report_tensors(self.signature)
         inputs |= {
             "text_input": self._text_input(request),
-            "sampling_parameters": json.dumps(
-                {k: v for k, v in parameters.items() if v is not None}
-            ),
+            "sampling_parameters": json.dumps(needed),
             "stream": self.streams,
             "image": request.images or None,
             "return_logprobs": with_ids or None,
@@ -108,7 +99,9 @@ class Vllm(Dialect):
         message = self.signature.request(inputs, [*outputs, "logprobs"] if with_ids else outputs)
         if not with_ids:
             return EncodedRequest(message, None, VllmTextReader(stop_strings))
-        reader = VllmIdReader(request, self._unknown_end_ids(stop_ids))
+        # If vLLM stops on a special token that the gateway did not name, that is vLLM's own EOS.
+        unknown_end_ids = self.tokenizer.special_ids.difference(stop_ids, self.tokenizer.end_ids)
+        reader = partial(read_ids, request, unknown_end_ids)
         return EncodedRequest(message, None, reader, stop_words)
 
     def _encode_embedding(self, request: EmbedRequest) -> EncodedRequest:
@@ -126,10 +119,6 @@ class Vllm(Dialect):
             or (len(self.tokenizer.end_ids) > 1 and not rules.ignore_eos)
             or any(not special_ids.isdisjoint(self.tokenizer.encode(stop)) for stop in rules.stop)
         )
-
-    def _unknown_end_ids(self, stop_ids: list[int]) -> Collection[int]:
-        """The special tokens that must be vLLM's own EOS if vLLM stops on one of them."""
-        return self.tokenizer.special_ids.difference(stop_ids, self.tokenizer.end_ids)
 
     def _decoding_parameters(self, request: GenerateRequest) -> dict[str, Any]:
         rules, sampling = request.rules, request.sampling
@@ -194,12 +183,8 @@ def _check_ranges(request: GenerateRequest) -> None:
     """Refuse the values that vLLM would answer with an error about something else."""
     if request.sampling and request.sampling.temperature > MAX_TEMPERATURE:
         raise InvalidRequest(f"temperature must be at most {MAX_TEMPERATURE} on vLLM.")
-    penalties = {
-        "presence_penalty": request.presence_penalty,
-        "frequency_penalty": request.frequency_penalty,
-    }
-    for name, penalty in penalties.items():
-        if abs(penalty or 0) > MAX_PENALTY:
+    for name in ("presence_penalty", "frequency_penalty"):
+        if abs(getattr(request, name) or 0) > MAX_PENALTY:
             raise InvalidRequest(f"{name} must be from -{MAX_PENALTY} to {MAX_PENALTY} on vLLM.")
 
 

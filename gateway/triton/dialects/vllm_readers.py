@@ -1,7 +1,8 @@
 """Reading the responses of Triton's vLLM backend, as text, as token ids or as an embedding."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
+from contextlib import suppress
 
 import numpy as np
 import orjson
@@ -25,50 +26,40 @@ class VllmTextReader(TextReader):
         recent = self._tail + chunk.text
         self._tail = recent[-self._tail_size :] if self._stops else b""
         # vLLM gives the same finish reason for EOS and for a stop string.
-        if (
-            chunk.reason == "eos_token"
-            and chunk.tokens
-            and not any(s in recent for s in self._stops)
-        ):
+        ends_at_eos = chunk.reason == "eos_token" and not any(s in recent for s in self._stops)
+        if ends_at_eos and chunk.tokens:
             chunk.tokens -= 1
         return chunk
 
 
-class VllmIdReader:
-    """Reads token ids from vLLM's `logprobs` output.
+def read_ids(request: GenerateRequest, unknown_end_ids: Set[int], response: Response) -> IdChunk:
+    """Read token ids from vLLM's `logprobs` output.
 
     That is a JSON list with an object for each new token. The object's first key is the sampled
     token's id, and its other keys are the most likely tokens, which may include the sampled one.
     """
-
-    def __init__(self, request: GenerateRequest, unknown_end_ids: Collection[int]) -> None:
-        self._request, self._unknown_end_ids = request, unknown_end_ids
-
-    def __call__(self, response: Response) -> IdChunk:
-        reason = finish_reason(response)
-        candidates = _candidates(response) if response.outputs else []
-        if reason == "eos_token" and candidates and candidates[-1][0][0] in self._unknown_end_ids:
-            candidates.pop()
-        chunk = IdChunk([sampled[0] for sampled, *_ in candidates], final=response.final)
-        chunk.reason, chunk.prompt_tokens = reason, response.count("num_input_tokens")
-        if self._request.logprobs:
-            chunk.logprobs = [sampled[1] for sampled, *_ in candidates]
-        if count := self._request.top_logprobs:
-            chunk.top_logprobs = [
-                tuple(sorted(tokens, key=lambda token: -token[1])[:count]) for tokens in candidates
-            ]
-        return chunk
+    reason = finish_reason(response)
+    candidates = _candidates(response) if response.outputs else []
+    if reason == "eos_token" and candidates and candidates[-1][0][0] in unknown_end_ids:
+        candidates.pop()
+    chunk = IdChunk([sampled[0] for sampled, *_ in candidates], final=response.final)
+    chunk.reason, chunk.prompt_tokens = reason, response.count("num_input_tokens")
+    if request.logprobs:
+        chunk.logprobs = [sampled[1] for sampled, *_ in candidates]
+    if count := request.top_logprobs:
+        chunk.top_logprobs = [
+            tuple(sorted(tokens, key=lambda token: -token[1])[:count]) for tokens in candidates
+        ]
+    return chunk
 
 
 def read_embedding(response: Response) -> PromptChunk:
     """Read the only response to an embedding request, whose text is a JSON list of numbers."""
-    try:
+    with suppress(ValueError, TypeError):
         vector = np.array(orjson.loads(response.text("text_output") or b""), np.float32)
-    except (ValueError, TypeError) as error:
-        raise MalformedResponse("text_output is not an embedding") from error
-    if vector.ndim != 1 or not np.isfinite(vector).all():
-        raise MalformedResponse("text_output is not an embedding")
-    return PromptChunk(embedding=vector)
+        if vector.ndim == 1 and np.isfinite(vector).all():
+            return PromptChunk(embedding=vector)
+    raise MalformedResponse("text_output is not an embedding")
 
 
 def _candidates(response: Response) -> list[TopLogprobs]:
