@@ -37,9 +37,8 @@ L = TypeVar("L", bound=Loaded)
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
     """`new`, with the values that the gateway started with where a change needs a restart."""
-    fixed = {
-        name: getattr(started, name) for name in ServerSettings.model_fields.keys() - RELOADABLE
-    }
+    names = ServerSettings.model_fields.keys() - RELOADABLE
+    fixed = {name: getattr(started, name) for name in names}
     for name in sorted(fixed):
         if getattr(new, name) != fixed[name]:
             log.warning("The new value of %s needs a restart.", name)
@@ -57,12 +56,6 @@ def reloading(
     stopped, last_problem = threading.Event(), str(config.undecided)
     next_try_at = 0.0
 
-    def reload() -> None:
-        nonlocal config
-        if file and file.poll():
-            apply(new := load(file.settings(), config), True)
-            config = new
-
     def ask_triton_again() -> None:
         nonlocal config, last_problem, next_try_at
         problem: SetupError | None
@@ -77,9 +70,12 @@ def reloading(
             log.warning("%s", last_problem := str(problem))
 
     def watch() -> None:
+        nonlocal config
         while (file or config.undecided) and not stopped.wait(POLL_S):
             try:
-                reload()
+                if file and file.poll():
+                    apply(new := load(file.settings(), config), True)
+                    config = new
                 if config.undecided and monotonic() > next_try_at:
                     ask_triton_again()
             except SetupError as error:

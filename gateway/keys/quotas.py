@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from operator import methodcaller
 
-from limits import RateLimitItem, RateLimitItemPerMinute
+from limits import RateLimitItemPerMinute
 from limits.aio.strategies import FixedWindowRateLimiter
 
 from gateway.config.settings import KeySettings
 from gateway.errors import RateLimited
 from gateway.keys.store import LimitsStore
 
-NAMESPACE = "triton-gateway"
 REQUESTS, TOKENS = "requests_per_minute", "tokens_per_minute"
+
+per_minute = partial(RateLimitItemPerMinute, namespace="triton-gateway")
 
 
 class Quotas:
@@ -43,7 +45,7 @@ class Quotas:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Try the store at the start, so that a wrong URL is logged. At the end, send it all."""
-        await self._store.use(lambda limiter: limiter.test(_per_minute(1), "probe"))
+        await self._store.use(lambda limiter: limiter.test(per_minute(1), "probe"))
         yield
         if self._sending:
             await self._sending
@@ -51,30 +53,21 @@ class Quotas:
     async def _send(self) -> None:
         while self._unsent:
             name, limit = oldest = next(iter(self._unsent))
-            await self._store.use(partial(_count_tokens, name, limit, self._unsent.pop(oldest)))
+            tokens = self._unsent.pop(oldest)
+            await self._store.use(methodcaller("hit", per_minute(limit), name, TOKENS, cost=tokens))
 
 
 async def _refusal(key: KeySettings, limiter: FixedWindowRateLimiter) -> RateLimited | None:
     if limit := key.tokens_per_minute:
-        window = await limiter.get_window_stats(_per_minute(limit), key.name, TOKENS)
+        window = await limiter.get_window_stats(per_minute(limit), key.name, TOKENS)
         if not window.remaining:
             return _used_up(key, TOKENS, limit, window.reset_time)
     if limit := key.requests_per_minute:
-        counted = _per_minute(limit), key.name, REQUESTS
+        counted = per_minute(limit), key.name, REQUESTS
         if not await limiter.hit(*counted):
             window = await limiter.get_window_stats(*counted)
             return _used_up(key, REQUESTS, limit, window.reset_time)
     return None
-
-
-async def _count_tokens(
-    name: str, limit: int, tokens: int, limiter: FixedWindowRateLimiter
-) -> None:
-    await limiter.hit(_per_minute(limit), name, TOKENS, cost=tokens)
-
-
-def _per_minute(limit: int) -> RateLimitItem:
-    return RateLimitItemPerMinute(limit, namespace=NAMESPACE)
 
 
 def _used_up(key: KeySettings, setting: str, limit: int, reset_time: float) -> RateLimited:

@@ -12,7 +12,7 @@ from gateway.config.settings import DEFAULT_TRITON_MODEL, BackendSettings
 from gateway.errors import SetupError
 from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
 from gateway.triton.client import TritonClient, Undecided, first_live_triton, run_blocking
-from gateway.triton.dialects import is_servable, wrapped_models
+from gateway.triton.dialects import kind_of, wrapped_models
 from gateway.triton.tokenizer_check import named_tokenizer
 
 S = TypeVar("S", bound=BackendSettings)
@@ -52,7 +52,7 @@ async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
     if DEFAULT_TRITON_MODEL in names or await triton.ready_config(DEFAULT_TRITON_MODEL):
         return DEFAULT_TRITON_MODEL
     ready = {name: await triton.ready_config(name) for name in names}
-    servable = {name: config for name, config in ready.items() if config and is_servable(config)}
+    servable = {name: config for name, config in ready.items() if config and kind_of(config)}
     # An ensemble or BLS is only another way to the engine model behind it.
     candidates = [
         n for n, config in servable.items() if not servable.keys() & wrapped_models(config)

@@ -14,8 +14,7 @@ from gateway.chat.tool_use import ToolUse
 from gateway.config.settings import ONLY_IN_FILE, ServerSettings, Settings
 from gateway.lora import weights
 from gateway.lora.loading import load_adapter
-from gateway.model.chat_format import load_chat_format
-from gateway.model.end_ids import with_end_of_turn
+from gateway.model.chat_format import load_chat_format, with_end_of_turn
 from gateway.model.limits import TokenLimits
 from gateway.model.logits_budget import LogitsBudget
 from gateway.model.prompt_encoder import PromptEncoder, check_ids

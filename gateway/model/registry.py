@@ -37,10 +37,8 @@ class ModelRegistry:
             for model in loaded:
                 if model.sources == wanted and not model.adapter:
                     return model
-            same = (
-                m.loaded_tokenizer for m in loaded if _tokenizer(m.settings) == _tokenizer(settings)
-            )
-            return Model(settings, next(same, None))
+            same = (model for model in loaded if _tokenizer(model.settings) == _tokenizer(settings))
+            return Model(settings, next((model.loaded_tokenizer for model in same), None))
 
         bases = list(map(model_for, all_settings))
         max_streams = {
@@ -70,11 +68,8 @@ class ModelRegistry:
 
         The name goes into the request's context, so that a later refusal's log line has it.
         """
-        model = (
-            self._adapted(name, adapter_name)
-            if adapter_name not in (None, "")
-            else self._find(name)
-        )
+        by_name_alone = adapter_name in (None, "")
+        model = self._find(name) if by_name_alone else self._adapted(name, adapter_name)
         request_context.current().model_name = model.names[0]
         if model.fleet.has_wrong_tokenizer:  # Not even /tokenize could give a right answer.
             raise model.fleet.unavailable()
@@ -94,10 +89,9 @@ class ModelRegistry:
         adapters = [model for model in self if model.adapter]
         if name is not None:
             named = self._find(name)
-            of_named = [model for model in adapters if model.base_name == named.base_name]
             if named.adapter and adapter_name not in named.names:
                 raise InvalidRequest("model and lora_name (or adapter_id) name different adapters.")
-            adapters = of_named
+            adapters = [model for model in adapters if model.base_name == named.base_name]
         for model in adapters:
             if adapter_name in model.names:
                 return model

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import prometheus_client as prometheus
 from prometheus_client import Counter, Gauge, Histogram, multiprocess
@@ -35,8 +36,8 @@ class BulkHistogram(Histogram):
             self._buckets[bucket].inc(count)
 
 
-def _counter(name: str, about: str, *labels: str) -> Counter:
-    return Counter(f"gateway_{name}", about, labels or ["model"], registry=REGISTRY)
+def _counter(name: str, about: str, labels: Sequence[str] = ("model",)) -> Counter:
+    return Counter(f"gateway_{name}", about, labels, registry=REGISTRY)
 
 
 def _histogram(name: str, about: str) -> BulkHistogram:
@@ -49,64 +50,59 @@ def _gauge(name: str, about: str) -> Gauge:
     )
 
 
-REQUESTS = _counter("requests", "Finished generations and refused requests.", "route", "ending")
-INPUT_TOKENS = _counter("input_tokens", "Prompt tokens received.")
-CACHED_TOKENS = _counter("cached_tokens", "Prompt tokens that the backend found in its KV cache.")
-OUTPUT_TOKENS = _counter("output_tokens", "Tokens generated.")
-HELD_TOKENS = _counter("held_tokens", "Tokens whose text was held back when they arrived.")
-STOP_OVERRUNS = _counter("stop_overruns", "Generations that Triton continued after a stop.")
-GUIDE_VIOLATIONS = _counter("guide_violations", "Outputs that did not fit their grammar.")
-RETRIES = _counter("retries", "Failovers to another replica before the first token.")
-RESUMES = _counter("resumes", "Failovers to another replica in mid-stream.")
-DROPPED_LOG_LINES = Counter(
-    "gateway_dropped_log_lines", "Log lines lost because nothing read them.", registry=REGISTRY
-)
-KEY_REQUESTS = _counter("key_requests", "Requests that were run for a key.", "key", "model")
-KEY_INPUT_TOKENS = _counter("key_input_tokens", "Prompt tokens that a key used.", "key", "model")
-KEY_OUTPUT_TOKENS = _counter("key_output_tokens", "Tokens generated for a key.", "key", "model")
-LIMITS_STORE_ERRORS = Counter(
-    "gateway_limits_store_errors",
-    "Checks and charges of per-minute limits that were skipped because their store was down.",
-    registry=REGISTRY,
-)
-FIRST_TOKEN = _histogram(
-    "time_to_first_token_seconds", "Time from sending a request to Triton until its first token."
-)
-BETWEEN_TOKENS = _histogram(
-    "time_between_tokens_seconds", "Time between two of Triton's responses in one stream."
-)
-IN_FLIGHT = _gauge("streams_in_flight", "Generations that are running now.")
+REQUESTS = _counter("requests", "Finished generations and refused requests.", ["route", "ending"])
 QUEUED = _gauge("queued_requests", "Requests that are waiting in the queue now.")
+DROPPED_LOG_LINES = _counter("dropped_log_lines", "Log lines lost because nothing read them.", [])
+LIMITS_STORE_ERRORS = _counter(
+    "limits_store_errors",
+    "Checks and charges of per-minute limits that were skipped because their store was down.",
+    labels=[],
+)
 
 
-class ModelMetrics:
-    """One model's time series. Creating them at start exports a 0, so alerts see the first rise."""
+class _Labelled:
+    """A group of Prometheus metrics, which a subclass declares as class attributes.
 
-    def __init__(self, model: str) -> None:
-        self.input_tokens, self.output_tokens = (
-            INPUT_TOKENS.labels(model),
-            OUTPUT_TOKENS.labels(model),
-        )
-        self.cached_tokens = CACHED_TOKENS.labels(model)
-        self.held_tokens = HELD_TOKENS.labels(model)
-        self.stop_overruns = STOP_OVERRUNS.labels(model)
-        self.guide_violations = GUIDE_VIOLATIONS.labels(model)
-        self.retries, self.resumes = RETRIES.labels(model), RESUMES.labels(model)
-        self.first_token, self.between_tokens = (
-            FIRST_TOKEN.labels(model),
-            BETWEEN_TOKENS.labels(model),
-        )
-        self.in_flight = IN_FLIGHT.labels(model)
-        QUEUED.labels(model)
+    An instance replaces each metric with its time series for the given label values. Creating the
+    series at start exports a 0, so that alerts see the first rise.
+    """
+
+    def __init__(self, *labels: str) -> None:
+        for name, metric in vars(type(self)).items():
+            if isinstance(metric, Counter | Gauge | Histogram):
+                setattr(self, name, metric.labels(*labels))
 
 
-class KeyMetrics:
-    """One key's time series for one model."""
+class ModelMetrics(_Labelled):
+    """The Prometheus time series of one model, labelled with the model's name."""
 
-    def __init__(self, key: str, model: str) -> None:
-        self.requests = KEY_REQUESTS.labels(key, model)
-        self.input_tokens = KEY_INPUT_TOKENS.labels(key, model)
-        self.output_tokens = KEY_OUTPUT_TOKENS.labels(key, model)
+    input_tokens = _counter("input_tokens", "Prompt tokens received.")
+    cached_tokens = _counter(
+        "cached_tokens", "Prompt tokens that the backend found in its KV cache."
+    )
+    output_tokens = _counter("output_tokens", "Tokens generated.")
+    held_tokens = _counter("held_tokens", "Tokens whose text was held back when they arrived.")
+    stop_overruns = _counter("stop_overruns", "Generations that Triton continued after a stop.")
+    guide_violations = _counter("guide_violations", "Outputs that did not fit their grammar.")
+    retries = _counter("retries", "Failovers to another replica before the first token.")
+    resumes = _counter("resumes", "Failovers to another replica in mid-stream.")
+    first_token = _histogram(
+        "time_to_first_token_seconds",
+        "Time from sending a request to Triton until its first token.",
+    )
+    between_tokens = _histogram(
+        "time_between_tokens_seconds", "Time between two of Triton's responses in one stream."
+    )
+    in_flight = _gauge("streams_in_flight", "Generations that are running now.")
+    queued = QUEUED
+
+
+class KeyMetrics(_Labelled):
+    """The Prometheus time series of one API key on one model, labelled with both their names."""
+
+    requests = _counter("key_requests", "Requests that were run for a key.", ["key", "model"])
+    input_tokens = _counter("key_input_tokens", "Prompt tokens that a key used.", ["key", "model"])
+    output_tokens = _counter("key_output_tokens", "Tokens generated for a key.", ["key", "model"])
 
 
 def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
@@ -115,7 +111,6 @@ def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
     `replicas_ready` is keyed by model and replica. It needs no adding up, because every worker
     probes every replica.
     """
-    own = prometheus.CollectorRegistry()
     ready = GaugeMetricFamily(
         "gateway_replica_ready",
         "1 if the replica can serve the model, else 0.",
@@ -123,22 +118,12 @@ def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
     )
     for labels, is_ready in replicas_ready.items():
         ready.add_metric(labels, is_ready)
-    own.register(_Fixed(ready))
+    collector: Collector = REGISTRY
     if folder := os.environ.get(SHARED_FOLDER):
         _forget_dead_workers(Path(folder))
-        multiprocess.MultiProcessCollector(own)  # type: ignore[no-untyped-call]
-        return prometheus.generate_latest(own)
-    return prometheus.generate_latest(REGISTRY) + prometheus.generate_latest(own)
-
-
-class _Fixed(Collector):
-    """A collector of one metric family whose values are already known."""
-
-    def __init__(self, family: GaugeMetricFamily) -> None:
-        self._family = family
-
-    def collect(self) -> list[GaugeMetricFamily]:
-        return [self._family]
+        collector = multiprocess.MultiProcessCollector(None)  # type: ignore[no-untyped-call]
+    families = [*collector.collect(), ready]
+    return prometheus.generate_latest(SimpleNamespace(collect=lambda: families))
 
 
 def _forget_dead_workers(folder: Path) -> None:

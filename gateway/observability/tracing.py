@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import EntryPoints, entry_points
+from importlib.metadata import EntryPoint, entry_points
 
 from opentelemetry import propagate, trace
 
@@ -28,7 +28,7 @@ def headers_for(span: trace.Span) -> list[tuple[str, str]]:
 @contextmanager
 def exporting() -> Iterator[None]:
     """Export spans while the context is open, and flush the remaining ones when it closes."""
-    if not (names := _exporter_names()):
+    if not (exporters := _exporters()):
         yield
         return
     from opentelemetry.sdk.resources import Resource
@@ -38,8 +38,8 @@ def exporting() -> Iterator[None]:
     if "service.name" not in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", ""):
         os.environ.setdefault("OTEL_SERVICE_NAME", "triton-gateway")
     provider = TracerProvider(resource=Resource.create(), shutdown_on_exit=False)
-    for name in names:
-        provider.add_span_processor(BatchSpanProcessor(_installed()[name].load()()))
+    for exporter in exporters:
+        provider.add_span_processor(BatchSpanProcessor(exporter.load()()))
     trace.set_tracer_provider(provider)
     try:
         yield
@@ -47,24 +47,21 @@ def exporting() -> Iterator[None]:
         provider.shutdown()
 
 
-def _exporter_names() -> list[str]:
+def _exporters() -> list[EntryPoint]:
     asked = os.environ.get("OTEL_TRACES_EXPORTER") or ("otlp" if _first_set(ENDPOINTS) else "none")
     if asked == "none" or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true":
         return []
     otlp = "otlp_proto_grpc" if _first_set(PROTOCOLS) == "grpc" else "otlp_proto_http"
     names = [otlp if name.strip() == "otlp" else name.strip() for name in asked.split(",")]
+    installed = entry_points(group="opentelemetry_traces_exporter")
     # Only warn: a platform may set these variables for every pod, and the gateway must still start.
-    if missing := set(names) - _installed().names:
+    if missing := set(names) - installed.names:
         log.warning(
             "No traces are sent: the exporter %s is not installed (see the otel extra).",
             min(missing),
         )
         return []
-    return names
-
-
-def _installed() -> EntryPoints:
-    return entry_points(group="opentelemetry_traces_exporter")
+    return [installed[name] for name in names]
 
 
 def _first_set(variables: list[str]) -> str | None:

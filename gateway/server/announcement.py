@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+import socket
 from collections import defaultdict
+from ipaddress import ip_address
 from typing import Any
 
 from gateway.errors import SetupError
 from gateway.model.model import Model
-from gateway.triton.client import first_live_triton, run_blocking
+from gateway.server.served import Served
+from gateway.server.sockets import address_of
+from gateway.triton.client import TritonDown, first_live_triton, run_blocking
 from gateway.triton.dialects.base import Dialect
 from gateway.triton.replica import PROBE_EVERY_S
 
@@ -37,7 +41,22 @@ def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> N
     log.info("%s", "\n  ".join(lines))
 
 
-def dialect_at_start(model: Model) -> Dialect | None:
+def announce_start(config: Served, listener: socket.socket) -> None:
+    address = address_of(listener)
+    url, models = f"http://{address}", config.models.base_models
+    dialects = list(map(_dialect_at_start, models))
+    for model, dialect in zip(models, dialects, strict=True):
+        announce(model, dialect, url)
+    if not models:
+        log.info("Listening at %s, and answering 503 until Triton says what to serve.", url)
+    # A model's own connection says so if Triton is down.
+    if config.undecided and not (models and isinstance(config.undecided, TritonDown)):
+        log.warning("%s", config.undecided)
+    if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):
+        log.warning("Anyone who can reach %s can use the gateway: set --api-key.", address)
+
+
+def _dialect_at_start(model: Model) -> Dialect | None:
     """The model's dialect, if Triton is up. Raises if that cannot serve one of the adapters."""
 
     async def configs() -> list[Any]:

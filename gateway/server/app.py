@@ -22,8 +22,7 @@ from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.observability.telemetry import record_refusal
 from gateway.server.docs_page import add_docs_page
 from gateway.server.lifespan import lifespan
-from gateway.server.metrics_port import MetricsPort
-from gateway.server.middleware import RequestMiddleware
+from gateway.server.middleware import MetricsPort, RequestMiddleware
 from gateway.server.served import Served
 
 

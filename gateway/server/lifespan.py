@@ -12,9 +12,9 @@ from gateway.config.file import ConfigFile
 from gateway.config.reload import keep_fixed_settings, reloading
 from gateway.model.running import RunningModels
 from gateway.observability import tracing
-from gateway.server import log_queue, open_files
+from gateway.server import log_queue
 from gateway.server.announcement import announce, announce_when_ready
-from gateway.server.connections import CONNECTIONS, Connections
+from gateway.server.connections import CONNECTIONS, Connections, allow_connections
 from gateway.server.served import Served
 from gateway.server.shutdown import drain_on_signal
 
@@ -27,7 +27,7 @@ async def lifespan(
 ) -> AsyncIterator[dict[str, Any]]:
     """Keep the models connected, and apply each reload. Yields the state that connections share."""
     loop, running = asyncio.get_running_loop(), RunningModels()
-    connections = Connections(open_files.allow_connections(context.settings))
+    connections = Connections(allow_connections(context.settings))
 
     async def apply(new: Served, is_reload: bool) -> None:
         settings = keep_fixed_settings(context.settings, new.settings)
@@ -36,7 +36,7 @@ async def lifespan(
         added = [model for model in new.models.base_models if model not in set(context.all_models)]
         context.configure(settings, new.models, new.keyring)
         running.retire(replaced, after=set(context.open_requests))
-        connections.limit = open_files.allow_connections(settings)
+        connections.limit = allow_connections(settings)
         for model in added:
             announce(model, next(iter(model.fleet.dialects), None))
         if is_reload:

@@ -1,7 +1,4 @@
-"""The middleware that sets up and ends every request.
-
-It is plain ASGI, because Starlette's `BaseHTTPMiddleware` hides client disconnects.
-"""
+"""The app's middleware, in plain ASGI because `BaseHTTPMiddleware` hides client disconnects."""
 
 import asyncio
 import logging
@@ -10,12 +7,14 @@ import secrets
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway import request_context
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.budget import BODY_CLAIM, Claim
 from gateway.api.common.router import envelope_for
+from gateway.api.status.routes import metrics_response
 from gateway.errors import InternalError
 from gateway.observability import metrics, telemetry
 from gateway.request_context import ClientLeft, RequestContext
@@ -71,3 +70,20 @@ class RequestMiddleware:
             claim.resize(0)
             self._open_requests.discard(task)
             request_context.CURRENT.reset(outer)
+
+
+class MetricsPort:
+    """Answers every request to --metrics-port, which serves only `/metrics`, with no API key."""
+
+    def __init__(self, app: ASGIApp, context: AppContext, port: int) -> None:
+        self._app, self._context, self._port = app, context, port
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answer = self._app
+        if scope["type"] == "http" and scope["server"][1] == self._port:
+            answer = (
+                metrics_response(self._context)
+                if scope["path"] == "/metrics"
+                else PlainTextResponse("This port serves only /metrics.\n", 404)
+            )
+        await answer(scope, receive, send)

@@ -179,15 +179,14 @@ class HttpProtocol(HttpToolsProtocol):
             return
         self._is_refused = True
         telemetry.record_refusal("", error)
-        if any(c.response_started and not c.response_complete for c in self._cycles) or (
-            self.pipeline
-        ):
+        unfinished = [cycle for cycle in self._cycles if not cycle.response_complete]
+        if self.pipeline or any(cycle.response_started for cycle in unfinished):
             self.transport.abort()
             return
         body = DEFAULT_ENVELOPE.response(error).body
         head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n"
         self.transport.write(STATUS_LINE[status] + head % len(body) + body)
-        if any(not cycle.response_complete for cycle in self._cycles):
+        if unfinished:
             self.transport.close()
         else:
             self._linger()

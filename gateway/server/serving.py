@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +25,12 @@ from gateway.config.settings import Settings
 from gateway.model import discovery
 from gateway.observability.metrics import SHARED_FOLDER
 from gateway.server import log_queue
-from gateway.server.announcement import announce, dialect_at_start
+from gateway.server.announcement import announce_start
 from gateway.server.app import create_app
 from gateway.server.protocol import HttpProtocol
 from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
-from gateway.triton.client import TritonDown
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ def serve(
         listeners.append(listen(settings.host, settings.metrics_port, flag="--metrics-port"))
         metrics_port = listeners[-1].getsockname()[1]
     log_queue.log_in_background()
-    _announce(config, listener)
+    announce_start(config, listener)
     if metrics_port:
         log.info("Metrics are at http://%s/metrics, with no key.", address_of(listeners[-1]))
     if settings.workers == 1:
@@ -72,14 +70,12 @@ def serve(
         open_copy = None
         if file:
             copy = WorkersCopy(file, Path(folder))
-            stack.enter_context(
-                reloading(
-                    file,
-                    config,
-                    Served.load,
-                    lambda _, is_reload: copy.update() if is_reload else None,
-                )
-            )
+
+            def pass_on(_: Served, is_reload: bool) -> None:
+                if is_reload:
+                    copy.update()
+
+            stack.enter_context(reloading(file, config, Served.load, pass_on))
             open_copy = partial(ConfigFile, copy.path, file.parse)
         del config  # The parent needs the models only to check a reload.
         make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy, metrics_port)
@@ -130,19 +126,3 @@ def _app(config: Served, file: ConfigFile | None, metrics_port: int | None) -> F
     gc.set_threshold(20_000, 5, 5)
     sys.setswitchinterval(GIL_SWITCH_S)
     return app
-
-
-def _announce(config: Served, listener: socket.socket) -> None:
-    url, models = f"http://{address_of(listener)}", config.models.base_models
-    dialects = list(map(dialect_at_start, models))
-    for model, dialect in zip(models, dialects, strict=True):
-        announce(model, dialect, url)
-    if not models:
-        log.info("Listening at %s, and answering 503 until Triton says what to serve.", url)
-    # A model's own connection says so if Triton is down.
-    if config.undecided and not (models and isinstance(config.undecided, TritonDown)):
-        log.warning("%s", config.undecided)
-    if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):
-        log.warning(
-            "Anyone who can reach %s can use the gateway: set --api-key.", address_of(listener)
-        )

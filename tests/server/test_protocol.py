@@ -109,7 +109,7 @@ async def test_an_idle_connection_is_closed_also_after_an_early_refusal(triton, 
 async def test_waiting_connections_make_room_and_running_streams_stay(
     triton, script, monkeypatch, caplog
 ):
-    monkeypatch.setattr("gateway.server.open_files.SPARE_CONNECTIONS", 2)
+    monkeypatch.setattr("gateway.server.connections.SPARE_CONNECTIONS", 2)
     async with running_gateway(triton.address, max_streams=2) as gateway, AsyncExitStack() as stack:
         played = script(" one two", gate_at=1)
         stream = gateway.follow(played)
