@@ -17,7 +17,8 @@ EXAMPLE_BODY = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 def serve(*model_settings: Settings, parse: Parse | None = None) -> None:
     """Run the gateway in front of a running Triton server."""
     first, file = model_settings[0], None
-    if parse and first.config and first.config.is_file():  # A pipe cannot be read again.
+    # Only a regular config file can be reloaded, since a pipe cannot be read again.
+    if parse and first.config and first.config.is_file():
         file = ConfigFile(first.config, parse)
         file.reload_on_sighup()
     else:
@@ -33,7 +34,7 @@ def check(settings: CheckSettings) -> None:
     """Test that a live Triton deployment behaves as the gateway expects."""
     from gateway.check.report import report
 
-    # These modules' warnings would only repeat the report's findings.
+    # Silence the replicas' and the fleet's warnings, which would only repeat the report.
     for logger in ("gateway.triton.replica", "gateway.triton.fleet"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     sys.exit(0 if asyncio.run(report(settings)) else 1)

@@ -18,7 +18,7 @@ MAX_EXTRA_RESPONSES = 8
 
 
 class RawOutput:
-    """What a backend generated, as it sent it."""
+    """The output of a test generation, exactly as the backend sent it."""
 
     def __init__(self, recording: Recording, tokenizer: Tokenizer) -> None:
         id_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, IdChunk)]

@@ -1,4 +1,4 @@
-"""The individual checks. A function's name is the name of its finding in the report."""
+"""The checks of `triton-gateway check`. Each is reported under the name of its function."""
 
 import re
 from dataclasses import replace

@@ -18,7 +18,8 @@ from gateway.triton.replica import Replica
 
 async def report(settings: CheckSettings) -> bool:
     """Run the checks and print their findings. Returns whether none failed."""
-    with suppress(Undecided) if settings.tokenizer else nullcontext():  # The findings then say why.
+    # With --tokenizer given, go on even if Triton names no model, so that the report says why.
+    with suppress(Undecided) if settings.tokenizer else nullcontext():
         settings = completed(settings)
     fleet, findings = Fleet(settings, Tokenizer.load(settings.tokenizer), EngineBuild()), []
 

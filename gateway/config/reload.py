@@ -1,6 +1,6 @@
-"""Loading the config again: when its file changes, and while Triton has yet to name the model.
+"""Reloading the config when its file changes, and while Triton has yet to name the model.
 
-It is loaded on a thread, and takes effect whole or not at all.
+The config is loaded on a thread, and takes effect whole or not at all.
 """
 
 import logging
@@ -17,14 +17,15 @@ from gateway.errors import SetupError
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
-RETRY_AFTER_ERROR_S = 30  # Each try may download a tokenizer, or load one.
+# The wait before a failed model load is tried again. Each try may download or load a tokenizer.
+RETRY_AFTER_ERROR_S = 30
 # The settings for the whole gateway that a reload applies. The others need a restart.
 RELOADABLE = {"api_key", "keys", "max_streams", "max_queue", "queue_timeout"}
 NOT_RELOADED = "The config was not reloaded, and nothing has changed."
 
 
 class Loaded(Protocol):
-    """What was loaded from the `given` settings. `undecided` says what Triton has yet to tell."""
+    """A config loaded from the `given` settings. `undecided` is why Triton named no model yet."""
 
     @property
     def given(self) -> Sequence[Settings]: ...
@@ -36,7 +37,7 @@ L = TypeVar("L", bound=Loaded)
 
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
-    """`new`, with the values that the gateway started with where a change needs a restart."""
+    """The reloaded settings, with the start-up value of each that needs a restart to change."""
     names = ServerSettings.model_fields.keys() - RELOADABLE
     fixed = {name: getattr(started, name) for name in names}
     for name in sorted(fixed):

@@ -27,10 +27,13 @@ class Prepared(NamedTuple):
 
 
 class GrammarChecker:
-    """Tries each check briefly, and moves a slow one to a lane where it holds up no quick one."""
+    """Runs grammar checks, first with a short CPU limit.
+
+    A check that exceeds it is run again in another subprocess, where it holds up no quick one.
+    """
 
     def __init__(self) -> None:
-        # Outputs have a lane of their own, so that a stream's ending never waits for new requests.
+        # Outputs are checked in their own subprocess, so no stream's end waits for new grammars.
         self._grammars, self._outputs = Lane(QUICK_CPU_SECONDS), Lane(QUICK_CPU_SECONDS)
         self._slow = Lane(CPU_SECONDS)
 
@@ -43,9 +46,9 @@ class GrammarChecker:
     async def output_error(self, grammar: Grammar, text: str) -> str | None:
         """Why a finished output does not fit its grammar, or None if it does."""
         answer: Answer = {}
-        with suppress(OSError, RuntimeError):  # If no subprocess works, the stream must still end.
+        with suppress(OSError, RuntimeError):  # A stream must end even if the subprocess fails.
             answer = await self._ask(self._outputs, grammar, None, output=text)
-        # The backend may not have enforced all of a schema, so an unchecked output is unsafe.
+        # The backend may enforce only part of a JSON schema, so refuse output that went unchecked.
         if not answer and grammar.kind == "json_schema":
             return TOO_COMPLEX if answer is None else "the validator could not check it"
         if not answer:

@@ -1,4 +1,4 @@
-"""One subprocess that runs checks, and the queue in which callers take turns for it."""
+"""One subprocess that runs grammar checks, and the queue in which clients take turns for it."""
 
 import asyncio
 import json
@@ -14,16 +14,16 @@ from weakref import WeakValueDictionary
 from gateway import request_context
 
 CACHED_ANSWERS = 128
-# A caller has at most this many checks in the queue, so its others wait behind everyone else's.
+# How many grammar checks one client may have queued. Its others wait behind everyone else's.
 QUEUED_PER_CALLER = 2
-# The signals that kill a check when it exhausts its CPU time or stack.
+# The signals that kill a grammar check when it exhausts its CPU time or stack.
 TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
 Answer = dict[str, Any] | None
 
 
 class Lane:
-    """Runs checks one at a time, and gives each at most `cpu_seconds`."""
+    """Runs grammar checks one at a time in a subprocess, and gives each at most `cpu_seconds`."""
 
     def __init__(self, cpu_seconds: float) -> None:
         self._cpu_seconds = cpu_seconds
@@ -33,9 +33,9 @@ class Lane:
         self._answers: dict[Hashable, Answer] = {}
 
     async def ask(self, question: dict[str, Any], cache_key: Hashable = None) -> Answer:
-        """The answer of `worker.answer`, or None if it ran out of CPU time or stack.
+        """Run `worker.answer` in the subprocess. Returns None if it ran out of CPU time or stack.
 
-        Cancelling this takes the check out of the queue.
+        Cancelling the call takes the check out of the queue.
         """
         with suppress(KeyError):
             return self._answers[cache_key]
@@ -49,11 +49,13 @@ class Lane:
         self._end_process()
 
     def _answer(self, question: dict[str, Any], cache_key: Hashable) -> Answer:
-        if cache_key in self._answers:  # The same check was ahead in the queue.
+        # An identical check may have finished while this one queued.
+        if cache_key in self._answers:
             return self._answers[cache_key]
         try:
             answer = self._ask_process(question)
-        except ChildProcessError:  # Something else killed it, such as a shortage of memory.
+        # The subprocess was killed from outside, as by a shortage of memory, so try once more.
+        except ChildProcessError:
             answer = self._ask_process(question)
         if cache_key is not None:
             self._answers[cache_key] = answer
@@ -66,7 +68,7 @@ class Lane:
             [sys.executable, "-P", "-m", "gateway.grammar.worker", str(self._cpu_seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            # Keep Ctrl-C from reaching the worker. It exits when its standard input closes.
+            # Keep Ctrl-C from reaching the subprocess, which exits when its standard input closes.
             process_group=0,
         )
         assert process.stdin

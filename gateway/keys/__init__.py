@@ -1,1 +1,1 @@
-"""API keys: who holds one, which models it opens, and how much it may use."""
+"""API keys: who holds each, which models it may use, and its rate limits."""

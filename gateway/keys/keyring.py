@@ -7,22 +7,24 @@ from gateway.errors import SetupError
 from gateway.model.registry import ModelRegistry
 from gateway.observability.metrics import KeyMetrics
 
-UNNAMED = "api-key"  # The name that all the values of --api-key share.
+UNNAMED = "api-key"  # The key name, in logs and metrics, that all values of --api-key share.
 
 
 class Key:
-    """A named key, with the models that it sees."""
+    """A named API key, with the models that it may use."""
 
     def __init__(
         self, settings: KeySettings, served: ModelRegistry, *, is_operator: bool, is_alone: bool
     ) -> None:
         self.settings, self.name = settings, settings.name
-        self.is_operator = is_operator  # Whether it is --api-key, which may see the whole gateway.
-        # No backend keeps keys' caches apart, so a cache hit would tell of another key's prompt.
+        # Whether this is the operator's --api-key, which may see the whole gateway.
+        self.is_operator = is_operator
+        # Cached token counts are shown only if there is one API key. Keys share the KV cache, so a
+        # hit would reveal something of another key's prompt.
         self.sees_cache_hits = is_alone
         names = [name for model in served for name in model.names]
         allowed = set(settings.models or names)
-        # There are no names to check against until Triton has named the model.
+        # A key's model list cannot be checked until Triton has said which model to serve.
         if names and (unknown := allowed.difference(names)):
             raise SetupError(
                 f"The key {self.name!r} lists the model {min(unknown)!r}, but the served names "
@@ -33,7 +35,7 @@ class Key:
 
 
 class Keyring:
-    """Finds the key that has a secret. It is false if there are no keys, and none is needed."""
+    """Looks up API keys by their secret. An empty keyring is falsy, and means no key is needed."""
 
     def __init__(self, settings: Settings, served: ModelRegistry) -> None:
         tables = list(settings.keys)

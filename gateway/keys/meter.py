@@ -1,15 +1,15 @@
-"""Charging a key for the tokens of one generation, while it runs."""
+"""Charging an API key for the tokens of one generation, while it runs."""
 
 from gateway.errors import GatewayError
 from gateway.keys.keyring import Key
 from gateway.keys.quotas import Quotas
 from gateway.stream import Finish
 
-TOKENS_PER_CHARGE = 32  # Output is charged in bulk, because each charge takes a lock.
+TOKENS_PER_CHARGE = 32  # Output tokens are charged in bulk, because each charge takes a lock.
 
 
 class Meter:
-    """Counts one generation's tokens toward a key's quota and its metrics."""
+    """Counts one generation's tokens toward an API key's quota and its metrics."""
 
     def __init__(self, key: Key, quotas: Quotas, model_name: str, prompt_tokens: int) -> None:
         self._key, self._quotas, self._metrics = key, quotas, key.metrics[model_name]
@@ -24,7 +24,7 @@ class Meter:
             self._charge(self._prompt_tokens)
 
     def close(self, ending: Finish | GatewayError | None) -> None:
-        """Charge what is left. A prompt is free only if an error came before the first token."""
+        """Charge the remaining tokens. The prompt is free only if an error preceded any output."""
         if isinstance(ending, Finish):  # Only the backend knows how many tokens an image takes.
             self._charge(max(ending.prompt_tokens, self._prompt_tokens))
         elif ending is None or self._input_charged:

@@ -1,4 +1,4 @@
-"""Each key's limits on requests and tokens a minute."""
+"""Each API key's rate limits, in requests and tokens a minute."""
 
 import asyncio
 import math
@@ -26,7 +26,8 @@ class Quotas:
 
     def __init__(self, store: LimitsStore) -> None:
         self._store = store
-        self._unsent: Counter[tuple[str, int]] = Counter()  # Tokens, by key name and its limit.
+        # Token charges that the store has not been sent yet, by key name and that key's limit.
+        self._unsent: Counter[tuple[str, int]] = Counter()
         self._sending: asyncio.Task[None] | None = None
 
     async def admit(self, key: KeySettings) -> None:
@@ -36,7 +37,7 @@ class Quotas:
             raise refusal
 
     def charge(self, key: KeySettings, tokens: int) -> None:
-        """Count tokens that were used. A task sends them to the store, so that no token waits."""
+        """Charge a key for tokens. A background task updates the store, so that no stream waits."""
         if tokens and key.tokens_per_minute:
             self._unsent[key.name, key.tokens_per_minute] += tokens
             if not self._sending or self._sending.done():
@@ -44,7 +45,7 @@ class Quotas:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Try the store at the start, so that a wrong URL is logged. At the end, send it all."""
+        """Test the store at start-up, to log a wrong URL. At shutdown, send all waiting charges."""
         await self._store.use(lambda limiter: limiter.test(per_minute(1), "probe"))
         yield
         if self._sending:

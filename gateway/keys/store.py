@@ -1,4 +1,4 @@
-"""Where the per-minute counts are kept: in this worker's memory, or in Redis or Valkey."""
+"""Where rate-limit counters are kept: in this worker's memory, or in Redis or Valkey."""
 
 import asyncio
 import logging
@@ -19,12 +19,13 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT_S = 0.5
-SKIPPED_FOR_S = 5  # After a failure, so that a store which hangs delays few requests.
+# How long to skip the store after it fails, so that one that hangs delays only a few requests.
+SKIPPED_FOR_S = 5
 CONNECTIONS = 8
 
 
 class LimitsStore:
-    """A store that fails open: while it is down, requests go on without per-minute limits."""
+    """The rate-limit store. It fails open: while it is down, per-minute limits are not enforced."""
 
     def __init__(self, url: SecretStr | None) -> None:
         self._limiter = FixedWindowRateLimiter(_storage(url))
@@ -32,8 +33,9 @@ class LimitsStore:
         self._failed_at: float | None = None
 
     async def use(self, operation: Callable[[FixedWindowRateLimiter], Awaitable[T]]) -> T | None:
-        """Run an operation on the limiter. If the store is down, count that and return None."""
-        async with self._connections:  # The wait for one of these is no fault of the store's.
+        """Run a rate-limiter operation. If its store is down, count an error and return None."""
+        # Waiting for a free connection does not count toward the store's timeout.
+        async with self._connections:
             if self._failed_at is not None and monotonic() - self._failed_at < SKIPPED_FOR_S:
                 metrics.LIMITS_STORE_ERRORS.inc()
                 return None

@@ -29,25 +29,26 @@ from gateway.triton.tensors import NUMPY_TYPES
 
 log = logging.getLogger(__name__)
 
-# An adapter can be evicted again before a request gets to use it. After this many misses, the
+# An adapter can be evicted again before a request gets to use it. After this many cache misses, the
 # request carries the weights itself.
 MAX_MISSES = 3
-# For how long an engine's refusal of an adapter is repeated, without sending the weights again.
+# How long after an engine refuses an adapter its requests fail at once, without another upload.
 REMEMBER_REFUSAL_S = 10
 
 
 class AdapterUploads:
-    """Sends weights to one replica in a tiny generation, once however many requests wait."""
+    """Uploads LoRA weights to one replica in a tiny generation, which waiting requests share."""
 
     def __init__(self) -> None:
         self._running: dict[int, asyncio.Task[GatewayError | None]] = {}
         self._succeeded_at: dict[int, float] = {}
-        self._refusals: dict[int, tuple[float, str]] = {}  # Each one's time and message.
+        # The time and message of the engine's last refusal of each adapter, by LoRA task id.
+        self._refusals: dict[int, tuple[float, str]] = {}
 
     async def after_miss(
         self, replica: Replica, dialect: Dialect, adapter: Adapter, sent_at: float
     ) -> None:
-        """Wait for an upload that ends after `sent_at`, and raise its error if it has one."""
+        """After a cache miss, wait for an upload that ends after `sent_at`, and raise any error."""
         task_id = adapter.task_id
         if self._succeeded_at.get(task_id, -math.inf) > sent_at:
             return
@@ -83,7 +84,10 @@ UPLOADS: WeakKeyDictionary[Replica, AdapterUploads] = WeakKeyDictionary()
 
 
 class AdapterRpc:
-    """Stands in for an `Rpc`. It sends the adapter's id alone, and again after a cache miss."""
+    """A generation with a LoRA adapter, with the interface of an `Rpc`.
+
+    It sends only the adapter's id. On a cache miss, it uploads the weights and sends again.
+    """
 
     def __init__(
         self,
@@ -96,7 +100,8 @@ class AdapterRpc:
     ) -> None:
         self._replica, self._dialect, self._adapter = replica, dialect, adapter
         self._listener, self._metadata = listener, metadata
-        self._encoded: EncodedRequest | None = encoded  # Kept for a resend, until output comes.
+        # The request is kept until its first output, in case it has to be sent again.
+        self._encoded: EncodedRequest | None = encoded
         self._misses = 0
         self._resending: asyncio.Task[None] | None = None
         self._send(encoded)

@@ -1,1 +1,1 @@
-"""The served models, which are loaded once at start: their token limits, and lookup by name."""
+"""The served models: loading them, their token limits and prompts, and lookup by name."""

@@ -44,10 +44,10 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
 
 
 def with_end_of_turn(settings: Settings, tokenizer: Tokenizer, template: ChatTemplate) -> Tokenizer:
-    """The tokenizer, with the special token that the template writes after a reply as an end id.
+    """Add the special token that the chat template writes after a reply to the EOS tokens.
 
     Llama 3 and Gemma end a turn with a token other than their EOS, and list it only in
-    generation_config.json. Without it, the model would go on to write the user's next turn.
+    generation_config.json. Without that token, the model would go on to write the user's next turn.
     """
     is_listed = settings.eos_token_ids or (tokenizer.folder / "generation_config.json").exists()
     if not is_listed:
@@ -70,7 +70,7 @@ def with_end_of_turn(settings: Settings, tokenizer: Tokenizer, template: ChatTem
 
 
 def _protected_tokens(template: ChatTemplate, tokenizer: Tokenizer) -> list[str]:
-    """The tokens that only the template may write: the special ones, and its turn markers.
+    """The tokens that only the chat template may write: special tokens, and its turn markers.
 
     Some tokenizers, such as DeepSeek's, do not flag their turn markers as special.
     """

@@ -19,13 +19,13 @@ S = TypeVar("S", bound=BackendSettings)
 Run = Callable[[Coroutine[Any, Any, Any]], Any]  # Runs a coroutine, and waits for its result.
 
 HUB_CACHE_FOLDER = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/[^/]+")
-# The settings that were learnt from Triton. They are kept, and given to workers, so that no reload
-# or new worker decides otherwise.
+# The settings that were discovered from Triton. They are cached, and passed to workers, so that a
+# reload or a new worker cannot choose a different model.
 FOUND: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 
 def completed(settings: S, run: Run = run_blocking) -> S:
-    """The settings with a model and a tokenizer. Raises `Undecided` while Triton cannot tell."""
+    """Fill in the model and tokenizer from Triton. Raises `Undecided` while Triton cannot tell."""
     model = settings.model if "model" in settings.model_fields_set else None
     if model and settings.tokenizer:
         return settings
@@ -53,7 +53,7 @@ async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
         return DEFAULT_TRITON_MODEL
     ready = {name: await triton.ready_config(name) for name in names}
     servable = {name: config for name, config in ready.items() if config and kind_of(config)}
-    # An ensemble or BLS is only another way to the engine model behind it.
+    # Skip an ensemble or BLS model when the engine model that it wraps can be served directly.
     candidates = [
         n for n, config in servable.items() if not servable.keys() & wrapped_models(config)
     ]
@@ -79,7 +79,8 @@ def _files(configs: list[Any]) -> dict[str, Any]:
         problem = f"Triton's config names the tokenizer {tokenizer!r}, which cannot be read here."
         raise SetupError(f"{problem} {advice}") from error
     found: dict[str, Any] = {"tokenizer": tokenizer}
-    if in_cache := HUB_CACHE_FOLDER.fullmatch(tokenizer):  # Such a folder's own name is a hash.
+    # A folder in the Hugging Face cache is named by a hash, so serve the model under its hub name.
+    if in_cache := HUB_CACHE_FOLDER.fullmatch(tokenizer):
         found["served_name"] = ["/".join(in_cache.groups())]
     for config in configs:
         engine = config.parameters.get("gpt_model_path")

@@ -23,7 +23,7 @@ class TokenLimits:
 
     max_total_tokens: int | None
     input_limit: int | None  # A limit on the prompt alone, whatever room the context has.
-    is_generating: bool = True  # If so, the context must keep room for one token of output.
+    is_generating: bool = True  # Whether the context must keep room for one token of output.
 
     @classmethod
     def load(cls, settings: Settings, model_folder: Path, build: EngineBuild) -> Self:
@@ -70,7 +70,7 @@ class TokenLimits:
         return (self.max_total_tokens or INT32_MAX) - prompt_tokens
 
     def output_limit(self, prompt_tokens: int, asked: int | None, default: int) -> int:
-        """A request's token limit: `asked` if it fits, or `default` lowered to the room left."""
+        """A request's output limit: `asked`, which must fit, or `default` cut to the room left."""
         room = self.room_after(prompt_tokens)
         if self.max_total_tokens and asked is not None and asked > room:
             message = (
@@ -79,6 +79,6 @@ class TokenLimits:
                 f"Ask for at most {room}."
             )
             if (longest := self.max_total_tokens - asked) < 1:
-                raise InvalidRequest(message)  # No shorter prompt would help.
+                raise InvalidRequest(message)  # The output limit alone fills the context.
             raise PromptTooLong(message, tokens=prompt_tokens, limit=longest)
         return asked or min(default, room)

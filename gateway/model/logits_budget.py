@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-LARGEST_AT_ONCE = 4  # How many requests of the size --max-logits-mib fit.
+LARGEST_AT_ONCE = 4  # How many requests of the full --max-logits-mib size may run at once.
 
 
 class LogitsBudget:
-    """Makes requests wait their turn. The engine sets memory aside for each, and could run out."""
+    """Queues requests for logits, since the engine reserves memory for each and could run out."""
 
     def __init__(self) -> None:
         self._held_tokens = 0
@@ -16,7 +16,7 @@ class LogitsBudget:
 
     @asynccontextmanager
     async def holding(self, tokens: int, largest: int) -> AsyncIterator[None]:
-        """`largest` is the most tokens that one request may have logits for."""
+        """Wait for room for this many tokens' logits. `largest` is the limit for one request."""
         async with self._line:
             while self._held_tokens and self._held_tokens + tokens > LARGEST_AT_ONCE * largest:
                 self._freed.clear()

@@ -47,7 +47,8 @@ class Model:
         tokenizer = tokenizer or Tokenizer.load(
             settings.tokenizer, eos_token_ids=settings.eos_token_ids
         )
-        self.loaded_tokenizer = tokenizer  # Without an end of turn added, for a reload to reuse.
+        # The tokenizer before its end-of-turn token is added, which a reload can reuse.
+        self.loaded_tokenizer = tokenizer
         build = EngineBuild.read(settings.engine_config)
         self._limits = TokenLimits.load(settings, tokenizer.folder, build)
         self._chat = load_chat_format(settings, tokenizer)
@@ -97,7 +98,7 @@ class Model:
 
     @property
     def text_backend(self) -> Dialect | None:
-        """The model's dialect, if that takes a prompt as text and not as token ids."""
+        """The model's dialect, if its backend takes prompts as text and not as token ids."""
         return next((d for d in self.fleet.dialects if "token_id_prompts" in d.missing), None)
 
     @property
@@ -106,7 +107,7 @@ class Model:
 
     @property
     def warnings(self) -> list[str]:
-        """What the model's files ask for, and its backend cannot do."""
+        """Warnings about the model's sampling defaults or reasoning that its backend lacks."""
         warnings = [
             f"generation_config.json sets {name}, which is not applied: {dialect.missing[name]}."
             for name in sorted(self._sampling_defaults.keys() - self.sampling_defaults().keys())
@@ -131,7 +132,7 @@ class Model:
     def reply_parser(
         self, chat: PreparedChat, tool_use: ToolUse | None, *, streamed: bool
     ) -> ReplyParser:
-        """A parser for one leg of a chat reply, in which the model may use tools in this way."""
+        """A parser that splits a chat's generated tokens into text, reasoning and tool calls."""
         return ReplyParser(
             tool_use,
             streamed=streamed,
@@ -157,7 +158,7 @@ class Model:
 
 
 def sources(settings: Settings) -> dict[str, Any]:
-    """What a model is made from: its own settings, and when each of their files last changed."""
+    """A model's settings and their files' modification times, which a reload compares."""
     own = settings.model_dump(exclude={*ServerSettings.model_fields, "config", *ONLY_IN_FILE})
     files = [value for value in own.values() if isinstance(value, Path)]
     folders = [Path(lora.folder).expanduser() for lora in settings.lora if lora.folder]

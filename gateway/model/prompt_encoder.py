@@ -19,11 +19,11 @@ MAX_TOKENS_COUNTED = 200_000
 
 
 class PromptEncoder(NamedTuple):
-    """`text_backend` is the model's dialect if that takes text, and tokenizes it again itself."""
+    """Tokenizes one model's prompts, and fits them to its token limits."""
 
     tokenizer: Tokenizer
     limits: TokenLimits
-    text_backend: Dialect | None
+    text_backend: Dialect | None  # Set if the backend takes text, and tokenizes it again itself.
 
     def encode(
         self,
@@ -45,7 +45,7 @@ class PromptEncoder(NamedTuple):
             text = for_text_backend(text)
             text = backend.with_one_prefix(text) if add_special_tokens else text
         whole = self._tokenize(text, add_special_tokens, truncation) if prompt else array("i")
-        # An EOS would end a chat before its reply, but a text backend may add it all the same.
+        # A chat prompt gets no trailing EOS, which would end the chat, unless the backend adds one.
         has_suffix = add_special_tokens and (not is_chat or bool(backend and backend.adds_suffix))
         if add_special_tokens and not has_suffix:
             whole = self.tokenizer.without_suffix(whole)
@@ -74,7 +74,7 @@ class PromptEncoder(NamedTuple):
         return ids
 
     def as_sent(self, prompt: str) -> str:
-        """An escaped prompt as the model reads it."""
+        """A prompt as the model will read it, without the gateway's escapes of special tokens."""
         return for_text_backend(prompt) if self.text_backend else unescaped(prompt)
 
     def _fitted(self, ids: Tokens, truncation: Truncation | None) -> Tokens:

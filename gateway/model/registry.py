@@ -13,15 +13,15 @@ NO_MODEL_YET = "The gateway is waiting for Triton to say what to serve. Its own 
 
 
 class ModelRegistry:
-    """Looks up served models by name. Each adapter is one of them."""
+    """Looks up served models by name. Each LoRA adapter counts as a model."""
 
     def __init__(self, models: Sequence[Model], max_streams: Mapping[str, int] = {}) -> None:
         self._models = models
-        # Each base model's limit on streams. It is kept here and not in the `Model`, which a reload
-        # shares with the registry that is still in use.
+        # Each base model's limit on concurrent streams. It is not kept in the `Model`, because a
+        # reload shares that object with the registry that is still in use.
         self.max_streams = max_streams
         names = Counter(name for model in models for name in set(model.names))
-        # Triton's name selects the base model, so an adapter may not take it.
+        # A model's name in Triton selects the base model, so no adapter may have that name.
         names.update(m.settings.model for m in models if m.adapter and m.settings.model in m.names)
         if shared := [name for name, count in names.items() if count > 1]:
             raise SetupError(
@@ -64,14 +64,15 @@ class ModelRegistry:
         return model.base_name if model.adapter and has_base else None
 
     def named(self, name: str | None, adapter_name: str | None = None) -> Model:
-        """The model with this served name, or else this Triton name. None means the first model.
+        """Find a model by its served name, or else its name in Triton. None means the first model.
 
         The name goes into the request's context, so that a later refusal's log line has it.
         """
         by_name_alone = adapter_name in (None, "")
         model = self._find(name) if by_name_alone else self._adapted(name, adapter_name)
         request_context.current().model_name = model.names[0]
-        if model.fleet.has_wrong_tokenizer:  # Not even /tokenize could give a right answer.
+        # With a wrong tokenizer, even /tokenize would be wrong.
+        if model.fleet.has_wrong_tokenizer:
             raise model.fleet.unavailable()
         return model
 

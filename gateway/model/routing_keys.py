@@ -12,8 +12,8 @@ from contextlib import suppress
 from gateway.chat.request import Message
 from gateway.request import Adapter
 
-# A plain prompt with fewer than two end-of-turn tokens is keyed by this many first tokens. A
-# shorter one has no key, since a cache would save it little.
+# How many leading tokens make the routing key of a prompt with fewer than two end-of-turn tokens. A
+# shorter prompt has no key, since the KV cache would save it little.
 PREFIX_TOKENS = 256
 
 
@@ -22,12 +22,12 @@ def of_text(text: str) -> bytes:
 
 
 def with_adapter(key: bytes | None, adapter: Adapter | None) -> bytes | None:
-    """Add the adapter to a key, because KV cache blocks are not shared between adapters."""
+    """Add the LoRA adapter to a routing key, because adapters do not share KV cache blocks."""
     return of_text(adapter.name) + (key or b"") if adapter else key
 
 
 def of_chat(messages: Iterable[Message]) -> bytes:
-    """The key of a chat: its messages up to the first reply that follows a user's."""
+    """A chat's routing key: a hash of its messages before the first reply to a user."""
     digest, has_user = hashlib.sha256(), False
     for message in messages:
         if has_user and message.role == "assistant":
@@ -38,7 +38,7 @@ def of_chat(messages: Iterable[Message]) -> bytes:
 
 
 def of_prompt(ids: Sequence[int], end_ids: Collection[int]) -> bytes | None:
-    """The key of a plain prompt. If its client applied a chat template, its first two turns."""
+    """A plain prompt's routing key: a hash of its first two chat turns, or of its first tokens."""
     if len(ids) < PREFIX_TOKENS:
         return None
     turn_ends: list[int] = []

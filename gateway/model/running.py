@@ -16,7 +16,7 @@ class RunningModels:
         self._retiring: set[asyncio.Task[None]] = set()
 
     async def start(self, models: Iterable[Model]) -> None:
-        """Connect those of the models that are not running yet."""
+        """Connect to Triton each of these models that is not connected yet."""
         for model in models:
             if model not in self._open:
                 self._open[model] = stack = AsyncExitStack()

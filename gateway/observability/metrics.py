@@ -13,7 +13,7 @@ from prometheus_client import Counter, Gauge, Histogram, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-# Names the folder in which several worker processes share their values.
+# The environment variable that names the folder in which worker processes share metric values.
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 REGISTRY = prometheus.CollectorRegistry()
 SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

@@ -1,4 +1,4 @@
-"""The metrics, log line and trace span of one request. None of them has its prompt or output."""
+"""The metrics, log line and trace span of one request. None contains its prompt or output."""
 
 import logging
 import re
@@ -18,12 +18,12 @@ from gateway.stream import Finish, Token
 log = logging.getLogger("gateway.requests")
 
 CANCELLED = "cancelled"
-# The phases of a request, in order. Reading includes tokenizing.
+# The timed phases of a request, in order. The `read` phase includes tokenizing.
 PHASES = ("read", "grammar", "queue", "first_token", "generation")
 FIELD_OF = {phase: f"{phase}_s" for phase in PHASES}
 RESPONSES_PER_UPDATE = 32  # Token metrics are updated in bulk, because each update takes a lock.
-# The end of a message that may hold a client's text: a quotation, or what a sentence's colon
-# introduces, such as a template's or a grammar compiler's own error.
+# Matches the tail of an error message that may hold a client's text, and must not be logged: a
+# quotation, or what follows a colon, such as a template's or a grammar compiler's own error.
 QUOTATION = re.compile(r"""(?:(?<!\w)['"\[{]|\n|( \w+): ).*""", re.DOTALL)
 LONGEST_REASON = 300
 
@@ -43,7 +43,7 @@ def record_refusal(route_pattern: str, error: GatewayError | None) -> None:
 
 
 def _seconds_in_phases(context: RequestContext, **more_starts: float) -> dict[str, float | None]:
-    """The seconds that a request has spent in each phase and in all. None for one not reached."""
+    """The seconds that a request has spent in each phase (None if not reached) and in total."""
     now = monotonic()
     starts = {"read": now} | context.phase_starts | more_starts
     times: dict[str, float | None] = dict.fromkeys(FIELD_OF.values())
@@ -58,7 +58,7 @@ def _describe(span: Span, fields: dict[str, Any]) -> None:
 
 
 class GenerationTelemetry:
-    """Measures one generation, and reports it when it ends. Nothing in a reply depends on this."""
+    """Records one generation's metrics, log line and trace span, without affecting its reply."""
 
     def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
         self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
@@ -67,7 +67,8 @@ class GenerationTelemetry:
         self._start = self._last = monotonic()
         self._first_token_at: float | None = None
         self._tokens = self._tokens_counted = 0
-        self._gaps_s: list[float] = []  # The gaps between responses, since the last update.
+        # The times between Triton's responses that have not been added to the histogram yet.
+        self._gaps_s: list[float] = []
         self._cached_tokens: int | None = None
         self._replicas: list[str] = []
         first_byte_at = self._context.phase_starts.get("read", self._start)
@@ -80,7 +81,7 @@ class GenerationTelemetry:
         self._replicas.append(address)
 
     def on_cached_tokens(self, tokens: int | None) -> None:
-        """Record the backend's cache hit. That of a later leg of the generation does not count."""
+        """Record how many prompt tokens hit the KV cache, unless a count is already recorded."""
         if self._cached_tokens is None and tokens is not None:
             self._cached_tokens = tokens
             self._series.cached_tokens.inc(tokens)
@@ -102,7 +103,7 @@ class GenerationTelemetry:
                 series.held_tokens.inc()
 
     def end(self, ending: Finish | GatewayError | None) -> None:
-        """Report the generation. `ending` is None if it was cancelled."""
+        """Record a generation's metrics, log line and span. `ending` is None if cancelled."""
         context, times = self._context, self._times()
         fields: dict[str, Any] = {
             "route": context.route,

@@ -54,7 +54,7 @@ def _exporters() -> list[EntryPoint]:
     otlp = "otlp_proto_grpc" if _first_set(PROTOCOLS) == "grpc" else "otlp_proto_http"
     names = [otlp if name.strip() == "otlp" else name.strip() for name in asked.split(",")]
     installed = entry_points(group="opentelemetry_traces_exporter")
-    # Only warn: a platform may set these variables for every pod, and the gateway must still start.
+    # A missing exporter is only a warning, because a platform may set OTEL_* for every pod.
     if missing := set(names) - installed.names:
         log.warning(
             "No traces are sent: the exporter %s is not installed (see the otel extra).",

@@ -1,4 +1,4 @@
-"""The message that says what the gateway chose for a model, and what is off and why."""
+"""The start-up log message: the settings chosen for each model, and which features are off."""
 
 import asyncio
 import logging
@@ -49,7 +49,7 @@ def announce_start(config: Served, listener: socket.socket) -> None:
         announce(model, dialect, url)
     if not models:
         log.info("Listening at %s, and answering 503 until Triton says what to serve.", url)
-    # A model's own connection says so if Triton is down.
+    # If a model is loaded, its replicas log that Triton is down, so do not log it twice.
     if config.undecided and not (models and isinstance(config.undecided, TritonDown)):
         log.warning("%s", config.undecided)
     if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):
@@ -57,7 +57,7 @@ def announce_start(config: Served, listener: socket.socket) -> None:
 
 
 def _dialect_at_start(model: Model) -> Dialect | None:
-    """The model's dialect, if Triton is up. Raises if that cannot serve one of the adapters."""
+    """The model's dialect, or None if Triton is not ready. Raises on an unusable LoRA adapter."""
 
     async def configs() -> list[Any]:
         async with first_live_triton(model.settings) as triton:
@@ -65,7 +65,7 @@ def _dialect_at_start(model: Model) -> Dialect | None:
 
     try:
         dialect = model.fleet.dialect_for(run_blocking(configs()))
-    except SetupError:  # The worker logs why, and waits.
+    except SetupError:  # The worker will log why the model is not ready, and wait for it.
         return None
     if problems := list(dialect.adapter_problems.values()):
         raise SetupError(problems[0])
@@ -73,7 +73,7 @@ def _dialect_at_start(model: Model) -> Dialect | None:
 
 
 async def announce_when_ready(model: Model) -> None:
-    """Complete the message of a model whose Triton was not ready at first."""
+    """Wait until Triton has a model ready, and then log its start-up message in full."""
     while not model.fleet.dialects:  # noqa: ASYNC110
         await asyncio.sleep(PROBE_EVERY_S)
     announce(model, model.fleet.dialects[0])

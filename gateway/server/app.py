@@ -29,14 +29,14 @@ from gateway.server.served import Served
 def create_app(
     config: Served, file: ConfigFile | None = None, metrics_port: int | None = None
 ) -> FastAPI:
-    """The app. If `file` is given, it follows that config file's changes."""
+    """Build the FastAPI app. If `file` is given, the app reloads that config when it changes."""
     context, settings = AppContext(config.settings, config.models, config.keyring), config.settings
     app = FastAPI(
         title="triton-gateway",
         version=__version__,
         docs_url=None,
         redoc_url=None,
-        # Starlette's redirects are absolute, and lose the scheme and the prefix of a proxy.
+        # Starlette's trailing-slash redirects are absolute, and lose a proxy's scheme and prefix.
         redirect_slashes=False,
         servers=[{"url": "."}],
         # Naming the Generate tag here makes /docs show its routes first.
@@ -65,7 +65,7 @@ def create_app(
         for route in router.routes:
             if not router.needs_key:
                 route.openapi_extra = {"security": []}
-        # FastAPI matches each request several times against a subclass of APIRouter.
+        # Copy the routes to a plain APIRouter, since FastAPI matches a subclass's several times.
         app.include_router(APIRouter(routes=router.routes))
     document = app.openapi
     app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]
@@ -96,7 +96,7 @@ async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
 
 
 def _without_trailing_slash(request: Request) -> str | None:
-    """A relative link to the route that a path names but for its trailing slashes, if any."""
+    """A relative link to the request's path without trailing slashes, if that path is a route."""
     given: str = request.scope["path"]
     path, query = given.rstrip("/"), request.scope["query_string"].decode("latin-1")
     scope = {**request.scope, "path": path}

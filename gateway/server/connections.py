@@ -13,18 +13,19 @@ log = logging.getLogger(__name__)
 
 CONNECTIONS = "connections"  # The key of a worker's Connections in the ASGI lifespan state.
 WARN_EVERY_S = 60
-# Connections allowed beyond those that run or queue: idle ones, and those that are still sending.
+# The connections allowed beyond running and queued requests, for idle and still-sending clients.
 SPARE_CONNECTIONS = 2048
-OTHER_FILES = 128  # For Triton's connections, the subprocesses' pipes and libraries.
+# The file descriptors kept free for connections to Triton, subprocess pipes and libraries.
+OTHER_FILES = 128
 
 
 def allow_connections(settings: ServerSettings) -> int:
-    """Raise the soft limit, which is usually 1,024, and return how many connections then fit."""
+    """Raise the soft limit on open files, usually 1,024, and return how many connections fit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     requests = settings.max_streams + settings.max_queue
     wanted = requests + SPARE_CONNECTIONS + OTHER_FILES
     if soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a further limit, below the hard one.
+        with suppress(ValueError, OSError):  # macOS caps open files below the hard limit.
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = min(requests + SPARE_CONNECTIONS, max(files - OTHER_FILES, files // 2))
@@ -48,7 +49,8 @@ class Connections:
 
     def __init__(self, limit: int) -> None:
         self.limit, self._count = limit, 0
-        self._waiting: dict[asyncio.Transport, None] = {}  # An ordered set.
+        # The connections that are waiting for a request, longest wait first, as an ordered set.
+        self._waiting: dict[asyncio.Transport, None] = {}
         self._warned_at = -math.inf
 
     def opened(self, transport: asyncio.Transport) -> None:
@@ -63,7 +65,7 @@ class Connections:
                 log.warning("At the limit of %d connections: closing idle ones.", self.limit)
 
     def mark_waiting(self, transport: asyncio.Transport) -> None:
-        """The connection is idle, or has sent only part of a request."""
+        """Mark a connection as one that may be closed: it is idle, or its request is partial."""
         self._waiting[transport] = None
 
     def mark_busy(self, transport: asyncio.Transport) -> None:

@@ -11,7 +11,7 @@ ASSETS = "static-offline-docs"
 
 
 def add_docs_page(app: FastAPI) -> None:
-    """Add the page. Its links are relative, so they work under any prefix that a proxy adds."""
+    """Add the Swagger UI page at /docs, with relative links that work under a proxy's prefix."""
     app.mount(f"/{ASSETS}", StaticFiles(directory=str(files("fastapi_offline") / "static")))
 
     @app.get("/docs", include_in_schema=False)

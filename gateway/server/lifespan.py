@@ -1,4 +1,4 @@
-"""What runs in a worker beside its requests, from its start to its end."""
+"""A worker's start-up and shutdown, and the background work that runs between them."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ async def lifespan(
             log.info("Reloaded the config.", extra={"fields": served})
 
     def run_on_loop(coroutine: Coroutine[Any, Any, Any]) -> Any:
-        """For the reload's thread. gRPC cannot serve a second event loop beside this one."""
+        """Run the reload thread's coroutine on this loop, since gRPC cannot serve a second loop."""
         return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
 
     drain_on_signal(context.admission, context.settings.shutdown_grace)

@@ -10,28 +10,31 @@ from gateway.observability import metrics
 
 STDERR = 2
 MAX_LINES = 10_000
-GATHER_S = 0.05  # Waking the thread for each line would cost more than the line itself.
+# How long the writer thread lets log lines gather. Waking it for each would cost more than the
+# line.
+GATHER_S = 0.05
 FLUSH_TIMEOUT_S = 1.0
 
 
 def log_in_background() -> None:
-    """Put a queue in place of the handler that `logs.configure` installed."""
+    """Replace the root log handler with one that queues lines for a background thread to write."""
     root = logging.getLogger()
     root.handlers = [_LogQueue(root.handlers[0].formatter)]
     logging.captureWarnings(True)
 
 
 def flush() -> None:
-    """Wait briefly for queued lines. A worker ends by a signal, which skips `atexit`."""
+    """Wait briefly for queued log lines to be written, as a worker's exit skips `atexit`."""
     for handler in logging.getLogger().handlers:
         handler.flush()
 
 
 class _LogQueue(logging.Handler):
-    """Queues lines for standard error. Those that do not fit are dropped, and counted."""
+    """Queues log lines for standard error, and drops and counts those that do not fit."""
 
     def __init__(self, formatter: logging.Formatter | None) -> None:
-        # Unlike Queue, this may be used from a signal handler. An Event in it is set when reached.
+        # SimpleQueue, unlike Queue, is safe in a signal handler. `flush` queues an Event, which the
+        # writer thread sets when it gets there.
         self._lines: queue.SimpleQueue[bytes | threading.Event] = queue.SimpleQueue()
         super().__init__()
         self.setFormatter(formatter)
@@ -41,7 +44,7 @@ class _LogQueue(logging.Handler):
         if self._lines.qsize() < MAX_LINES:
             try:
                 self._lines.put(f"{self.format(record)}\n".encode(errors="backslashreplace"))
-            except Exception:  # As in any handler, a bad record must not fail its caller.
+            except Exception:  # A bad log record must not fail the code that logs it.
                 self.handleError(record)
         else:
             metrics.DROPPED_LOG_LINES.inc()
@@ -57,7 +60,8 @@ class _LogQueue(logging.Handler):
                 continue
             try:
                 while line:
-                    # A blocked write to sys.stderr would hold a lock that Python needs at exit.
+                    # Bypass sys.stderr, where a blocked write holds a lock that Python needs at
+                    # exit.
                     line = line[os.write(STDERR, line) :]
             except OSError:
                 metrics.DROPPED_LOG_LINES.inc()

@@ -23,11 +23,11 @@ from gateway.server.protocol import FIRST_BYTE_AT
 log = logging.getLogger(__name__)
 
 PLAIN_TOKEN = re.compile(r"[A-Za-z0-9._:-]{1,128}")
-ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read the second.
+ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read `request-id`.
 
 
 class RequestMiddleware:
-    """Gives a request its context and its share of the body budget, and turns a bug into a 500."""
+    """Gives each request its id and its share of the memory for bodies. A bug becomes a 500."""
 
     def __init__(self, app: ASGIApp, context: AppContext) -> None:
         self._app, self._open_requests = app, context.open_requests

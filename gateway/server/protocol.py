@@ -1,6 +1,6 @@
-"""An extension of uvicorn's HTTP/1.1 protocol, with the limits on a client that it lacks.
+"""uvicorn's HTTP/1.1 protocol, extended with limits on slow clients and oversized requests.
 
-It relies on uvicorn's internals, so that version is capped.
+It relies on uvicorn's internals, so uvicorn's version is capped.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from gateway.server.connections import CONNECTIONS, Connections
 log = logging.getLogger(__name__)
 
 FIRST_BYTE_AT = "gateway.first_byte_at"  # The ASGI scope key of the time when a request began.
-MAX_HEAD_BYTES = 64 * 1024  # The request line and the headers.
+MAX_HEAD_BYTES = 64 * 1024  # The limit on the request line and the headers together.
 MAX_HEADERS = 256
 MAX_PIPELINED = 64
 LATE = {"request": "had not sent its whole request", "reading": "had stopped reading"}
@@ -39,7 +39,7 @@ HEAD_TOO_LARGE = (
 
 
 class _ClosedBy:
-    """A transport with another `close`."""
+    """Wraps an asyncio transport, replacing only its `close` method."""
 
     def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
         self._transport, self.close = transport, close
@@ -57,7 +57,8 @@ class HttpProtocol(HttpToolsProtocol):
         self._connections: Connections = self.app_state[CONNECTIONS]
         self._deadlines: dict[str, asyncio.TimerHandle] = {}
         self._cycles: deque[RequestResponseCycle] = deque()
-        # How many more bytes may come before the head ends or, for trailers, the request does.
+        # How many more bytes the client may send of the request line and headers, or of the
+        # trailers.
         self._head_room = MAX_HEAD_BYTES
         self._is_refused = False
 
@@ -114,7 +115,8 @@ class HttpProtocol(HttpToolsProtocol):
             return
         self._head_room = MAX_HEAD_BYTES
         self._clear_deadline("request")
-        if self.cycle.response_complete:  # The rest of a refused body had stopped the idle timer.
+        # The reply ended before the request's body did, so start the keep-alive timer again.
+        if self.cycle.response_complete:
             self.on_response_complete()
         else:
             self._connections.mark_busy(self.transport)
@@ -143,15 +145,15 @@ class HttpProtocol(HttpToolsProtocol):
             if not cycle.response_complete:
                 cycle.disconnected = True
                 cycle.message_event.set()
-            cycle.transport = self.transport  # A `_ClosedBy` would form a reference cycle.
+            cycle.transport = self.transport  # Unwrap the transport, to break a reference cycle.
         super().connection_lost(exc)
 
     def _should_upgrade(self) -> bool:
-        """Keeps uvicorn from running a request with an upgrade offer, until it is parsed again."""
+        """Keep uvicorn from running a request that has `Upgrade`, until it is parsed without it."""
         return True
 
     def _parse(self, data: bytes) -> bytes:
-        """Feed the parser, and return the bytes that it must be given again."""
+        """Feed the HTTP parser. Returns the bytes to parse again, if the request had `Upgrade`."""
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as offer:
@@ -166,9 +168,13 @@ class HttpProtocol(HttpToolsProtocol):
         return b""
 
     def _head_without_upgrade(self) -> bytes:
-        """Start a request again without its `Upgrade` offer, for which httptools skips the body."""
+        """Reset the parser, and return the request line and headers without `Upgrade`.
+
+        httptools skips the body of a request that has that header, so the request is parsed again.
+        """
         self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+        # Give the new HTTP parser the same leniency that uvicorn gives its own.
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)
         method, version = self.scope["method"].encode(), self.scope["http_version"].encode()
         headers = [b"%b: %b" % header for header in self.headers if header[0] != b"upgrade"]
         return b"\r\n".join([b"%b %b HTTP/%b" % (method, self.url, version), *headers, b"", b""])
@@ -198,7 +204,7 @@ class HttpProtocol(HttpToolsProtocol):
             self.transport.close()
 
     def _linger(self) -> None:
-        """Discard input until the client closes. Closing now could lose it the answer."""
+        """Discard input until the client closes, since closing first could lose it the response."""
         self._is_refused = True
         self._start_deadline("request")
         self.transport.write_eof()
@@ -210,7 +216,7 @@ class HttpProtocol(HttpToolsProtocol):
     def _time_out(self, what: str) -> None:
         if self.scope and not self._is_refused:
             log.info("A client was disconnected at --client-timeout, because it %s.", LATE[what])
-        self.transport.abort()  # `close` would wait for the client to read what is buffered.
+        self.transport.abort()  # Abort, since `close` would wait for the client to read its reply.
 
     def _clear_deadline(self, what: str) -> None:
         if deadline := self._deadlines.pop(what, None):

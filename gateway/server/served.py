@@ -1,4 +1,4 @@
-"""What a gateway serves and to whom, loaded whole from its settings."""
+"""The models and API keys that a gateway serves, loaded together from its settings."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -12,26 +12,26 @@ from gateway.triton.client import Undecided, run_blocking
 
 
 class Served(NamedTuple):
-    """`given` has each model's settings. `undecided` says why Triton could not complete them."""
+    """One loaded configuration of the gateway, which a reload replaces whole."""
 
     settings: Settings
     models: ModelRegistry
     keyring: Keyring
-    given: Sequence[Settings]
-    undecided: Undecided | None
+    given: Sequence[Settings]  # Each model's settings, before Triton filled in the missing ones.
+    undecided: Undecided | None  # Why Triton could not yet name a model or its tokenizer.
 
     @classmethod
     def load(
         cls, given: Sequence[Settings], before: Self | None = None, run: Run = run_blocking
     ) -> Self:
-        """Load each model that `before` does not already have, and check the keys against them."""
+        """Load the models and API keys, reusing the unchanged models of the config `before`."""
         complete, undecided = [], None
         for settings in given:
             try:
                 complete.append(completed(settings, run))
             except Undecided as reason:
                 undecided = reason.with_traceback(None)
-                if settings.tokenizer:  # Meanwhile, it waits for Triton's default model.
+                if settings.tokenizer:  # Until Triton names a model, assume its default one.
                     complete.append(settings)
         models = ModelRegistry.load(complete, list(before.models) if before else [])
         keyring = Keyring(given[0], models)

@@ -40,15 +40,16 @@ LAST_EVENTS_S = 2
 # clients waiting. A single worker therefore listens on this many copies of the socket. With several
 # workers the delay is useful, because it steers new clients to the least busy one.
 ACCEPTS_PER_ITERATION = 4
-# The loop gives up the GIL for each token. While a thread works on a long request, it then waits
-# this long to get it back, and Python's default of 5 ms would starve the streams.
+# The GIL switch interval. The event loop gives up the GIL for each token, and waits this long to
+# get it back while a thread works on a long request. Python's default of 5 ms would starve the
+# streams.
 GIL_SWITCH_S = 0.0001
 
 
 def serve(
     all_settings: Sequence[Settings], listener: socket.socket, file: ConfigFile | None = None
 ) -> None:
-    """Serve until a signal ends it. `all_settings` has one entry for each model."""
+    """Run the HTTP server until a signal stops it. `all_settings` has an entry for each model."""
     # Load the models before starting workers, so that a bad setting is reported only once.
     config, settings = Served.load(all_settings), all_settings[0]
     listeners, metrics_port = [listener], None
@@ -77,7 +78,7 @@ def serve(
 
             stack.enter_context(reloading(file, config, Served.load, pass_on))
             open_copy = partial(ConfigFile, copy.path, file.parse)
-        del config  # The parent needs the models only to check a reload.
+        del config  # The parent process needs the loaded models only to validate a reload.
         make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy, metrics_port)
         Workers(server_config(settings, make_app), listeners).run()
 
@@ -110,7 +111,7 @@ def _worker_app(
     logs.configure(started.log_format)
     log_queue.log_in_background()
     shut_down_with_parent()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent handles it.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent process reloads on SIGHUP.
     discovery.FOUND.update(found)
     file = open_config() if open_config else None
     config = Served.load(file.settings() if file else all_settings)

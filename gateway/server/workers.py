@@ -15,21 +15,24 @@ from uvicorn.supervisors.multiprocess import Multiprocess, Process
 log = logging.getLogger(__name__)
 
 PING_TIMEOUT_S = 0.2
-# A worker that is silent for this long is killed. Loading a tokenizer holds the GIL for seconds.
+# A worker that answers no ping for this long is killed. Loading a tokenizer holds the GIL for
+# seconds.
 HUNG_AFTER_S = 60
 
 
 class Workers(Multiprocess):
-    """uvicorn's supervisor, changed to notice a death at once and to stop listening at shutdown."""
+    """uvicorn's supervisor, changed to notice a dead worker at once and close ports at shutdown."""
 
     def __init__(self, config: Config, sockets: list[socket.socket]) -> None:
         on_sighup = signal.getsignal(signal.SIGHUP)
         super().__init__(config, sockets)
-        signal.signal(signal.SIGHUP, on_sighup)  # uvicorn's would restart every worker.
+        # Restore the gateway's SIGHUP handler, because uvicorn's would restart every worker.
+        signal.signal(signal.SIGHUP, on_sighup)
         self._silent_since: dict[int, float] = {}
 
     def keep_subprocess_alive(self) -> None:
-        # uvicorn waits out a silent worker's whole timeout, and meanwhile sees no death or signal.
+        # Ping each worker only briefly. uvicorn's own check waits out a hung worker's whole
+        # timeout, and meanwhile misses other workers' deaths and signals.
         for position, worker in enumerate(self.processes):
             if self.should_exit.is_set() or self._is_alive(position, worker):
                 continue

@@ -11,7 +11,7 @@ from gateway.request import FinishReason, TokenScore, TopLogprobs
 
 @dataclass(slots=True)
 class IdChunk:
-    """The new token ids in one response."""
+    """The newly generated token ids in one Triton response."""
 
     ids: Sequence[int]
     logprobs: Sequence[float] | None = None
@@ -25,7 +25,7 @@ class IdChunk:
 
 @dataclass(slots=True)
 class TextChunk:
-    """The new text in one response, with the backend's finish reason and counts if it has them."""
+    """The new text in one Triton response, with any finish reason and token counts that it has."""
 
     text: bytes
     final: bool

@@ -22,7 +22,7 @@ FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 1.0, 30.0
 
 
 class CircuitBreaker:
-    """Sets a replica aside while its generations fail.
+    """Takes a Triton replica out of service while its generations fail.
 
     An error can be the fault of the request, so errors only make a replica `suspect`. It then gets
     a canary, which is a tiny generation of the gateway's own. It is `sick` for as long as canaries
@@ -34,12 +34,13 @@ class CircuitBreaker:
     ) -> None:
         self._address, self._run_canary = address, run_canary
         self.state: Literal["healthy", "suspect", "sick"] = "healthy"
-        self.has_seen_output = False  # From any generation, since the last canary was sent.
+        # Whether the replica has sent output for any request since the last canary was sent.
+        self.has_seen_output = False
         self._errors_in_a_row = 0
         self._canaries: asyncio.Task[None] | None = None
 
     def record(self, error: GatewayError | None) -> None:
-        """Take the outcome of one generation on this replica. None means that it succeeded."""
+        """Record how a generation on this replica ended: with an error, or None for success."""
         if error is None:
             self.reset()
         elif isinstance(error, BackendError | BackendTimeout | EngineDead):
@@ -77,12 +78,15 @@ class CircuitBreaker:
         self.has_seen_output = False
         try:
             error = await self._run_canary()
-        except Exception:  # An escaping exception would end the canaries for good.
+        except Exception:  # An uncaught exception would end the test generations for good.
             log.exception("Unexpected error in a test generation")
             return False
-        if isinstance(error, BackendTimeout):  # A busy replica keeps the canary in its queue.
+        # A test generation may time out in a busy replica's queue, so other output counts as a
+        # pass.
+        if isinstance(error, BackendTimeout):
             return self.has_seen_output
-        return isinstance(error, InvalidRequest | Overloaded | None)  # A refusal shows life too.
+        # A replica that refuses the test generation has shown that it is alive.
+        return isinstance(error, InvalidRequest | Overloaded | None)
 
     async def _send_canaries(self) -> None:
         back_off_s = FIRST_BACK_OFF_S

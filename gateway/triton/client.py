@@ -23,7 +23,7 @@ LIVENESS_TIMEOUT_S = 2.0
 
 
 class Undecided(SetupError):
-    """Triton cannot say yet what to serve, and may later."""
+    """Triton cannot yet say which model to serve, as when it is still loading its models."""
 
 
 class TritonDown(Undecided):
@@ -31,7 +31,7 @@ class TritonDown(Undecided):
 
 
 class TritonClient:
-    """The calls that the gateway makes on one channel. A failed one raises `AioRpcError`."""
+    """The gateway's gRPC calls to one Triton server. A failed call raises `AioRpcError`."""
 
     def __init__(self, channel: grpc.aio.Channel) -> None:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
@@ -39,7 +39,7 @@ class TritonClient:
         self.infer: Any = channel.stream_stream(INFER, serialize)
 
     async def model_names(self) -> list[str]:
-        """The names of all models, in any state. Triton may be set to refuse this call."""
+        """The names of all of Triton's models, ready or not. Triton may be set to refuse this."""
         index = await self._call("RepositoryIndex")
         return sorted({model.name for model in index.models})
 
@@ -62,7 +62,7 @@ class TritonClient:
         return None
 
     async def configs_for(self, model: str) -> list[Any]:
-        """The configs of a model and of those that it works with. Raises if it is not ready."""
+        """The Triton configs of a model and its related models. Raises if it is not ready."""
         if config := await self.ready_config(model):
             return [config, *await self._related_configs(config)]
         if model in (names := await self.model_names()):
@@ -74,7 +74,8 @@ class TritonClient:
 
     async def _related_configs(self, config: Any) -> list[Any]:
         related = [found for n in related_models(config) if (found := await self.ready_config(n))]
-        # NVIDIA's preprocessing model belongs to the engine that has the stock name, or is alone.
+        # NVIDIA's preprocessing model is taken to belong to an engine model only if that engine has
+        # the default name, or is the only one on this Triton.
         if related and is_engine(config) and config.name != DEFAULT_TRITON_MODEL:
             try:
                 others = [name for name in await self.model_names() if name != config.name]

@@ -1,4 +1,4 @@
-"""What a TensorRT-LLM engine was built with. Its config.json says so, and Triton does not."""
+"""A TensorRT-LLM engine's build options, read from its config.json because Triton omits them."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,12 +10,12 @@ from gateway.tokenizer.files import count, read_json, section
 
 @dataclass(frozen=True, kw_only=True)
 class EngineBuild:
-    """The defaults are for an engine whose config is not given, and claim nothing."""
+    """An engine's limits and features. The defaults mean unknown, for when no config is given."""
 
     max_total_tokens: int | None = None
     max_input_tokens: int | None = None
     tokens_per_block: int | None = None
-    vocab_size: int | None = None  # It can be larger than the tokenizer's.
+    vocab_size: int | None = None  # The engine's vocabulary can be larger than the tokenizer's.
     lacks_context_logits: bool = False
     lacks_generation_logits: bool = False
     lacks_lora_plugin: bool = False

@@ -45,7 +45,8 @@ ADAPTER_REFUSED = re.compile(
 )
 # When vLLM's image processor fails, the message goes on to quote the whole prompt.
 QUOTED_PROMPT = re.compile(r"(Failed to apply \w+) on data=.*", re.DOTALL)
-# Requests that the deployment was not set up for, by a pattern in the backend's message.
+# Patterns in the backend's errors that mean a request asked for something the deployment cannot do,
+# each with the message to show the client.
 REFUSALS = {
     # Triton's vLLM backend reports a sampling parameter that vLLM rejects as this unrelated error.
     "'NoneType' object has no attribute 'lora_name'": "vLLM rejected a sampling parameter. "
@@ -79,13 +80,15 @@ NOT_SERVING = re.compile(r"Request for unknown model|Server (?:is )?(?:not ready
 
 def reported(message: str) -> GatewayError:
     """Translate an error message from Triton into the error to show the client."""
-    if NOT_CACHED.search(message):  # This is routine, and is not logged.
+    if NOT_CACHED.search(message):  # An adapter cache miss is routine, so it is not logged.
         return AdapterNotCached("The engine keeps evicting this adapter. Try again.")
-    message = QUOTED_PROMPT.sub(r"\1", message)  # No prompt may be logged, or pass for an error.
-    # Outside any request, a prompt that is too long is the gateway's probe of the context size.
+    # Cut out any quoted prompt, so that it is neither logged nor matched as an error's text.
+    message = QUOTED_PROMPT.sub(r"\1", message)
+    # A too-long error outside any request comes from probing the context size, and is not logged.
     if request_context.current().id or not TOO_LONG.search(message):
         log.warning("Triton reported an error: %r", message)
-    if BAD_GRAMMAR.search(message):  # First, since its message can quote the caller's own text.
+    # Grammar errors are matched first, because they can quote client text that fits other patterns.
+    if BAD_GRAMMAR.search(message):
         return InvalidRequest(
             "The backend cannot compile this request's schema, regex or grammar. Simplify it; the "
             "gateway's log has the backend's reason, under this x-request-id."

@@ -1,4 +1,4 @@
-"""What a backend that tokenizes for itself can tell only by answering a request."""
+"""What the gateway learns about a text backend only by sending it test requests."""
 
 from typing import NamedTuple
 
@@ -6,9 +6,9 @@ from gateway.request import Ids
 
 
 class Facts(NamedTuple):
-    """What one load of a model has shown. The defaults are for a backend that has told nothing."""
+    """A loaded model's context size and prompt prefix, as measured. The defaults mean unknown."""
 
     context_size: int | None = None
-    # How many tokens are known to fit: the context size, or the length of a prompt that was taken.
+    # How many tokens are known to fit the context: its size, or the length of an accepted prompt.
     room: int = 0
     prefix: Ids | None = None  # The tokens, such as a BOS, that the backend puts before a text.

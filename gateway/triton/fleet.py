@@ -39,7 +39,7 @@ class Fleet:
         self._addresses: dict[str, set[str]] = {name: set() for name in settings.triton}
         self.unresolved: set[str] = set()
         self._retiring: set[asyncio.Task[None]] = set()
-        # This list is replaced and never mutated, because request threads read it without a lock.
+        # The replica list is replaced and never mutated, because threads read it without a lock.
         self.replicas: list[Replica] = []
 
         @lru_cache(8)  # Replicas with identical configs share one Dialect object.
@@ -53,12 +53,12 @@ class Fleet:
         self._shared_dialect = shared_dialect
 
     def dialect_for(self, configs: Sequence[Any]) -> Dialect:
-        """The dialect for a model's Triton config, which is followed by those of related models."""
+        """The dialect for a model, given its Triton config and then those of related models."""
         return self._shared_dialect(*(c.SerializeToString(deterministic=True) for c in configs))
 
     @property
     def dialects(self) -> list[Dialect]:
-        """The dialects of the replicas that have the model loaded. Releases may differ."""
+        """The distinct dialects of the replicas that serve the model. Releases may differ."""
         return list(dict.fromkeys(r.dialect for r in self.replicas if r.dialect))
 
     @property
@@ -86,20 +86,21 @@ class Fleet:
         """The error that says why no replica is ready."""
         reasons = (CANNOT_GENERATE if r.dialect else r.problem for r in self.replicas)
         reason = next(filter(None, reasons), UNREACHABLE)
-        # Any other reason is about the set-up, and may name Triton's other models, or a path.
+        # Only the operator is shown set-up errors, since they may name other models or file paths.
         is_shown = reason in (UNREACHABLE, CANNOT_GENERATE) or request_context.current().is_operator
         return BackendUnavailable(reason if is_shown else NOT_SERVED)
 
     @property
     def usable(self) -> list[Replica]:
-        """The ready replicas. If there are none, those that were set aside may still work."""
+        """The ready replicas or, if there are none, those that their circuit breakers set aside."""
         ready = [replica for replica in self.replicas if replica.is_ready]
         return ready or [replica for replica in self.replicas if replica.dialect]
 
     def choose(self, routing_key: bytes | None, exclude: Collection[Replica]) -> Replica | None:
-        """A usable replica, and a healthy one if possible.
+        """Pick a replica for a request, preferring healthy ones. None if no replica is usable.
 
-        With no key, it is the one that has the fewest of this worker's requests.
+        With no routing key, the choice is the replica that has the fewest of this worker's
+        requests.
         """
         usable = [replica for replica in self.usable if replica not in exclude]
         candidates = [replica for replica in usable if replica.breaker.state == "healthy"] or usable
@@ -108,7 +109,7 @@ class Fleet:
         if routing_key:
             return routing.replica_for(routing_key, candidates)
         chosen = min(candidates, key=lambda replica: replica.in_flight)
-        # Move it to the end of the list, so that equally busy replicas take turns.
+        # Move the chosen replica to the end of the list, so that equally busy replicas take turns.
         self.replicas = [*(r for r in self.replicas if r is not chosen), chosen]
         return chosen
 
@@ -146,7 +147,7 @@ class Fleet:
         self.replicas = kept
 
     async def _resolve(self, name: str) -> None:
-        """Look up a name. On failure keep its old addresses: DNS may be down while Triton is up."""
+        """Resolve a host name. A failure keeps its old addresses, since Triton may still be up."""
         try:
             self._addresses[name] = await grpc_channels.resolve(name)
             self.unresolved.discard(name)

@@ -55,7 +55,7 @@ def credentials(settings: BackendSettings) -> grpc.ChannelCredentials | None:
         return None
     if bool(cert) != bool(key):
         raise SetupError("Mutual TLS needs both --triton-cert and --triton-key.")
-    try:  # Load the files here first. gRPC would fail each handshake without naming the bad file.
+    try:  # Test the PEM files first, since gRPC would fail without naming the bad one.
         context = ssl.create_default_context(cafile=ca)
         if cert:
             context.load_cert_chain(cert, key, password="")

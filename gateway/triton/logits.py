@@ -11,7 +11,7 @@ from gateway.triton.responses import MalformedResponse
 
 
 def token_scores(logits: NDArray[Any], ids: Sequence[int], top: int) -> list[TokenScore]:
-    """The score of each id by its own row of logits, with that row's `top` likeliest tokens."""
+    """Each token id's log probability and rank in its row of logits, with the `top` likeliest."""
     if len(logits) != len(ids) or max(ids, default=0) >= logits.shape[1]:
         raise MalformedResponse(f"logits of the shape {logits.shape} do not fit {len(ids)} ids")
     return [_score(row, token_id, top) for row, token_id in zip(logits, ids, strict=True)]

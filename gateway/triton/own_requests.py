@@ -15,14 +15,15 @@ from gateway.triton.facts import Facts
 from gateway.triton.rpc import Listener, Rpc
 
 Start = Callable[[EncodedRequest, Listener], Rpc]
-# The least length of the prompt whose refusal tells the context size. It is above most contexts,
-# also those that were extended, so that the backend seldom has to compute it.
+# The minimum length of the oversized prompt that is sent to learn the context size from the
+# backend's refusal. It is above most contexts, even extended ones, so the backend seldom has to
+# compute it.
 LONG_PROMPT_TOKENS = 2**18
 RETRY_AFTER_S = (1, 10, 60)
 
 
 class Recording:
-    """Runs one RPC with none of the gateway's rules, and keeps its chunks and its error."""
+    """Runs one RPC without enforcing stops or token limits, and keeps its chunks and its error."""
 
     def __init__(self, start: Start, encoded: EncodedRequest, most_chunks: float) -> None:
         self.chunks: list[Chunk] = []
@@ -58,13 +59,13 @@ class Recording:
 
 
 def tiny_request(dialect: Dialect, prompt: str) -> GenerateRequest:
-    """A request for two tokens after a prompt."""
+    """A minimal generation request, for two new tokens, with which to test a backend."""
     ids = dialect.tokenizer.encode_prompt(prompt)
     return GenerateRequest(prompt_ids=ids, prompt_text=prompt, rules=Rules(max_new_tokens=2))
 
 
 async def learn_facts(start: Start, dialect: Dialect, seconds: float) -> Facts:
-    """Ask a backend what it can tell. A request that fails leaves its fact unknown."""
+    """Learn a backend's prompt prefix and context size. A failed request leaves one unknown."""
     facts = Facts()
     if dialect.reports_prompt_tokens:
         facts = facts._replace(prefix=await _learn_prefix(start, dialect, seconds))
@@ -72,7 +73,7 @@ async def learn_facts(start: Start, dialect: Dialect, seconds: float) -> Facts:
         size = max(context_size(dialect.tokenizer.folder) or 0, LONG_PROMPT_TOKENS) + 1
         word = tiny_request(dialect, " a")
         error = (await _ask(start, dialect, replace(word, prompt_text=" a" * size), seconds)).error
-        # A model that refuses to generate at all may be one that only embeds.
+        # A model that refuses to generate may be an embedding model, so try an embedding too.
         if type(error) is InvalidRequest and "embeddings" in dialect.abilities:
             request = EmbedRequest(prompt_ids=array("i", word.prompt_ids[-1:]) * size)
             error = (await _ask(start, dialect, request, seconds)).error
@@ -84,7 +85,7 @@ async def learn_facts(start: Start, dialect: Dialect, seconds: float) -> Facts:
 
 
 async def _learn_prefix(start: Start, dialect: Dialect, seconds: float) -> Ids | None:
-    """The tokens that the backend puts before a text, by how many more it counts than we do.
+    """The tokens that the backend prepends to a prompt, inferred from its prompt token count.
 
     Versions of transformers disagree on whether tokenizer_config.json can ask for a BOS.
     """

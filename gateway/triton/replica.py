@@ -20,8 +20,9 @@ from gateway.triton.rpc import Listener, Metadata, Rpc
 log = logging.getLogger(__name__)
 
 PROBE_EVERY_S = 1.0
-WAIT_FOR_FACTS_S = 5.0  # How long a newly loaded model waits to be served while it tells its facts.
-LEAST_OWN_TIMEOUT_S = 30.0  # The shortest timeout for a generation of the gateway's own.
+# The longest that serving a newly loaded model waits to learn its context size and prompt prefix.
+WAIT_FOR_FACTS_S = 5.0
+LEAST_OWN_TIMEOUT_S = 30.0  # The minimum timeout of a request that the gateway itself makes.
 UNREACHABLE = "Triton cannot be reached. Try again once it is up."
 CANNOT_GENERATE = "Triton is up, but its engine fails every request. Try again shortly."
 CANARY_PROMPT = "Say something."
@@ -45,16 +46,17 @@ class Replica:
         self.own_timeout_s = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.
         self.dialect: Dialect | None = None
-        self.facts = Facts()  # What the backend told when it last loaded the model.
-        self.problem = ""  # Why the model cannot be served, without Triton's address or own words.
+        self.facts = Facts()  # The context size and prompt prefix, learnt at the model's last load.
+        self.problem = ""  # Why the model cannot be served, without Triton's address or error text.
         # Why the model cannot be served, with addresses and the remedy, for the log.
         self.operator_hint = ""
         self.probed = asyncio.Event()
         self.config: Any = None  # The model's Triton config, as of the last successful probe.
         self.breaker = CircuitBreaker(address, self._run_canary)
-        self._loaded: Dialect | None = None  # The dialect that the model's config alone gives.
+        # The loaded model's dialect, before the context size and prompt prefix are added to it.
+        self._loaded: Dialect | None = None
         self._learning: asyncio.Task[None] | None = None
-        self._requests_served = 0  # By Triton's own count, which starts anew with each load.
+        self._requests_served = 0  # Triton's count of the model's requests, which a reload resets.
         self._rpcs: dict[asyncio.Task[None], Rpc] = {}
         self._is_retired = False
         self._watching = asyncio.create_task(self._watch())
@@ -107,8 +109,8 @@ class Replica:
 
     async def _probe(self) -> None:
         try:
-            # Read the config at every probe, because Triton can reload a model without dropping the
-            # connection.
+            # Read the model's config at every probe, because Triton can reload a model without
+            # dropping the connection.
             configs = await self._client.configs_for(self._model)
             dialect, self.config = self._dialect_for(configs), configs[0]
             awaits_reload = dialect.has_facts_to_tell or not self.dialect
@@ -126,7 +128,7 @@ class Replica:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 for rpc in list(self._rpcs.values()):
                     rpc.notify_frozen()
-        except Exception as error:  # An escaping exception would end the probing for good.
+        except Exception as error:  # An uncaught exception would end the health probes for good.
             self._mark_unready(UNREACHABLE, f"Cannot probe Triton at {self.address}: {error!r}.")
 
     async def _has_count_started_anew(self) -> bool:
@@ -137,7 +139,7 @@ class Replica:
         return self._requests_served < before
 
     async def _on_load(self, dialect: Dialect) -> None:
-        """Serve a newly loaded model, once it has told its facts or has been slow to."""
+        """Serve a newly loaded model, after a short wait to learn its context size and prefix."""
         self._stop_learning()
         self._loaded, self.facts = dialect, Facts()
         if dialect.has_facts_to_tell:

@@ -44,8 +44,8 @@ class Response:
         """Reuse this parse for the next response, if only tensor values changed. True if so."""
         if len(data) != len(self._data):
             return False
-        # The layout is built on first use, since a stream whose responses all differ in size never
-        # needs it.
+        # The response's byte layout is worked out on first use, since a stream whose responses all
+        # differ in size never needs it.
         if self._layout is None:
             self._layout = _layout(self._data, self._values)
             self._around_values = self._layout.unpack(self._data)[::2]

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 
 from gateway.triton.replica import Replica
 
-# A replica is much busier than the rest if it has more streams than this many times their mean,
-# plus the margin. A few more streams in a batch cost far less than computing a long prompt again.
+# A replica is too busy for prefix routing if it has more streams than BUSY_FACTOR times the others'
+# mean, plus BUSY_MARGIN. A few more streams cost far less than computing a long prompt again.
 BUSY_FACTOR = 1.5
 BUSY_MARGIN = 8
 
 
 def replica_for(key: bytes, replicas: Sequence[Replica]) -> Replica:
-    """The key's highest-ranked replica that is not much busier than the others."""
+    """The replica that a routing key ranks highest, of those not much busier than the others."""
     total, others = sum(replica.in_flight for replica in replicas), max(len(replicas) - 1, 1)
 
     def rank(replica: Replica) -> tuple[bool, bytes]:

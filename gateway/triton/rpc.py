@@ -34,7 +34,7 @@ Metadata = Sequence[tuple[str, str]]
 
 
 def serialize(holder: list[Any]) -> bytes:
-    """Serialize a request, and take it out of its list, which gRPC keeps for the whole RPC."""
+    """Serialize a request, popping it from its list so that gRPC does not keep it in memory."""
     data: bytes = holder.pop().SerializeToString()
     return data
 
@@ -61,7 +61,7 @@ class Rpc:
         breaker: CircuitBreaker,
     ) -> None:
         self.unwanted_responses, self.was_cancelled = 0, False
-        # The request itself is not kept, because it holds a copy of the prompt.
+        # Keep the gRPC request's id and not the request, which holds a copy of the prompt.
         self._id, self._stop_request = encoded.request.id, encoded.stop_request
         self._read, self._batcher, self._has_logits = encoded.read, batcher, encoded.has_logits
         self._listener: Listener | None = listener
@@ -69,7 +69,7 @@ class Rpc:
         # Completes when gRPC has taken the request, or the generation has ended.
         self.sending: asyncio.Future[None] = asyncio.Future()
         self._last_request: asyncio.Future[Any] = asyncio.Future()
-        # The responses that wait for the batcher, each as bytes or as the result of its parse.
+        # The responses not yet passed to the listener, each as raw bytes or already parsed.
         self._waiting: list[bytes | asyncio.Future[Chunk | str]] = []
         self._response: Response | None = None
         self._cancel_timer: asyncio.TimerHandle | None = None
@@ -138,11 +138,11 @@ class Rpc:
     async def _parse_on_thread(self, message: bytes) -> asyncio.Future[Chunk | str]:
         parsing = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
         await asyncio.wait([parsing])
-        self._response = None  # It holds the logits, which are large.
+        self._response = None  # Drop the parsed response, because its logits are large.
         return parsing
 
     def _parse(self, message: bytes) -> Chunk | str:
-        """A response's chunk, or Triton's error message."""
+        """Parse a serialized response into its chunk of output, or into Triton's error message."""
         response = self._response
         if not (response and response.refill(message)):
             response = self._response = Response(message)

@@ -25,7 +25,7 @@ NUMPY_TYPES: dict[str, Any] = FORMATS | {"BF16": ml_dtypes.bfloat16}
 
 
 class Signature:
-    """A model's declared inputs and outputs. Triton refuses a tensor that differs from these."""
+    """A Triton model's declared inputs and outputs. Triton refuses any tensor that differs."""
 
     def __init__(
         self, config: Any, engine_config: Any = None, build: EngineBuild | None = None
@@ -38,7 +38,8 @@ class Signature:
         self.inputs = {tensor.name: _datatype(tensor) for tensor in config.input}
         self.outputs = {tensor.name: _datatype(tensor) for tensor in config.output}
         self.parameters = {key: value.string_value for key, value in config.parameters.items()}
-        # Triton reports neither of these, so they come from the engine's config or a parameter.
+        # Triton reports neither the KV block size nor the vocabulary size, so they come from a
+        # config parameter or the engine's config.json.
         self.build = build or EngineBuild()
         self.tokens_per_block = self._stated("tokens_per_block") or self.build.tokens_per_block
         self.vocab_size = self._stated("vocab_size") or self.build.vocab_size
@@ -49,7 +50,7 @@ class Signature:
         return next((name for name in names if name in self.inputs), names[0])
 
     def declared(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """The entries of `inputs` that this model declares."""
+        """The entries of `inputs` that the Triton model declares as input tensors."""
         return {name: value for name, value in inputs.items() if name in self.inputs}
 
     def is_set(self, parameter: str) -> bool:
@@ -57,7 +58,7 @@ class Signature:
         return self.parameters.get(parameter, "").lower() in ("true", "yes", "1", "t")
 
     def request(self, inputs: dict[str, Any], outputs: Sequence[str]) -> Any:
-        """Build a request. An input is a value, a list, a list of rows or an array, or None."""
+        """Build a gRPC request from scalars, lists, matrices and arrays. A None is left out."""
         message = service_pb2.ModelInferRequest(model_name=self.model)
         message.parameters["triton_enable_empty_final_response"].bool_param = True
         for name, value in inputs.items():

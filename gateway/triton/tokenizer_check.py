@@ -1,4 +1,4 @@
-"""Proof that the gateway's tokenizer is not the model's. A wrong one gives only nonsense."""
+"""Detecting that the gateway's tokenizer is not the model's, which would give only nonsense."""
 
 import filecmp
 from collections.abc import Iterable
@@ -13,15 +13,16 @@ from gateway.tokenizer.files import count, read_json, section
 from gateway.tokenizer.model_config import model_config
 from gateway.triton.tensors import is_filled_in
 
-PARAMETERS = ("tokenizer_dir", "hf_model")  # TensorRT-LLM's, and the CPU engine's.
-# How far a vocabulary's size may be from the one in config.json, since models of one family pad
-# theirs differently, and how far above the tokenizer's own size if there is no such file.
+# The Triton config parameters that name a tokenizer, in TensorRT-LLM and in the CPU engine.
+PARAMETERS = ("tokenizer_dir", "hf_model")
+# The fraction by which an engine's vocabulary size may differ from the one in config.json, since
+# models of one family pad theirs differently; and, with no config.json, exceed the tokenizer's.
 MOST_DIFFERENCE, MOST_PADDING = 0.01, 0.05
 WRONG_TOKENIZER = "The tokenizer is not this model's"
 
 
 def named_tokenizer(config: Any) -> str | None:
-    """The tokenizer that a model's Triton config names. NVIDIA's templates leave `${name}`."""
+    """The tokenizer that a model's Triton config names, or None if it names none."""
     values = (config.parameters[n].string_value for n in PARAMETERS if n in config.parameters)
     return next(filter(is_filled_in, values), None)
 
@@ -31,7 +32,7 @@ def wrong_tokenizer(proof: str) -> str:
 
 
 def check_tokenizer(tokenizer: Tokenizer, configs: Iterable[Any], vocab_size: int | None) -> None:
-    """Raise if the tokenizer disagrees with one that these Triton configs name, or with a size."""
+    """Raise if the tokenizer differs from one that Triton's configs name, or from `vocab_size`."""
     for named in filter(None, map(named_tokenizer, configs)):
         if _has_other_vocabulary(Path(named), tokenizer.folder):
             proof = "Triton's config names one with another vocabulary"
@@ -51,7 +52,7 @@ def vocabulary_sizes(tokenizer: Tokenizer) -> range:
 
 
 def _has_other_vocabulary(*folders: Path) -> bool:
-    """Whether an id is a different ordinary token in two tokenizers. False if one is unreadable."""
+    """Whether two tokenizers map some id to different tokens. False if either is unreadable."""
     with suppress(SetupError, OSError):
         files = [folder / "tokenizer.json" for folder in folders]
         return _differ(*files, changed_at=tuple(file.stat().st_mtime_ns for file in files))
@@ -60,7 +61,10 @@ def _has_other_vocabulary(*folders: Path) -> bool:
 
 @cache
 def _differ(file: Path, own_file: Path, changed_at: tuple[int, ...]) -> bool:
-    """Cached until a file changes, because parsing both is slow and happens on the event loop."""
+    """Whether two tokenizer.json files give some id different tokens.
+
+    The answer is cached until a file changes, because parsing both would block the event loop.
+    """
     if filecmp.cmp(file, own_file):
         return False
     theirs, own = _ordinary_tokens(file), _ordinary_tokens(own_file)

@@ -33,7 +33,7 @@ def wrapped_models(config: Any) -> list[str]:
 
 
 def related_models(config: Any) -> list[str]:
-    """The models that a model wraps, and NVIDIA's preprocessing model if that may work with it.
+    """The Triton models to read with this one: those that it wraps, and NVIDIA's `preprocessing`.
 
     The engine model seldom names a tokenizer, but the preprocessing model does.
     """

@@ -72,7 +72,7 @@ ABILITIES = {
     ),
     "bad_words": Ability(lambda request: request.bad_words, "cannot ban words"),
     "logprobs": Ability(
-        # A generated token's score comes with those of its alternatives, if they are asked for.
+        # A request for top_logprobs gets the generated token's log probability along with them.
         lambda request: request.logprobs and not request.top_logprobs,
         "returns no log probabilities",
     ),
@@ -86,12 +86,12 @@ ABILITIES = {
     "images": Ability(lambda request: request.images, "takes no inline images"),
     "embeddings": Ability(lambda _: False, "has no embeddings"),
 }
-# The one ability that each of the other kinds of request needs.
+# The backend feature that a scoring request needs, and the one that an embedding request needs.
 NEEDED_BY_KIND = {ScoreRequest: "prompt_logprobs", EmbedRequest: "embeddings"}
 
 
 class BackendStops(NamedTuple):
-    """The stops that the backend may be sent, because they cannot end a generation too early."""
+    """The stop conditions that the backend may be sent, since they cannot end output too early."""
 
     end_id: int | None = None
     words: Sequence[Ids] = ()
@@ -116,7 +116,7 @@ class EncodedRequest:
     read: Callable[[Response], Chunk]
     stop_words: Sequence[Ids] = ()  # The sequences of token ids on which the backend must end.
     tokens_per_response: int = 1  # How many tokens the backend may generate before it responds.
-    has_logits: bool = False  # Whether its responses are large enough to be read on a thread.
+    has_logits: bool = False  # Whether responses carry logits, and so are parsed on a thread.
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,7 +125,8 @@ class Problem:
 
     cause: str
     fix: str
-    is_by_design: bool = False  # Whether it comes with this kind of model, however that is set up.
+    # Whether every model of this kind has the problem, however it is configured.
+    is_by_design: bool = False
 
     def __str__(self) -> str:
         return f"{self.cause}. {self.fix}"
@@ -136,9 +137,10 @@ class Dialect(ABC):
 
     name: ClassVar[str]
     title: ClassVar[str]  # What error messages call this backend.
-    identified_by: ClassVar[set[str]]  # A model that declares all of these inputs is of this kind.
-    # The abilities of this backend. If an ability lists input tensors, the model must declare one
-    # of them. Several names are one input that was renamed between releases, newest first.
+    # The input tensors by which a Triton model is recognised as being of this kind.
+    identified_by: ClassVar[set[str]]
+    # The features that this backend supports. If a feature lists input tensors, the model must
+    # declare one of them. Several names are one input that was renamed, newest first.
     supports: ClassVar[dict[str, list[str]]]
     takes_stops: ClassVar[bool] = True
     # Whether the backend can continue a failed stream, given its prompt and generated token ids.
@@ -150,11 +152,11 @@ class Dialect(ABC):
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
     ) -> None:
         self.signature, self.tokenizer, self.settings = signature, tokenizer, settings
-        # `check` has no settings for serving a model, and so gets the defaults.
+        # The `check` command has no model-serving settings, so it gets their defaults.
         self.served = settings if isinstance(settings, ModelSettings) else ModelSettings()
         self.streaming_problem = self._why_no_streaming()
         self.streams = self.streaming_problem is None
-        # The abilities that this model lacks, each with the reason.
+        # The features that this model lacks, each with the reason.
         self.missing = {name: why for name in ABILITIES if (why := self._why_missing(name))}
         self.abilities = [name for name in ABILITIES if name not in self.missing]
         if self.streams:
@@ -187,7 +189,7 @@ class Dialect(ABC):
         return self.reports_prompt_tokens or self.reports_context_size
 
     def knowing(self, facts: Facts) -> "Dialect":
-        """This dialect with what one replica has told. Replicas that told the same share it."""
+        """A copy of this dialect with a replica's measured `Facts`. Equal facts share one copy."""
         if facts not in self._by_facts:
             self._by_facts[facts] = informed = copy(self)
             informed.facts = facts
@@ -199,14 +201,14 @@ class Dialect(ABC):
         return self.facts.prefix != ()
 
     def with_one_prefix(self, text: str) -> str:
-        """The text to send, so that the prompt starts with its BOS or other prefix just once."""
+        """Adjust a text prompt so that the model gets its BOS or other prefix exactly once."""
         wanted = self.tokenizer.spell(self.tokenizer.prefix)
         added = wanted if self.facts.prefix is None else self.tokenizer.spell(self.facts.prefix)
         return (wanted + text.removeprefix(wanted)).removeprefix(added)
 
     @property
     def adapter_problems(self) -> dict[str, str]:
-        """The adapters of the settings that this backend cannot serve, each with the reason."""
+        """The configured LoRA adapters that this backend cannot serve, each with the reason."""
         adapters = (Adapter(*lora, 0, _is_here(lora.folder)) for lora in self.served.lora)
         reasons = ((a.name, self.missing.get("lora") or self._why_not(a)) for a in adapters)
         return {
@@ -214,7 +216,7 @@ class Dialect(ABC):
         }
 
     def max_scored_tokens(self, logits: str) -> int | None:
-        """For how many tokens an output of logits fits in --max-logits-mib, if that applies."""
+        """How many tokens' logits fit in --max-logits-mib, or None if that limit does not apply."""
         return None
 
     def check(self, request: Request) -> None:
@@ -235,8 +237,8 @@ class Dialect(ABC):
             encoded = self._encode_scoring(request)
         else:
             encoded = self._encode_embedding(request)
-        # The id has a random part because Triton cancels by request id, and no caller may be able
-        # to cancel another's generation. TensorRT-LLM v0.9 needs an id that starts with a letter.
+        # The request id has a random part, because Triton cancels by id and no client may cancel
+        # another's generation. TensorRT-LLM v0.9 needs an id that starts with a letter.
         owner = request_context.current().id or "gateway-probe"
         encoded.request.id = f"g{secrets.token_hex(8)}-{owner}"
         if self.signature.decoupled:
@@ -264,7 +266,8 @@ class Dialect(ABC):
                 raise unsupported(ability, why)
         if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
             raise unsupported("end_id", "its Triton config has no input end_id")
-        # In a fleet of two releases, a grammar may be safe only for the other release's compiler.
+        # Replicas may run different releases, and a grammar may be safe only for another's
+        # compiler.
         if (grammar := request.grammar) and (grammar.safe_for or math.inf) < self.grammar_engine:
             raise unsupported(grammar.field_name, "it was prepared for another backend")
         would_add_prefix = "token_id_prompts" in self.missing and self.facts.prefix != ()
@@ -277,9 +280,9 @@ class Dialect(ABC):
         return self.with_one_prefix(text) if self.tokenizer.has_prefix(request.prompt_ids) else text
 
     def _special_token_stops(self, request: GenerateRequest) -> list[str]:
-        """The stops that have a special token, which is left out of a backend's text.
+        """The stop strings that contain a special token, which a backend leaves out of its text.
 
-        Those with an end id do not count, since the generation ends there anyway.
+        An end-of-sequence token does not count, since the generation ends there anyway.
         """
         special = self.tokenizer.special_ids.difference(self.tokenizer.end_ids)
         return [s for s in request.rules.stop if not special.isdisjoint(self.tokenizer.encode(s))]
@@ -298,7 +301,7 @@ class Dialect(ABC):
         return None
 
     def _why_not(self, adapter: Adapter) -> str | None:
-        """The reason that this backend, which has adapters, cannot serve this one."""
+        """Why this backend cannot serve a particular LoRA adapter, or None if it can."""
         if self.takes_adapter_weights and not adapter.is_local:
             return f"{self.title} needs its weights, and the gateway cannot find its --lora folder"
         return None

@@ -23,8 +23,10 @@ from gateway.triton.tensors import NUMPY_TYPES, Signature
 OUTPUTS = ["output_ids", "sequence_length"]
 PADDING = -1
 REUSED_BLOCKS = "kv_cache_reused_blocks"
-LOGITS = {"top_logprobs": "generation_logits", "prompt_logprobs": "context_logits"}  # By ability.
-ASKS_FOR_REUSE = ("return_perf_metrics", "return_kv_cache_reuse_stats")  # The second is v0.17's.
+# The engine's output tensor of logits that each kind of log probability is computed from.
+LOGITS = {"top_logprobs": "generation_logits", "prompt_logprobs": "context_logits"}
+# The input that asks for KV cache reuse statistics, by its current name and by its name in v0.17.
+ASKS_FOR_REUSE = ("return_perf_metrics", "return_kv_cache_reuse_stats")
 
 
 class Engine(tensorrt.TensorRt):
@@ -57,7 +59,7 @@ class Engine(tensorrt.TensorRt):
         # an input or as a config parameter.
         exclude = "exclude_input_in_output"
         self._echoes = not (exclude in signature.inputs or signature.is_set(exclude))
-        # The input that asks how much of the prompt was cached, if the answer can be used.
+        # Ask how much of the prompt was in the KV cache, if the answer can be turned into tokens.
         asks = signature.declared({signature.first_declared(*ASKS_FOR_REUSE): True})
         is_usable = signature.tokens_per_block and REUSED_BLOCKS in signature.outputs
         self._reuse_input = asks if is_usable else {}
@@ -83,7 +85,7 @@ class Engine(tensorrt.TensorRt):
                 "its engine would give every greedy token a log probability of 0, until the "
                 "parameter normalize_log_probs is set to false in its Triton config"
             )
-        # A bias of the wrong length could fail every request on the engine.
+        # A logit bias tensor of the wrong length could fail every request on the engine.
         if ability == "logit_bias" and not self.signature.vocab_size:
             return "it needs the engine's vocabulary size, which --engine-config gives"
         if logits := LOGITS.get(ability):
@@ -99,7 +101,8 @@ class Engine(tensorrt.TensorRt):
             tokens = len(request.prompt_ids)
             self._check_logits_fit("prompt_logprobs", tokens, "the prompt's length")
         elif isinstance(request, GenerateRequest):
-            if request.top_logprobs:  # The engine sets memory aside for the whole token limit.
+            # The engine reserves memory for the logits of the whole token limit.
+            if request.top_logprobs:
                 self._check_logits_fit("top_logprobs", request.rules.max_new_tokens, "max_tokens")
             if (bias := request.logit_bias) and max(bias) >= (self.signature.vocab_size or 0):
                 raise InvalidRequest(f"logit_bias has the id {max(bias)}, which the engine lacks.")
@@ -132,7 +135,7 @@ class Engine(tensorrt.TensorRt):
     def _message(
         self, request: GenerateRequest, stops: BackendStops, streams: bool, logits: str | None
     ) -> Any:
-        """The gRPC request. `logits` names the output of logits to ask for, if any."""
+        """Build the engine's gRPC request. `logits` names the logits output to ask for, if any."""
         bad_words = map(self.tokenizer.encode, spellings(request.bad_words))
         inputs = self._required_inputs(request.prompt_ids, request.rules.max_new_tokens, streams)
         inputs |= {
@@ -168,8 +171,8 @@ class Engine(tensorrt.TensorRt):
             if response.outputs:
                 raise MalformedResponse("output_ids is missing")
             return IdChunk((), final=response.final)
-        # When streaming, use the tensor's own length, because in v0.9 sequence_length does not
-        # count this response's ids.
+        # When streaming, count the ids by the length of output_ids, because in v0.9 sequence_length
+        # leaves out this response's ids.
         ids = output.tolist()
         if not self.streams:
             [length, *_] = response.numbers("sequence_length", "INT32") or [len(ids)]
@@ -194,7 +197,7 @@ class Engine(tensorrt.TensorRt):
         return chunk
 
     def _read_scores(self, request: ScoreRequest, response: Response) -> PromptChunk:
-        # Each row of the prompt's logits predicts the token after its own.
+        # Row n of the prompt's logits predicts token n + 1, so the first token has no score.
         logits, ids = self._logits(response, "prompt_logprobs")[:-1], request.prompt_ids[1:]
         scores = token_scores(logits, ids, request.top_logprobs)
         return PromptChunk(scores, cached_tokens=self._cached_tokens(response, request))
@@ -206,7 +209,8 @@ class Engine(tensorrt.TensorRt):
     def _cached_tokens(self, response: Response, request: Request) -> int | None:
         if (blocks := response.count(REUSED_BLOCKS)) is None:
             return None
-        # A partly matched block counts as whole, and the prompt's last token is never reused.
+        # The engine counts a partly reused KV block as whole, but never reuses the last prompt
+        # token.
         return min(blocks * (self.signature.tokens_per_block or 0), len(request.prompt_ids) - 1)
 
 

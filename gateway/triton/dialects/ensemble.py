@@ -41,7 +41,7 @@ class Ensemble(tensorrt.TensorRt):
 
     def check(self, request: Request) -> None:
         super().check(request)
-        # The engine must be sent a stop that is a special token, and would obey it too early.
+        # Only the engine can match a special-token stop, and it would stop before min_new_tokens.
         if isinstance(request, GenerateRequest) and request.rules.min_new_tokens:
             self._refuse_special_token_stops(request)
 
@@ -52,7 +52,9 @@ class Ensemble(tensorrt.TensorRt):
         inputs, outputs = report_tensors(signature)
         scores = "return_log_probs" in signature.inputs and "output_log_probs" in signature.outputs
         if scores and not streams and "num_output_tokens" not in outputs:
-            inputs["return_log_probs"] = True  # Their number is the only count of the tokens.
+            # Ask for log probabilities, because their number is the only count of the output
+            # tokens.
+            inputs["return_log_probs"] = True
             outputs.append("output_log_probs")
         inputs |= tensorrt.decoding_inputs(signature, request, "")
         inputs |= {
@@ -68,7 +70,7 @@ class Ensemble(tensorrt.TensorRt):
                 "stop_words": self._stop_words(request, stops) or None,
             }
         )
-        # An engine that was not found may be set to leave the prompt out.
+        # If the wrapped engine's config is unknown, the reply may also come without the prompt.
         echoes = [*echoes, b""] if echoes and signature.engine is None else echoes
         reader = _Reader(limit, cumulative=streams, echoes=() if streams else echoes)
         message = signature.request(inputs, outputs)
@@ -87,24 +89,25 @@ class Ensemble(tensorrt.TensorRt):
         return [self.tokenizer.decode(ids).encode() for ids in (request.prompt_ids, ordinary)]
 
     def _stop_words(self, request: GenerateRequest, stops: BackendStops) -> list[str]:
-        # The model takes only one end id, so further end ids are sent as stop words, in text.
+        # The Triton model takes only one end id, so the other EOS tokens are sent as stop strings.
         ends = [i for i in self.tokenizer.end_ids if (i,) in stops.words]
-        # BLS shares one partial match among its stop words, and so can mistake parts of two stops
-        # for one. It still gets every special token, which the gateway cannot see in its output.
+        # BLS shares one partial match among its stop words, and can mistake parts of two stops for
+        # one, so it gets only the first. It still gets every special-token stop, which the gateway
+        # cannot see.
         strings = stops.strings[: None if self.signature.platform == "ensemble" else 1]
         end_texts = (self.tokenizer.piece(i).decode(errors="replace") for i in ends)
         return list(dict.fromkeys([*strings, *self._special_token_stops(request), *end_texts]))
 
 
 class _Reader(TextReader):
-    """Finds the token count and a `length` finish, which these models may not report.
+    """Infers the token count and a `length` finish, which ensemble and BLS models may not report.
 
-    Unstreamed output has a log probability for each token. In a stream, each response that has
-    text stands for at least one token.
+    Unstreamed output has a log probability for each token. In a stream, each response that has text
+    stands for at least one token.
     """
 
     def __init__(self, limit: int, *, cumulative: bool, echoes: Sequence[bytes]) -> None:
-        """If there are `echoes`, the text starts with one of them, which is removed."""
+        """`echoes` are the forms in which the output may repeat the prompt, which is cut off."""
         super().__init__(cumulative=cumulative)
         self._left, self._echoes = limit, echoes
 
@@ -121,7 +124,7 @@ class _Reader(TextReader):
         return chunk
 
     def _after_echo(self, text: bytes) -> bytes:
-        """The text after the prompt. Decoders differ in spaces, such as those before a comma."""
+        """Cut the echoed prompt off the output, ignoring spaces, in which decoders differ."""
         for echo in self._echoes:
             visible = echo.replace(b" ", b"")
             found = re.match(rb"(?: *[^ ]){%d}" % len(visible), text)

@@ -25,7 +25,8 @@ class LlmApi(Dialect):
     release = "TensorRT-LLM 1.x"
 
     def _why_no_streaming(self) -> Problem | None:
-        # The input lora_id came in the same change as the fix.
+        # The lora_id input was added together with the streaming fix, so it shows that the fix is
+        # in.
         if not ("lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed):
             return Problem(
                 "Triton's model lacks the streaming fix of TensorRT-LLM "
@@ -37,7 +38,8 @@ class LlmApi(Dialect):
         return super()._why_no_streaming()
 
     def _why_missing(self, ability: str) -> str | None:
-        # No tensor came with the penalties' fix (pull request 16485), but image_url came later.
+        # The fix that makes penalties work (TensorRT-LLM pull request 16485) added no tensor, so
+        # the later image_url input serves as its sign.
         is_penalty = ability in ("presence_penalty", "frequency_penalty")
         if is_penalty and "image_url" not in self.signature.inputs:
             return f"this release of {self.title} accepts that penalty but ignores it"

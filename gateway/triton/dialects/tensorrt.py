@@ -15,7 +15,7 @@ SUPPORTS = {
     "grammar": ["guided_decoding_guide_type"],
     "lora": ["lora_weights"],
 }
-# An input that a release introduced, with that release. The newest comes first.
+# Input tensors by which to tell the TensorRT-LLM release, each with its release, newest first.
 RELEASES = {
     "seed": "1.x",
     "guided_decoding_guide_type": "v0.19",
@@ -45,7 +45,7 @@ def why_no_guides(engine: Signature) -> str | None:
     """The reason that an engine model has no guided decoding, or None if it has."""
     if "guided_decoding_guide_type" not in engine.inputs:
         return "the engine model's Triton config has no input guided_decoding_guide_type"
-    # The inputs are declared even when guided decoding is off, which only this parameter shows.
+    # The guided decoding inputs exist even when it is off, which only a config parameter shows.
     if not is_filled_in(engine.parameters.get("guided_decoding_backend", "xgrammar")):
         return "the engine model's Triton config does not set guided_decoding_backend"
     return None
@@ -55,16 +55,16 @@ def normalizes_logprobs(engine: Signature) -> bool:
     """Whether an engine model scores a token only against the others in its top-k set."""
     if is_filled_in(engine.parameters.get("normalize_log_probs", "")):
         return engine.is_set("normalize_log_probs")
-    return "seed" not in engine.inputs  # It is on by default up to v0.19.
+    return "seed" not in engine.inputs  # normalize_log_probs defaults to true up to v0.19.
 
 
 def seed_for(sampling: Sampling) -> int:
-    """A seed to send. Without one, TensorRT-LLM can give every request the same random numbers."""
+    """The request's seed, or a random one, since unseeded requests can all sample identically."""
     return secrets.randbits(63) if sampling.seed is None else sampling.seed
 
 
 def decoding_inputs(signature: Signature, request: GenerateRequest, prefix: str) -> dict[str, Any]:
-    """The tensors for sampling, penalties, guides and LoRA. top_k and top_p get `prefix`."""
+    """The sampling, penalty, grammar and LoRA tensors. `prefix` goes before top_k and top_p."""
     inputs: dict[str, Any] = {
         signature.first_declared(*SUPPORTS["min_new_tokens"]): request.rules.min_new_tokens or None,
         "repetition_penalty": request.repetition_penalty,

@@ -12,7 +12,7 @@ REPLACEMENT = "\ufffd"
 REASONS: dict[bytes | None, FinishReason | None] = {
     None: None,
     b"None": None,
-    # The finish reason "stop" means EOS or a stop string. The gateway finds the latter in the text.
+    # The finish reason "stop" means EOS or a stop string. The gateway detects stop strings itself.
     b"stop": "eos_token",
     b"length": "length",
 }
@@ -61,6 +61,6 @@ class TextReader:
         if stable.startswith(known):
             return stable[len(known) :]
         # The backend changed text that was already returned, for example by removing a space before
-        # a comma. That cannot be taken back, so continue from the first difference.
+        # a comma. Sent text cannot be taken back, so continue from the first difference.
         old, new = known.decode(errors="replace"), stable.decode(errors="replace")
         return new[len(commonprefix([old, new])) :].encode()  # noqa: RUF071

@@ -10,12 +10,13 @@ from gateway.triton.dialects.base import ABILITIES, BackendStops, Dialect, Encod
 from gateway.triton.dialects.text import report_tensors
 from gateway.triton.dialects.vllm_readers import VllmTextReader, read_embedding, read_ids
 
-# The abilities that need token ids, which vLLM gives only inside its `logprobs` output.
+# The features that need token ids, which vLLM gives only inside its `logprobs` output.
 NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
-# The backend passes the ids of logit_bias on as text, which vLLM rejects.
+# The features that this backend lacks. It passes logit_bias's ids on as text, which vLLM rejects.
 LACKS = {"token_id_prompts", "logit_bias", "prompt_logprobs"}
 MAX_TEMPERATURE = MAX_PENALTY = 2
-MAX_STOP_STRINGS = 4  # Newer releases refuse more. The gateway matches all of them itself.
+# Newer vLLM releases refuse more stop strings than this. The gateway matches all of them itself.
+MAX_STOP_STRINGS = 4
 
 
 class Vllm(Dialect):
@@ -72,7 +73,8 @@ class Vllm(Dialect):
         # vLLM can stop on single token ids and on strings, but not on sequences of ids.
         stop_words = [word for word in stops.words if len(word) == 1]
         stop_ids = [i for (i,) in stop_words if with_ids or i in self.tokenizer.end_ids]
-        # vLLM would match a string inside a marker or across one, where the gateway sees no stop.
+        # Send no stop strings if the output shows special tokens, such as tool-call markers: vLLM
+        # would match a string inside or across one, where the gateway sees no stop.
         shows_special = ABILITIES["special_tokens"].is_needed_by(request)
         is_ambiguous = request.rules.marked_ids or (with_ids and shows_special)
         stop_strings = [] if is_ambiguous else list(stops.strings[:MAX_STOP_STRINGS])
@@ -112,7 +114,10 @@ class Vllm(Dialect):
         return EncodedRequest(message, None, read_embedding)
 
     def _needs_ids(self, request: GenerateRequest) -> bool:
-        """Whether text alone would not do. Ids cost vLLM a log-softmax for each token."""
+        """Whether a request needs vLLM to return token ids as well as text.
+
+        Ids are asked for only when needed, because they cost vLLM a log-softmax for each token.
+        """
         rules, special_ids = request.rules, self.tokenizer.special_ids
         return (
             any(ABILITIES[name].is_needed_by(request) for name in (*NEED_IDS, "special_tokens"))
@@ -122,7 +127,8 @@ class Vllm(Dialect):
 
     def _decoding_parameters(self, request: GenerateRequest) -> dict[str, Any]:
         rules, sampling = request.rules, request.sampling
-        # A seed turns vLLM's fast sampler off for the whole batch, so none is made up.
+        # Send a seed only if the client gave one: it turns vLLM's fast sampler off for the whole
+        # batch.
         seed = sampling.seed if sampling else None
         parameters: dict[str, Any] = {
             "max_tokens": rules.max_new_tokens,
@@ -157,13 +163,14 @@ class Vllm(Dialect):
             )
 
     def _check_bad_words(self, words: tuple[str, ...]) -> None:
-        """Refuse a word that vLLM would not ban both with and without a leading space."""
+        """Refuse a bad word that vLLM would not ban both with and without a leading space."""
         for word in words:
             bare, spaced = (
                 self.tokenizer.encode_prompt(prefix + word.lstrip(), add_special_tokens=False)
                 for prefix in ("", " ")
             )
-            # This is vLLM's own rule for the form with a space.
+            # vLLM bans a word's spaced form only if it has as many tokens, and a different first
+            # one.
             bans_spaced = len(spaced) == len(bare) and spaced[:1] != bare[:1]
             banned = [bare, spaced] if bans_spaced else [bare]
             wanted = map(self.tokenizer.encode, spellings([word]))
@@ -180,7 +187,7 @@ class Vllm(Dialect):
 
 
 def _check_ranges(request: GenerateRequest) -> None:
-    """Refuse the values that vLLM would answer with an error about something else."""
+    """Refuse a temperature or penalty outside vLLM's range, for which its error is misleading."""
     if request.sampling and request.sampling.temperature > MAX_TEMPERATURE:
         raise InvalidRequest(f"temperature must be at most {MAX_TEMPERATURE} on vLLM.")
     for name in ("presence_penalty", "frequency_penalty"):

@@ -65,7 +65,7 @@ def read_embedding(response: Response) -> PromptChunk:
 def _candidates(response: Response) -> list[TopLogprobs]:
     """For each new token, the ids and log probabilities that vLLM lists, the sampled one first."""
     try:
-        # Python's own decoder, because vLLM writes -Infinity, which is not JSON.
+        # Parse with the json module and not orjson, because vLLM writes the non-standard -Infinity.
         listed = json.loads(response.text("logprobs") or b"null")
         candidates = [
             tuple((int(token_id), float(entry["logprob"])) for token_id, entry in token.items())
