@@ -54,17 +54,14 @@ async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
     ready = {name: await triton.ready_config(name) for name in names}
     servable = {name: config for name, config in ready.items() if config and kind_of(config)}
     # Skip an ensemble or BLS model when the engine model that it wraps can be served directly.
-    candidates = [
-        n for n, config in servable.items() if not servable.keys() & wrapped_models(config)
-    ]
+    candidates = [n for n in servable if servable.keys().isdisjoint(wrapped_models(servable[n]))]
     if len(candidates) == 1:
         return candidates[0]
     if not candidates:
         listed = ", ".join(names) or "none"
         raise Undecided(f"Triton has no language model ready. Its models are: {listed}.")
-    several = (
-        f"Triton has several language models: choose one with --model ({', '.join(servable)})."
-    )
+    choices = ", ".join(servable)
+    several = f"Triton has several language models: choose one with --model ({choices})."
     raise Undecided(several) if can_wait else SetupError(several)
 
 

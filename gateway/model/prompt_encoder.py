@@ -51,9 +51,8 @@ class PromptEncoder(NamedTuple):
             whole = self.tokenizer.without_suffix(whole)
         ids = self._fitted(whole, truncation)
         if len(ids) < len(whole):
-            kept_text = self.tokenizer.spell(
-                self.tokenizer.without_suffix(ids) if has_suffix else ids
-            )
+            text_ids = self.tokenizer.without_suffix(ids) if has_suffix else ids
+            kept_text = self.tokenizer.spell(text_ids)
             prompt = escaped_again(kept_text, prompt) if backend else kept_text
         return ids, prompt
 

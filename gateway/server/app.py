@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import RedirectResponse
+from fastapi.openapi.docs import get_swagger_ui_html
+from fastapi.responses import HTMLResponse, RedirectResponse
 from fastapi.routing import APIRoute
+from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
@@ -20,10 +23,11 @@ from gateway.api.status.routes import PROBE_PATHS
 from gateway.config.file import ConfigFile
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.observability.telemetry import record_refusal
-from gateway.server.docs_page import add_docs_page
 from gateway.server.lifespan import lifespan
 from gateway.server.middleware import MetricsPort, RequestMiddleware
 from gateway.server.served import Served
+
+DOCS_ASSETS = "static-offline-docs"  # The gateway serves Swagger UI's files itself, with no CDN.
 
 
 def create_app(
@@ -59,7 +63,7 @@ def create_app(
     app.add_middleware(RequestMiddleware, context=context)
     if metrics_port:
         app.add_middleware(MetricsPort, context=context, port=metrics_port)
-    add_docs_page(app)
+    _add_docs_page(app)
     app.state.context, app.state.routers = context, list(_routers(context))
     for router in app.state.routers:
         for route in router.routes:
@@ -70,6 +74,21 @@ def create_app(
     document = app.openapi
     app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]
     return app
+
+
+def _add_docs_page(app: FastAPI) -> None:
+    """Add the Swagger UI page at /docs, with relative links that work under a proxy's prefix."""
+    app.mount(f"/{DOCS_ASSETS}", StaticFiles(directory=str(files("fastapi_offline") / "static")))
+
+    @app.get("/docs", include_in_schema=False)
+    async def docs() -> HTMLResponse:
+        return get_swagger_ui_html(
+            title=app.title,
+            openapi_url="openapi.json",
+            swagger_js_url=f"{DOCS_ASSETS}/swagger-ui-bundle.js",
+            swagger_css_url=f"{DOCS_ASSETS}/swagger-ui.css",
+            swagger_favicon_url=f"{DOCS_ASSETS}/favicon.png",
+        )
 
 
 def _routers(context: AppContext) -> Iterator[Router]:

@@ -12,11 +12,8 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
         return socket.create_server((host.strip("[]"), port), family=family)
     except (OSError, TypeError) as error:
         errno = getattr(error, "errno", None) or 0
-        reason = (
-            os.strerror(errno)
-            if errno > 0
-            else "no such host; if it includes a port, give that in --port"
-        )
+        no_host = "no such host; if it includes a port, give that in --port"
+        reason = os.strerror(errno) if errno > 0 else no_host
         raise SetupError(
             f"Cannot listen on {host}:{port} ({reason}): choose another --host or {flag}."
         ) from error

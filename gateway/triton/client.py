@@ -67,10 +67,8 @@ class TritonClient:
             return [config, *await self._related_configs(config)]
         if model in (names := await self.model_names()):
             raise Undecided(f"Triton's model {model!r} is not ready; see Triton's log.")
-        listed = ", ".join(names) or "none yet"
-        raise Undecided(
-            f"Triton has no model {model!r}: set --model to one that it has ({listed})."
-        )
+        advice = f"set --model to one that it has ({', '.join(names) or 'none yet'})"
+        raise Undecided(f"Triton has no model {model!r}: {advice}.")
 
     async def _related_configs(self, config: Any) -> list[Any]:
         related = [found for n in related_models(config) if (found := await self.ready_config(n))]

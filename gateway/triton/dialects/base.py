@@ -128,9 +128,6 @@ class Problem:
     # Whether every model of this kind has the problem, however it is configured.
     is_by_design: bool = False
 
-    def __str__(self) -> str:
-        return f"{self.cause}. {self.fix}"
-
 
 class Dialect(ABC):
     """Encodes requests for one kind of Triton model, and knows which features it supports."""
@@ -154,14 +151,14 @@ class Dialect(ABC):
         self.signature, self.tokenizer, self.settings = signature, tokenizer, settings
         # The `check` command has no model-serving settings, so it gets their defaults.
         self.served = settings if isinstance(settings, ModelSettings) else ModelSettings()
-        self.streaming_problem = self._why_no_streaming()
-        self.streams = self.streaming_problem is None
+        self.streaming_problem = problem = self._why_no_streaming()
+        self.streams = problem is None
         # The features that this model lacks, each with the reason.
         self.missing = {name: why for name in ABILITIES if (why := self._why_missing(name))}
         self.abilities = [name for name in ABILITIES if name not in self.missing]
         if self.streams:
             self.abilities.insert(0, "streaming")
-        self.warnings = [str(self.streaming_problem)] if self.streaming_problem else []
+        self.warnings = [f"{problem.cause}. {problem.fix}"] if problem else []
         self.facts = Facts()
         self._by_facts: dict[Facts, Dialect] = {self.facts: self}
 
