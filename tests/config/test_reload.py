@@ -148,18 +148,22 @@ async def test_a_config_map_is_followed_and_a_fixed_setting_says_so(triton, scri
 async def test_a_replaced_model_leaves_no_connection_behind(triton, script, file):
     file.write_text(config_text(triton))
     async with serving_file(file) as (served, gateway):
+        process, port = psutil.Process(served.process.pid), int(triton.address.split(":")[1])
+        subprocesses = []
         for timeout in range(10, 13):
             text = config_text(triton, f"token_timeout = {timeout}")
             await reloaded(served, 1, partial(file.write_text, text))
             guided = await gateway.generate(script("a"), grammar={"type": "regex", "value": "a"})
             assert guided.is_success
+            subprocesses.append(set(process.children()))
         await reloaded(served, 1, partial(file.write_text, config_text(triton)))
-        process, port = psutil.Process(served.process.pid), int(triton.address.split(":")[1])
 
         def connections():
             return [c for c in process.net_connections() if c.raddr and c.raddr.port == port]
 
-        await eventually(lambda: len(connections()) == 1 and not process.children())
+        await eventually(lambda: len(connections()) == 1)
+        # The grammar subprocesses belong to the worker, so a reload neither adds nor replaces any.
+        assert subprocesses == [set(process.children())] * 3
 
 
 @pytest.mark.parametrize("source", ["flags", "a pipe"])

@@ -116,7 +116,7 @@ async def test_a_closing_think_tag_that_is_a_special_token_is_never_lost(triton,
         script(tokens, prompt=prompt, pieces=pieces, special_ids=sorted(vocab.special_ids))
         reply = (await gateway.post("/v1/chat/completions", json=body)).json()
     if model == "bls":
-        assert "--reasoning-parser) is not supported" in reply["error"]["message"]
+        assert 'reasoning_effort "none" turns off, is not supported' in reply["error"]["message"]
     else:
         message = reply["choices"][0]["message"]
         assert (message["reasoning_content"], message["content"]) == ("Hm.", "Yes.")
