@@ -56,8 +56,7 @@ class Admission:
             if not settings.max_queue:
                 raise Overloaded(GATEWAY_FULL)
             key_name = key.name if key else None
-            # A full queue drops the newest request of the key that has most. That would be this
-            # one.
+            # A full queue would drop the newest request of this key, which is this one.
             if self._queue.first_to_drop().key_name == key_name:
                 raise Overloaded(QUEUE_FULL)
 
@@ -75,8 +74,7 @@ class Admission:
         elif self._settings.max_queue:
             await self._wait(Waiter(key, batch, streams))
         elif full_models:
-            # The error uses the caller's name for the model, since its key may not see a base
-            # model.
+            # Name the model as the caller did, since its key may not see an adapter's base.
             name = min(
                 g.model.names[0] for g in batch.generations if g.model.base_name in full_models
             )

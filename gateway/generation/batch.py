@@ -1,14 +1,17 @@
 """The generations of one HTTP request, running side by side. A single prompt is a batch of one."""
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gateway.errors import GatewayError
+from gateway.errors import GatewayError, InternalError
 from gateway.generation.generation import Generation
 from gateway.generation.update import Update
 from gateway.keys.meter import Meter
+
+log = logging.getLogger(__name__)
 
 # A batch starts this many generations, and more when gRPC has taken them. Starting all at once
 # would stall other streams, and queue a copy of the prompt for each.
@@ -39,9 +42,15 @@ class Batch:
 
         async def run(position: int) -> None:
             generation = self.generations[position]
-            last = await generation.run(partial(on_update, position), meter_for(generation))
-            self.on_release(self._unfinished.pop(position))
-            on_update(position, last)
+            try:
+                last = await generation.run(partial(on_update, position), meter_for(generation))
+            except Exception:  # Without an ending, the client would wait forever.
+                log.exception("Unexpected error while reporting a generation")
+                last = Update(ending=InternalError())
+            # A generation that is failed and then dropped still returns its error, to nobody.
+            if self._unfinished.pop(position, None):
+                self.on_release(generation)
+                on_update(position, last)
 
         def start_some() -> Generation:
             for _ in range(min(len(self._unstarted), STARTED_AT_ONCE)):

@@ -1,6 +1,7 @@
 """Choosing a replica for one leg, and retrying or resuming on another if that one fails."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import replace
 
 from gateway.errors import (
@@ -26,6 +27,7 @@ MAX_REPLICAS_TRIED = 3
 # If this many replicas die while serving one request, the request itself may be what kills them,
 # so it is not sent to another.
 MAX_REPLICAS_LOST = 2
+LONGEST_WORDS_ON_LOOP = 256  # The total length of stops and bad words that is quick to encode.
 CANNOT_RESUME = (
     "The connection to Triton was lost, and no other replica could continue the generation. Try "
     "again."
@@ -44,15 +46,25 @@ class Failover:
         telemetry: GenerationTelemetry,
     ) -> None:
         self.replica = replica  # The replica that has the request, or the one to try first.
-        self.tokens_per_response = (
-            1  # How many tokens the backend may generate before it sends a response.
-        )
+        # How many tokens the backend may generate before it sends a response.
+        self.tokens_per_response = 1
         self._model, self._stream, self._telemetry = model, stream, telemetry
         self._request, self._stops, self._has_resumed = request, BackendStops.of(stream), False
         self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
         self._replicas_lost = 0
         self._rpc: Rpc | AdapterRpc | None = None
         self._dialect: Dialect | None = None
+        self._encoded_ahead: dict[Dialect, EncodedRequest] = {}
+
+    async def encode_ahead(self) -> None:
+        """Encode the request on a thread, if it has so many words to tokenize that this is slow."""
+        if isinstance(request := self._request, GenerateRequest):
+            words = *request.bad_words, *request.rules.stop, *request.rules.stop_token_sequences
+            if sum(map(len, words)) > LONGEST_WORDS_ON_LOOP and self._model.fleet.dialects:
+                dialect = self._model.fleet.dialects[0]
+                with suppress(InvalidRequest):  # `send` finds this refusal again, and handles it.
+                    encoded = await asyncio.to_thread(dialect.encode, request, self._stops)
+                    self._encoded_ahead[dialect] = encoded
 
     def send(self, listener: Listener) -> GatewayError | None:
         """Send the request to the best untried replica. Returns the error if none can take it."""
@@ -64,7 +76,8 @@ class Failover:
             if not (replica and (dialect := replica.dialect)):
                 break
             try:
-                encoded = dialect.encode(self._request, self._stops)
+                encoded = self._encoded_ahead.pop(dialect, None)
+                encoded = encoded or dialect.encode(self._request, self._stops)
             except InvalidRequest as refusal:  # A replica of another release may take it.
                 refusals[replica] = str(refusal)
                 continue
@@ -83,8 +96,7 @@ class Failover:
         """
         self._replicas_lost += isinstance(error, ReplicaLost)
         if isinstance(error, InvalidRequest) and self._has_resumed:
-            # A replica refused the prompt plus the output so far, which is not the caller's
-            # mistake.
+            # The prompt plus the output so far was refused, which is not the caller's mistake.
             return BackendUnavailable(CANNOT_RESUME)
         # A request that saw an engine die may be what killed it, and must not reach the next one.
         if isinstance(error, EngineDead) or not isinstance(error, BackendUnavailable | Overloaded):
@@ -154,4 +166,5 @@ class Failover:
             del self._tried[:-1]
         self._request = replace(request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
         self._stops, self._has_resumed = BackendStops.of(self._stream), True
+        self._encoded_ahead.clear()
         return True

@@ -20,8 +20,7 @@ class Waiter:
         self.batch, self.streams = batch, streams
         # Each key has its own line in the queue for each model, so a full model holds up no other.
         self.line: Hashable = self.key_name, frozenset(streams)
-        # A future that completes with None at the request's turn, or with the error that refuses
-        # it.
+        # Completes with None at the request's turn, or with the error that refuses the request.
         self.answer: asyncio.Future[GatewayError | None] = asyncio.Future()
 
 

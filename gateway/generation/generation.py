@@ -23,9 +23,9 @@ from typing import Any
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.reply.parser import ReplyParser
 from gateway.errors import GatewayError, InternalError
+from gateway.generation.grammar_checks import safe_grammar, violation_in
 from gateway.generation.leg import Leg
 from gateway.generation.stages import Stages
-from gateway.generation.structured_output import safe_grammar, violation_in
 from gateway.generation.update import Ending, OnUpdate, Update
 from gateway.grammar.checker import GrammarChecker
 from gateway.keys.meter import Meter
@@ -163,7 +163,8 @@ class Generation:
             elif last.ending.reason == "eos_token":  # A chat does not list the EOS token.
                 eos = tokens.pop()
                 tokens.append(Token(NO_ID, eos.text, reasoning=eos.reasoning, markers=eos.markers))
-        pass_on(tokens)
+        if tokens or isinstance(last.ending, Finish):
+            pass_on(tokens)
         if parser and (parts := parser.flush(last.ending)):
             on_update(Update(Token(NO_ID, ""), parts, leg.generated_tokens))
         return last

@@ -4,7 +4,8 @@ A leg is in one `State` at a time. These events move it:
 
 | event            | in SENT                   | in STREAMING       | in AWAITING_END          |
 |------------------|---------------------------|--------------------|--------------------------|
-| a chunk          | any later state           | stays, or a later  | stays, or ENDED          |
+| a chunk          | STREAMING, AWAITING_END   | stays, AWAITING_END| stays, or ENDED          |
+|                  | or ENDED                  | or ENDED           |                          |
 | a failure        | a retry, or ENDED         | a resume, or ENDED | ENDED, with the error    |
 | a timeout        | another replica, or ENDED | ENDED              | ENDED, with the `Finish` |
 | a frozen replica | another replica, or stays | stays              | stays                    |
@@ -88,9 +89,10 @@ class Leg:
 
         `close` must follow. If it is called before the leg has ended, the update has no ending.
         """
+        self._failover = Failover(self._model, self.request, self._stream, self.replica, telemetry)
+        await self._failover.encode_ahead()
         self._on_tokens, self._telemetry = on_tokens, telemetry
         self._result: asyncio.Future[Update] = asyncio.Future()
-        self._failover = Failover(self._model, self.request, self._stream, self.replica, telemetry)
         self._watchdog = Watchdog(self._model.settings.token_timeout, self.on_timeout)
         self.state = State.SENT
         if error := self._failover.send(self):
@@ -165,7 +167,7 @@ class Leg:
         self._handle(self._leave_frozen_replica)
 
     def _handle(self, handler: Callable[..., object], *arguments: object) -> None:
-        """Call an event's handler. A bug in it ends the leg, or the client would wait forever."""
+        """Handle a failure or timeout. A bug here ends the request, or its client would hang."""
         try:
             handler(*arguments)
         except Exception:

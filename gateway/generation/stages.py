@@ -19,8 +19,8 @@ from gateway.chat.reply.parts import Text, ToolCall
 from gateway.chat.reply.syntax.literals import JSON
 from gateway.chat.tool_use import ToolUse
 from gateway.errors import GatewayError, GuideViolation, PromptTooLong, quoted
+from gateway.generation.grammar_checks import safe_grammar
 from gateway.generation.leg import Leg
-from gateway.generation.structured_output import safe_grammar
 from gateway.generation.update import OnUpdate, Update
 from gateway.grammar.checker import GrammarChecker
 from gateway.model.model import Model

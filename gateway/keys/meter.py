@@ -17,10 +17,9 @@ class Meter:
         self._generated_tokens = self._input_charged = self._output_charged = 0
 
     def count(self, generated_tokens: int) -> None:
-        """Note how many tokens have been generated. The prompt is charged with the first one."""
+        """Note a backend response, and the output so far. The first one charges the prompt."""
         self._generated_tokens = generated_tokens
-        uncharged = generated_tokens - self._output_charged
-        if uncharged >= (TOKENS_PER_CHARGE if self._input_charged else 1):
+        if not self._input_charged or generated_tokens - self._output_charged >= TOKENS_PER_CHARGE:
             self._charge(self._prompt_tokens)
 
     def close(self, ending: Finish | GatewayError | None) -> None:

@@ -65,7 +65,13 @@ class TritonClient:
         """The Triton configs of a model and its related models. Raises if it is not ready."""
         if config := await self.ready_config(model):
             return [config, *await self._related_configs(config)]
-        if model in (names := await self.model_names()):
+        try:
+            names = await self.model_names()
+        except grpc.aio.AioRpcError:
+            if not await self.is_live():
+                raise
+            names = []
+        if model in names:
             raise Undecided(f"Triton's model {model!r} is not ready; see Triton's log.")
         advice = f"set --model to one that it has ({', '.join(names) or 'none yet'})"
         raise Undecided(f"Triton has no model {model!r}: {advice}.")

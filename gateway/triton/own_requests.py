@@ -40,7 +40,7 @@ class Recording:
         try:
             await asyncio.wait_for(recording._ended.wait(), seconds)
         except TimeoutError:
-            recording.error = BackendTimeout(f"A short generation took over {seconds:g} s.")
+            recording.error = BackendTimeout(f"A test generation took over {seconds:g} s.")
         finally:
             recording.rpc.stop()
         return recording

@@ -9,6 +9,7 @@ still open after a grace period.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
 from contextvars import copy_context
 from copy import copy
 from typing import Any, Protocol
@@ -137,7 +138,8 @@ class Rpc:
 
     async def _parse_on_thread(self, message: bytes) -> asyncio.Future[Chunk | str]:
         parsing = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
-        await asyncio.wait([parsing])
+        with suppress(Exception):  # `_receive` handles a failed parse.
+            await parsing
         self._response = None  # Drop the parsed response, because its logits are large.
         return parsing
 

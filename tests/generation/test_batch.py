@@ -1,10 +1,12 @@
 import asyncio
 import sys
+import threading
 import tracemalloc
 
 import pytest
 
 from gateway.generation.batch import STARTED_AT_ONCE
+from gateway.tokenizer import Tokenizer
 from gateway.triton.replica import Replica
 from tests.support.gateway import running_gateway
 from tests.support.triton import eventually
@@ -50,3 +52,16 @@ async def test_a_reply_may_not_repeat_a_long_prompt_without_limit(gateway, route
     reply = await gateway.post(route, json={"prompt": "-" * 100_000, "max_tokens": 1} | fields)
     assert "would repeat" in reply.text
     assert reply.is_client_error
+
+
+async def test_many_bad_words_are_not_tokenized_on_the_event_loop(gateway, script, monkeypatch):
+    def encode_noting_thread(tokenizer, text):
+        threads.add(threading.current_thread())
+        return encode(tokenizer, text)
+
+    threads, encode = set(), Tokenizer.encode
+    body = {"prompt": script(" one").prompt, "n": 2, "bad_words": [f"word{n}" for n in range(64)]}
+    monkeypatch.setattr(Tokenizer, "encode", encode_noting_thread)
+    assert (await gateway.post("/v1/completions", json=body)).is_success
+    assert threads
+    assert threading.current_thread() not in threads

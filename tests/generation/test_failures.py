@@ -8,6 +8,7 @@ from gateway.api.tgi.responder import BatchItem
 from gateway.cpu.server import running_triton
 from gateway.generation.failover import Failover
 from gateway.grammar.checker import GrammarChecker
+from gateway.observability.telemetry import GenerationTelemetry
 from gateway.stream import Stream
 from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import ids
@@ -136,6 +137,7 @@ async def test_a_bug_after_the_headers_is_that_streams_last_event(
         ((GrammarChecker, "output_error"), {}, {"guided_regex": ".*"}),
         ((Failover, "retry"), {"then": "fail"}, {}),
         ((Stream, "abort"), {"then": "fail"}, {}),
+        ((GenerationTelemetry, "end"), {}, {}),
     ],
 )
 async def test_a_bug_in_any_step_of_an_ending_gives_an_error_event(

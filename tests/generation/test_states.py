@@ -4,7 +4,7 @@ import asyncio
 from contextlib import closing, suppress
 from types import SimpleNamespace
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from gateway.config.settings import KeySettings, Settings
@@ -94,7 +94,9 @@ ADMISSION_EVENTS = st.one_of(
         st.just("arrive"),
         st.tuples(st.sampled_from(KEYS), st.lists(st.sampled_from("ab"), min_size=1, max_size=3)),
     ),
-    st.tuples(st.sampled_from(["finish", "leave", "reload"]), st.integers(0, 5)),
+    st.tuples(
+        st.sampled_from(["finish", "leave", "end all and leave", "reload"]), st.integers(0, 5)
+    ),
     st.tuples(st.sampled_from(["wait", "wait", "drain", "end all"]), st.none()),
 )
 
@@ -114,7 +116,8 @@ async def call(admission, key, generations, on_update=lambda *_: None):
 
 
 async def play_to_admission(events, max_queue):
-    rpcs, calls, admission = [], [], Admission()
+    rpcs, calls, errors, admission = [], [], [], Admission()
+    asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
     models = {name: with_played_replicas(load_model(name), rpcs) for name in "ab"}
     configure(admission, 4, max_queue)
     for kind, value in events:
@@ -125,6 +128,9 @@ async def play_to_admission(events, max_queue):
             open_rpcs[value % len(open_rpcs)].respond(IdChunk([], final=True))
         elif kind == "leave" and calls:
             calls[value % len(calls)].cancel()
+        elif kind == "end all and leave" and calls:
+            calls[value % len(calls)].cancel()
+            admission.end_all()
         elif kind == "reload":
             configure(admission, value % 4 + 1, max_queue)
         elif kind == "drain":
@@ -141,6 +147,7 @@ async def play_to_admission(events, max_queue):
             rpc.respond(IdChunk([], final=True))
     await settle()
 
+    assert not errors
     assert all(task.cancelled() or task.result() is None for task in calls)
     assert not admission.running
     assert not any([*admission._running_by_model.values(), *admission._held_by_key.values()])
@@ -148,6 +155,7 @@ async def play_to_admission(events, max_queue):
     assert gauges == [0, 0, 0, 0]
 
 
+@example([("arrive", (None, ["a"])), ("wait", None), ("end all and leave", 0)], 0)
 @examples(300)
 @given(st.lists(ADMISSION_EVENTS, max_size=16), st.sampled_from([0, 1, 4]))
 def test_admission_keeps_its_limits_and_its_counts_return_to_zero(events, max_queue):

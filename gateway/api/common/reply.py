@@ -196,7 +196,7 @@ class StreamedReply(Reply):
     def _on_update(self, position: int, update: Update) -> None:
         if self._done.done():
             return
-        # If rendering an event raises, its generation ends with an error.
+        # The RPC's reader turns a bug here into an error ending.
         if update.ending is None:
             events = self._responder.events(position, update)
         else:
