@@ -16,7 +16,8 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 24
 # A worker is overloaded once it has used FULL_CORE of one CPU core for LOAD_WINDOW_S.
 FULL_CORE, LOAD_WINDOW_S = 0.95, 1.0
-# How long an overloaded worker holds responses: several tokens' time, and still smooth to read.
+# How long an overloaded worker delays Triton's responses in order to batch them. It is long enough
+# to gather several tokens, and short enough that a stream still reads smoothly.
 OVERLOAD_WAIT_S = 0.1
 
 
@@ -54,7 +55,7 @@ class CallBatcher:
                 log.exception("Unexpected error in a stream")
 
     def _measure_load(self) -> None:
-        """Judge the worker's load by its CPU time, since gRPC does not tell how much it holds."""
+        """Decide from CPU time whether the worker is overloaded, as gRPC hides its backlog."""
         now, cpu = monotonic(), process_time()
         self._is_overloaded = cpu - self._cpu_at_window_start > FULL_CORE * (
             now - self._window_start

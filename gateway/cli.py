@@ -80,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             epilog=f"Each flag can also be set as an environment variable: --some-flag is "
             f"{example}.",
             argument_default=argparse.SUPPRESS,
-            # An abbreviation would break when a later release adds a flag with the same prefix.
+            # Refuse abbreviated flags, which break when a release adds a flag with the same prefix.
             allow_abbrev=False,
         )
         for field_name, field in _flag_fields(settings_type).items():
@@ -102,6 +102,6 @@ def _exit_on_signals(status: int) -> None:
     """Exit on a signal by raising SystemExit, so that child processes and files are cleaned up."""
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda *_: sys.exit(status))
-    # Under nohup, SIGHUP is ignored and must stay so.
+    # Treat SIGHUP as SIGTERM, unless it is already ignored, as it is under nohup.
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))

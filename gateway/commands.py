@@ -34,7 +34,7 @@ def check(settings: CheckSettings) -> None:
     """Test that a live Triton deployment behaves as the gateway expects."""
     from gateway.check.report import report
 
-    # Silence the replicas' and the fleet's warnings, which would only repeat the report.
+    # Silence the warnings about Triton's replicas, which would only repeat the report.
     for logger in ("gateway.triton.replica", "gateway.triton.fleet"):
         logging.getLogger(logger).setLevel(logging.ERROR)
     sys.exit(0 if asyncio.run(report(settings)) else 1)

@@ -12,8 +12,9 @@ from typing import Any, Literal, NamedTuple, Self
 Ids = tuple[int, ...]
 FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
-# "open": the prompt ends inside the reasoning tags. "may_open": the model may open them itself.
-# "closed": the prompt ends with reasoning that an earlier request of this generation wrote.
+# Where a prompt leaves the model's reasoning. "open": the prompt ends inside the reasoning tags.
+# "may_open": the model may open them itself. "closed": the prompt ends with reasoning that an
+# earlier backend request of this generation wrote.
 ThinkingMode = Literal["may_open", "open", "closed"]
 Side = Literal["left", "right"]
 # The most likely tokens at one position, as pairs of a token id and its log probability.
@@ -39,7 +40,7 @@ class Adapter(NamedTuple):
 
 
 class Truncation(NamedTuple):
-    """A request's demand to keep only `tokens` of its prompt, by cutting from one side."""
+    """How to truncate a prompt: keep at most `tokens` tokens, and cut the rest from `side`."""
 
     tokens: int
     side: Side = "left"
@@ -59,7 +60,7 @@ class ReasoningTags(NamedTuple):
     open: str
     close: str
     after_close: str = ""  # What the model writes between its reasoning and its answer.
-    # Set for a family that writes messages on channels: the header of the answer's message.
+    # The header that starts the answer, for a family such as gpt-oss whose output has channels.
     answer_header: str = ""
     # The family's own `ReasoningSplitter` class, if a pair of tags does not describe its output.
     splitter: Callable[..., Any] | None = None
@@ -74,7 +75,7 @@ THINK_TAGS = ReasoningTags("<think>", "</think>", after_close="\n\n")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Rules:
-    """When one stream ends, and which of its tokens appear in the text."""
+    """A generation's stop conditions, and which of its tokens appear in the output text."""
 
     max_new_tokens: int
     min_new_tokens: int = 0
@@ -89,18 +90,19 @@ class Rules:
     thinking: ThinkingMode | None = None
     reasoning_tags: ReasoningTags = THINK_TAGS
     has_special_tags: bool = False  # Whether `reasoning_tags` contain any special token.
-    # Whether to end, as at a stop, once the reasoning is over or the answer starts without any.
+    # Whether to generate only the reasoning. The stream then ends, as at a stop sequence, once the
+    # reasoning is over or the answer starts without any.
     reasoning_only: bool = False
     # Special tokens that a tool parser needs to see. Each is reported in `Token.markers`.
     marked_ids: Ids = ()
-    # The zero-width separators that the gateway put into a text prompt, each after the character
-    # that it followed there. They are taken out of the output.
+    # The zero-width separators that escape special tokens in a text prompt, each paired with the
+    # character before it. If the model copies them, they are removed from its output.
     separators: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.max_new_tokens < 1:
             raise ValueError("max_new_tokens must be at least 1")
-        # A bare string would be read as one stop for each character.
+        # Refuse a bare string, because each of its characters would become a stop sequence.
         if isinstance(self.stop, str):
             raise TypeError(f"stop must be a tuple of strings, such as ({self.stop!r},)")
 
@@ -127,9 +129,9 @@ class Grammar:
     text: str = ""
     # The request field that asked for this grammar, so that an error can name it.
     field_name: str = field(default="grammar", compare=False)
-    # Once the grammar has been rewritten for sending: the strictest engine that it is safe for.
+    # The strictest grammar engine that this grammar was made safe for. None before that rewrite.
     safe_for: GrammarEngine | None = field(default=None, compare=False)
-    # The caller's own JSON schema, if this is its rewritten form, which may have lost keywords.
+    # The caller's JSON schema, kept because this rewritten copy of it may have lost keywords.
     original: "Grammar | None" = field(default=None, compare=False)
 
     @classmethod
@@ -147,7 +149,7 @@ class Grammar:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BaseRequest:
-    """What all three kinds of request have: a prompt, and where to run it."""
+    """The base class of requests to generate, score and embed: a prompt, and where to run it."""
 
     prompt_ids: Sequence[int]
     adapter: Adapter | None = None

@@ -1,4 +1,4 @@
-"""What every layer may know about the HTTP request that it is working for."""
+"""The current HTTP request's id, key name and timings, kept in a context variable for all code."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -17,12 +17,13 @@ class RequestContext:
     client_address: str | None = None
     # When each phase began, such as reading the body or waiting in the queue, by `monotonic`.
     phase_starts: dict[str, float] = field(default_factory=dict)
-    route: str = ""  # The route's path pattern. The real path could hold a client's text.
+    # The route's path pattern, recorded in place of the real path, which can hold a client's text.
+    route: str = ""
     key_name: str | None = None
     # Whether the client may see how the gateway is set up: it has an --api-key, or none is needed.
     is_operator: bool = False
     model_name: str | None = None
-    is_logged: bool = False  # Whether the request has its log line, or a generation will write one.
+    is_logged: bool = False  # Whether the request's log line is written, or left to a generation.
     has_client_left: Callable[[], bool] | None = None
 
 

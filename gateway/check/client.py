@@ -43,7 +43,7 @@ class ReplicaClient:
     async def run(
         self, prompt: str, rules: Rules, *, most_responses: int | None = None, **fields: Any
     ) -> RawOutput:
-        """Run a generation, stop it after `most_responses`, and raise the backend's error."""
+        """Run a test generation for at most `most_responses`. Raises if the backend fails."""
         tokenizer = self.dialect.tokenizer
         ids = tokenizer.encode_prompt(prompt)
         request = GenerateRequest(prompt_ids=ids, prompt_text=prompt, rules=rules, **fields)

@@ -14,7 +14,8 @@ STORY = "Here is a strange story. Once"
 GUIDE = "(heads|tails) [0-9]{3}"
 SHORT = Rules(max_new_tokens=16)
 LONG_OUTPUT_TOKENS = 400
-# A generation that ends sooner than this may have finished before the stop request arrived.
+# The time allowed for a stop request to reach the backend. A generation that ends within this time
+# may have finished on its own.
 ROUND_TRIP_S = 0.25
 
 

@@ -18,7 +18,8 @@ from gateway.triton.replica import Replica
 
 async def report(settings: CheckSettings) -> bool:
     """Run the checks and print their findings. Returns whether none failed."""
-    # With --tokenizer given, go on even if Triton names no model, so that the report says why.
+    # If Triton cannot tell which model to use but --tokenizer is given, run the checks anyway, so
+    # that the report explains the problem.
     with suppress(Undecided) if settings.tokenizer else nullcontext():
         settings = completed(settings)
     fleet, findings = Fleet(settings, Tokenizer.load(settings.tokenizer), EngineBuild()), []

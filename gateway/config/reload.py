@@ -25,7 +25,10 @@ NOT_RELOADED = "The config was not reloaded, and nothing has changed."
 
 
 class Loaded(Protocol):
-    """A config loaded from the `given` settings. `undecided` is why Triton named no model yet."""
+    """A loaded config, with the settings as the operator gave them in `given`.
+
+    `undecided` is the error, if any, that kept the model from being discovered from Triton.
+    """
 
     @property
     def given(self) -> Sequence[Settings]: ...
@@ -37,7 +40,7 @@ L = TypeVar("L", bound=Loaded)
 
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
-    """The reloaded settings, with the start-up value of each that needs a restart to change."""
+    """The reloaded settings, except that those which need a restart keep their start-up values."""
     names = ServerSettings.model_fields.keys() - RELOADABLE
     fixed = {name: getattr(started, name) for name in names}
     for name in sorted(fixed):

@@ -17,14 +17,15 @@ class Meter:
         self._generated_tokens = self._input_charged = self._output_charged = 0
 
     def count(self, generated_tokens: int) -> None:
-        """Note a backend response, and the output so far. The first one charges the prompt."""
+        """Record the output token count at each response. The first call charges the prompt."""
         self._generated_tokens = generated_tokens
         if not self._input_charged or generated_tokens - self._output_charged >= TOKENS_PER_CHARGE:
             self._charge(self._prompt_tokens)
 
     def close(self, ending: Finish | GatewayError | None) -> None:
         """Charge the remaining tokens. The prompt is free only if an error preceded any output."""
-        if isinstance(ending, Finish):  # Only the backend knows how many tokens an image takes.
+        # Prefer the backend's prompt token count, as only it knows how many tokens an image takes.
+        if isinstance(ending, Finish):
             self._charge(max(ending.prompt_tokens, self._prompt_tokens))
         elif ending is None or self._input_charged:
             self._charge(self._prompt_tokens)

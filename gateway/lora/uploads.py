@@ -32,7 +32,8 @@ log = logging.getLogger(__name__)
 # An adapter can be evicted again before a request gets to use it. After this many cache misses, the
 # request carries the weights itself.
 MAX_MISSES = 3
-# How long after an engine refuses an adapter its requests fail at once, without another upload.
+# After an engine refuses an adapter, requests for that adapter fail at once for this long, without
+# another upload of its weights.
 REMEMBER_REFUSAL_S = 10
 
 
@@ -100,7 +101,7 @@ class AdapterRpc:
     ) -> None:
         self._replica, self._dialect, self._adapter = replica, dialect, adapter
         self._listener, self._metadata = listener, metadata
-        # The request is kept until its first output, in case it has to be sent again.
+        # Keep the encoded request until its first output, to resend it after a LoRA cache miss.
         self._encoded: EncodedRequest | None = encoded
         self._misses = 0
         self._resending: asyncio.Task[None] | None = None

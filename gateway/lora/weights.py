@@ -136,7 +136,8 @@ def _read_peft(folder: Path) -> Weights:
             raise SetupError(f"the matrices A and B of {path} do not fit together")
         (layer, name), rank = place, len(a)
         scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        b = b.astype(np.float32) * np.float32(scale)  # TensorRT-LLM has no input for LoRA's scale.
+        # Multiply the LoRA scale into the matrix B, because TensorRT-LLM has no input for a scale.
+        b = b.astype(np.float32) * np.float32(scale)
         # TensorRT-LLM orders the halves of a fused gate and up projection opposite to transformers.
         if name == modules.FUSED_GATE_AND_UP:
             b = np.roll(b, len(b) // 2, axis=0)

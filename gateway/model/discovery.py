@@ -16,7 +16,8 @@ from gateway.triton.dialects import kind_of, wrapped_models
 from gateway.triton.tokenizer_check import named_tokenizer
 
 S = TypeVar("S", bound=BackendSettings)
-Run = Callable[[Coroutine[Any, Any, Any]], Any]  # Runs a coroutine, and waits for its result.
+# The type of a function that runs a coroutine and blocks until it has the result.
+Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
 HUB_CACHE_FOLDER = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/[^/]+")
 # The settings that were discovered from Triton. They are cached, and passed to workers, so that a
@@ -25,7 +26,10 @@ FOUND: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 
 def completed(settings: S, run: Run = run_blocking) -> S:
-    """Fill in the model and tokenizer from Triton. Raises `Undecided` while Triton cannot tell."""
+    """Fill in the model and tokenizer settings that were left out, by asking Triton.
+
+    Raises `Undecided` if Triton is down or cannot yet say which model to serve.
+    """
     model = settings.model if "model" in settings.model_fields_set else None
     if model and settings.tokenizer:
         return settings
@@ -39,7 +43,7 @@ def completed(settings: S, run: Run = run_blocking) -> S:
 
 
 async def _ask_triton(settings: BackendSettings, model: str | None) -> tuple[str, list[Any]]:
-    """The model to serve, with its configs if the tokenizer has to be taken from them."""
+    """The name of the model to serve, and its Triton configs if --tokenizer is not given."""
     async with first_live_triton(settings) as triton:
         model = model or await _choose_model(triton, can_wait=bool(settings.tokenizer))
         return model, [] if settings.tokenizer else await triton.configs_for(model)
@@ -66,7 +70,7 @@ async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
 
 
 def _files(configs: list[Any]) -> dict[str, Any]:
-    """The settings for the tokenizer and the engine's config that Triton's configs name."""
+    """Derive the tokenizer, served name and engine config settings from Triton's model configs."""
     advice = "Give --tokenizer: the model's name on Hugging Face, or a folder with its tokenizer."
     if not (tokenizer := next(filter(None, map(named_tokenizer, configs)), None)):
         raise SetupError(f"Triton's config for {configs[0].name!r} names no tokenizer. {advice}")

@@ -22,8 +22,8 @@ class TokenLimits:
     """The context size and the longest prompt, in tokens. None means that no limit is known."""
 
     max_total_tokens: int | None
-    input_limit: int | None  # A limit on the prompt alone, whatever room the context has.
-    is_generating: bool = True  # Whether the context must keep room for one token of output.
+    input_limit: int | None  # The limit on the prompt's length, apart from the context size.
+    is_generating: bool = True  # False for embeddings, which need no room for an output token.
 
     @classmethod
     def load(cls, settings: Settings, model_folder: Path, build: EngineBuild) -> Self:
@@ -70,7 +70,10 @@ class TokenLimits:
         return (self.max_total_tokens or INT32_MAX) - prompt_tokens
 
     def output_limit(self, prompt_tokens: int, asked: int | None, default: int) -> int:
-        """A request's output limit: `asked`, which must fit, or `default` cut to the room left."""
+        """Choose a request's max_new_tokens. Raises if `asked` does not fit in the context.
+
+        If `asked` is None, use `default`, lowered to the room left after the prompt.
+        """
         room = self.room_after(prompt_tokens)
         if self.max_total_tokens and asked is not None and asked > room:
             message = (
@@ -79,6 +82,7 @@ class TokenLimits:
                 f"Ask for at most {room}."
             )
             if (longest := self.max_total_tokens - asked) < 1:
-                raise InvalidRequest(message)  # The output limit alone fills the context.
+                # The requested output alone fills the context, so a shorter prompt would not help.
+                raise InvalidRequest(message)
             raise PromptTooLong(message, tokens=prompt_tokens, limit=longest)
         return asked or min(default, room)

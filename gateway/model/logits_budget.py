@@ -16,7 +16,10 @@ class LogitsBudget:
 
     @asynccontextmanager
     async def holding(self, tokens: int, largest: int) -> AsyncIterator[None]:
-        """Wait for room for this many tokens' logits. `largest` is the limit for one request."""
+        """Reserve budget for the logits of `tokens` tokens, waiting until enough is free.
+
+        `largest` is the most tokens for which one request may ask for logits.
+        """
         async with self._line:
             while self._held_tokens and self._held_tokens + tokens > LARGEST_AT_ONCE * largest:
                 self._freed.clear()

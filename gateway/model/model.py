@@ -47,7 +47,7 @@ class Model:
         tokenizer = tokenizer or Tokenizer.load(
             settings.tokenizer, eos_token_ids=settings.eos_token_ids
         )
-        # The tokenizer before its end-of-turn token is added, which a reload can reuse.
+        # The tokenizer as loaded, before end-of-turn joins its EOS tokens. A reload can reuse it.
         self.loaded_tokenizer = tokenizer
         build = EngineBuild.read(settings.engine_config)
         self._limits = TokenLimits.load(settings, tokenizer.folder, build)
@@ -86,7 +86,7 @@ class Model:
 
     @property
     def limits(self) -> TokenLimits:
-        """The token limits, with the smallest context that a replica has reported, if any has."""
+        """The model's token limits. If replicas report context sizes, the smallest is used."""
         sizes = [size for r in self.fleet.replicas if (size := r.facts.context_size)]
         return replace(self._limits, max_total_tokens=min(sizes)) if sizes else self._limits
 
@@ -98,7 +98,7 @@ class Model:
 
     @property
     def text_backend(self) -> Dialect | None:
-        """The model's dialect, if its backend takes prompts as text and not as token ids."""
+        """The backend's `Dialect` if it takes prompts only as text, not token ids. Else None."""
         return next((d for d in self.fleet.dialects if "token_id_prompts" in d.missing), None)
 
     @property
@@ -107,7 +107,7 @@ class Model:
 
     @property
     def warnings(self) -> list[str]:
-        """Warnings about the model's sampling defaults or reasoning that its backend lacks."""
+        """Warnings for the operator if the backend lacks reasoning or a sampling default."""
         warnings = [
             f"generation_config.json sets {name}, which is not applied: {dialect.missing[name]}."
             for name in sorted(self._sampling_defaults.keys() - self.sampling_defaults().keys())

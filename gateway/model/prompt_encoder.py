@@ -23,7 +23,8 @@ class PromptEncoder(NamedTuple):
 
     tokenizer: Tokenizer
     limits: TokenLimits
-    text_backend: Dialect | None  # Set if the backend takes text, and tokenizes it again itself.
+    # The backend's dialect if it takes prompts only as text, which it then tokenizes again itself.
+    text_backend: Dialect | None
 
     def encode(
         self,

@@ -71,7 +71,7 @@ class ModelRegistry:
         by_name_alone = adapter_name in (None, "")
         model = self._find(name) if by_name_alone else self._adapted(name, adapter_name)
         request_context.current().model_name = model.names[0]
-        # With a wrong tokenizer, even /tokenize would be wrong.
+        # Refuse a model whose tokenizer does not match Triton's: even /tokenize would be wrong.
         if model.fleet.has_wrong_tokenizer:
             raise model.fleet.unavailable()
         return model

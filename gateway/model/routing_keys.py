@@ -12,8 +12,8 @@ from contextlib import suppress
 from gateway.chat.request import Message
 from gateway.request import Adapter
 
-# How many leading tokens make the routing key of a prompt with fewer than two end-of-turn tokens. A
-# shorter prompt has no key, since the KV cache would save it little.
+# A prompt's routing key is a hash of this many leading tokens, unless it has two end-of-turn
+# tokens. A shorter prompt gets no key, since a KV cache hit would save it little.
 PREFIX_TOKENS = 256
 
 

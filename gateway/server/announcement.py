@@ -49,7 +49,7 @@ def announce_start(config: Served, listener: socket.socket) -> None:
         announce(model, dialect, url)
     if not models:
         log.info("Listening at %s, and answering 503 until Triton says what to serve.", url)
-    # If a model is loaded, its replicas log that Triton is down, so do not log it twice.
+    # Warn that model discovery failed, unless a loaded model's replicas log that Triton is down.
     if config.undecided and not (models and isinstance(config.undecided, TritonDown)):
         log.warning("%s", config.undecided)
     if not (config.keyring or ip_address(listener.getsockname()[0]).is_loopback):

@@ -69,7 +69,8 @@ def create_app(
         for route in router.routes:
             if not router.needs_key:
                 route.openapi_extra = {"security": []}
-        # Copy the routes to a plain APIRouter, since FastAPI matches a subclass's several times.
+        # Copy the routes to a plain APIRouter, because FastAPI would match a request several times
+        # against the routes of an APIRouter subclass.
         app.include_router(APIRouter(routes=router.routes))
     document = app.openapi
     app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]

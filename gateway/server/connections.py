@@ -25,7 +25,8 @@ def allow_connections(settings: ServerSettings) -> int:
     requests = settings.max_streams + settings.max_queue
     wanted = requests + SPARE_CONNECTIONS + OTHER_FILES
     if soft < wanted:
-        with suppress(ValueError, OSError):  # macOS caps open files below the hard limit.
+        # Raising the limit can fail on macOS, which caps open files below the hard limit.
+        with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     connections = min(requests + SPARE_CONNECTIONS, max(files - OTHER_FILES, files // 2))

@@ -115,7 +115,7 @@ class HttpProtocol(HttpToolsProtocol):
             return
         self._head_room = MAX_HEAD_BYTES
         self._clear_deadline("request")
-        # The reply ended before the request's body did, so start the keep-alive timer again.
+        # If the reply ended before the request's body did, start the keep-alive timer again.
         if self.cycle.response_complete:
             self.on_response_complete()
         else:
@@ -145,7 +145,8 @@ class HttpProtocol(HttpToolsProtocol):
             if not cycle.response_complete:
                 cycle.disconnected = True
                 cycle.message_event.set()
-            cycle.transport = self.transport  # Unwrap the transport, to break a reference cycle.
+            # Drop any `_ClosedBy` wrapper around the transport, to break a reference cycle.
+            cycle.transport = self.transport
         super().connection_lost(exc)
 
     def _should_upgrade(self) -> bool:

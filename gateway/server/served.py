@@ -17,8 +17,9 @@ class Served(NamedTuple):
     settings: Settings
     models: ModelRegistry
     keyring: Keyring
-    given: Sequence[Settings]  # Each model's settings, before Triton filled in the missing ones.
-    undecided: Undecided | None  # Why Triton could not yet name a model or its tokenizer.
+    # Each model's settings as the operator gave them, before any were discovered from Triton.
+    given: Sequence[Settings]
+    undecided: Undecided | None  # Why the model or its tokenizer is not yet known from Triton.
 
     @classmethod
     def load(
@@ -31,7 +32,7 @@ class Served(NamedTuple):
                 complete.append(completed(settings, run))
             except Undecided as reason:
                 undecided = reason.with_traceback(None)
-                if settings.tokenizer:  # Until Triton names a model, assume its default one.
+                if settings.tokenizer:  # Until discovery succeeds, assume DEFAULT_TRITON_MODEL.
                     complete.append(settings)
         models = ModelRegistry.load(complete, list(before.models) if before else [])
         keyring = Keyring(given[0], models)

@@ -111,7 +111,8 @@ def _worker_app(
     logs.configure(started.log_format)
     log_queue.log_in_background()
     shut_down_with_parent()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The parent process reloads on SIGHUP.
+    # Workers ignore SIGHUP: the parent does the reload.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     discovery.FOUND.update(found)
     file = open_config() if open_config else None
     config = Served.load(file.settings() if file else all_settings)

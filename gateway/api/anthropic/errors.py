@@ -53,8 +53,8 @@ def _overflow_message(error: PromptTooLong) -> str:
     """A prompt-too-long error in Anthropic's wording, on which agents compact their history."""
     if not (error.tokens and error.limit):
         return str(error).removeprefix("The ")
-    # The limit shown must be below the prompt's length. vLLM reports its whole context as the
-    # limit, and yet refuses a prompt that fills the context exactly.
+    # Show a maximum that is below the prompt's length. vLLM reports its whole context as the limit,
+    # and yet refuses a prompt that fills the context exactly.
     return (
         f"prompt is too long: {error.tokens} tokens > {min(error.limit, error.tokens - 1)} maximum"
     )

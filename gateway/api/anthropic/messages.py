@@ -33,7 +33,7 @@ def read_message(message: Any, where: str) -> Iterator[Message]:
         case {"role": "user", "content": content}:
             yield from _read_user_turn(content, f"{where}.content")
         case {"role": "assistant", "content": content}:
-            # The assistant's turn stays in the conversation, even if all its content is skipped.
+            # Start with an empty message, so that the turn survives if all its blocks are skipped.
             yield Message(role="assistant")
             for block, place in _blocks(content, f"{where}.content"):
                 yield _read_assistant_block(block, place)
@@ -64,7 +64,7 @@ def _read_tool_result(block: dict[str, Any], where: str) -> Message:
     content = "" if block.get("content") is None else block["content"]
     blocks = _blocks(content, f"{where}.content")
     text = "\n".join(_read_text(*placed, in_result=True) for placed in blocks)
-    if block.get("is_error"):  # Chat templates have no field for a failed tool result.
+    if block.get("is_error"):  # Mark a failure in the text: chat templates have no field for it.
         text = f"Error: {text}"
     return Message(role="tool", content=text, tool_call_id=call_id)
 

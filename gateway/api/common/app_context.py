@@ -54,7 +54,8 @@ class AppContext:
         key, models = request.auth, self.models_for(request)
         request_context.current().route = request.scope["route"].path_format
         limits = key.settings if key else None
-        try:  # Refuse a request that is over a limit now, before spending time to tokenize it.
+        # Check the concurrency and rate limits first, so that no refused request is tokenized.
+        try:
             self.admission.check(limits, 1)
             if key:
                 await self.quotas.admit(key.settings)

@@ -29,7 +29,8 @@ MAX_COUNTS = {
 }
 NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'"[]{}:,')
 DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-# The largest body to parse on the event loop, where a hand-over to a thread would cost as much.
+# The largest body to parse on the event loop. Up to this size, handing a body to a thread would
+# cost as much as parsing it.
 INLINE_BYTES = 2048
 # Few bodies are handled at once, because tokenizing needs about 175 bytes of memory for each byte
 # of text. Bodies over LONG_BYTES have their own threads, so they never hold up shorter ones.
@@ -97,7 +98,7 @@ def _check_size(size: int) -> None:
 
 
 def check_json_limits(body: bytes | bytearray) -> None:
-    """Refuse JSON that is nested too deeply or has too many parts, before it is parsed."""
+    """Refuse JSON that is nested too deeply or exceeds `MAX_COUNTS`, before it is parsed."""
     if len(body) <= LONG_BYTES and body.count(b"[") + body.count(b"{") <= MAX_DEPTH:
         return
     unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")

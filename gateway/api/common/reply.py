@@ -44,7 +44,8 @@ TOO_SLOW = (
     "or ask for fewer tokens."
 )
 KEEP_ALIVE_AFTER_S = 15
-RENDERED_INLINE_TOKENS = 256  # An unstreamed reply with more tokens is rendered on a thread.
+# The most tokens of an unstreamed reply to render on the event loop. Longer replies use a thread.
+RENDERED_INLINE_TOKENS = 256
 RAW_HEADERS = Headers(EVENT_STREAM_HEADERS).raw
 
 
@@ -82,7 +83,10 @@ class Reply(Response, ABC):
     def _on_update(self, position: int, update: Update) -> None: ...
 
     async def _prepare_and_queue(self) -> None:
-        """Prepare each generation, and wait for room. If the client leaves, both are cancelled."""
+        """Prepare each generation, and then wait in the admission queue for free stream slots.
+
+        A client's disconnect cancels either step.
+        """
         context, limits = request_context.current(), self._key.settings if self._key else None
         try:
             async with asyncio.timeout(None) as self._preparing:
@@ -111,7 +115,7 @@ class Reply(Response, ABC):
         return Meter(self._key, self._quotas, model_name, prompt_tokens) if self._key else None
 
     def _on_ending(self, update: Update) -> None:
-        """Take a generation's last update, before it is rendered. The reply may end with it."""
+        """Handle a generation's last update before rendering, and end the reply if it is over."""
         if isinstance(update.ending, Finish) and self._key and not self._key.sees_cache_hits:
             update.ending = replace(update.ending, cached_tokens=None)
         if isinstance(update.ending, GatewayError) and self._responder.fails_fast:
@@ -196,19 +200,20 @@ class StreamedReply(Reply):
     def _on_update(self, position: int, update: Update) -> None:
         if self._done.done():
             return
-        # The RPC's reader turns a bug here into an error ending.
+        # An exception here is caught by the gRPC reader, which ends the generation with an error.
         if update.ending is None:
             events = self._responder.events(position, update)
         else:
             events = self._last_events(position, update)
         if update.token and not self._has_tokens:
             self._has_tokens = True
-            # A stream's first events may echo a long prompt, which must not count as backlog.
+            # Exempt the first events from the backpressure limit, as they may echo a long prompt.
             self._backlog_limit += len(events)
         backlog = self._writer.write(events) if self._writer else self._write(events)
         if backlog > self._backlog_limit:
             self._batch.generations[position].fail(Overloaded(TOO_SLOW))
-        if events:  # A held-back token may produce no event, and the client then sees silence.
+        # Postpone the keep-alive only if bytes were sent: a held-back token may produce no event.
+        if events:
             self._keep_alive.last_activity = monotonic()
 
     def _last_events(self, position: int, update: Update) -> bytes:

@@ -35,7 +35,7 @@ class Result:
 
     @property
     def finish(self) -> Finish:
-        """The generation's normal ending. Only for a result that is known not to be an error."""
+        """The generation's `Finish`. The caller must know that it did not end in an error."""
         assert isinstance(self.ending, Finish)
         return self.ending
 

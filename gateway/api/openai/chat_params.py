@@ -16,7 +16,7 @@ from gateway.model.limits import INT32_MAX
 class ChatParams(OpenAiParams):
     """A conversation to reply to, and how to generate the reply."""
 
-    default_max_tokens = INT32_MAX  # A chat reply may use all the room left in the context.
+    default_max_tokens = INT32_MAX  # By default, only the context size limits a reply's length.
 
     messages: list[Any] = Field(
         min_length=1, description="The conversation. Each message has a role and content."

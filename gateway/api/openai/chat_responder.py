@@ -70,7 +70,8 @@ class ChatRenderer(ChoiceRenderer):
         self._calls, self._has_broken_call = 0, False
         self._includes_reasoning = params.include_reasoning
         self._lists_tokens = self.request.logprobs or self.request.returns_ids
-        self._undecided: list[Token] = []  # Tokens that may yet turn out to be a reasoning tag.
+        # Tokens kept out of `logprobs` and `token_ids` for now, as they may start a reasoning tag.
+        self._undecided: list[Token] = []
         self._is_after_reasoning = False
 
     def opening_chunks(self) -> list[shapes.ChatChoice]:

@@ -208,7 +208,7 @@ class TextRenderer(ChoiceRenderer):
         return entries
 
     def _entry(self, token_id: int, logprob: float, offset: int, likeliest: TopLogprobs) -> Entry:
-        # As in OpenAI's API, `top_logprobs` lists a token even if it is not among the likeliest.
+        # As in OpenAI's API, `top_logprobs` always has the actual token, however unlikely it is.
         listed = [*likeliest, (token_id, logprob)]
         top = {self.token_name(i): max(its_logprob, MIN_LOGPROB) for i, its_logprob in listed}
         return Entry(self.token_name(token_id), max(logprob, MIN_LOGPROB), offset, top)

@@ -36,7 +36,7 @@ class ChoiceRenderer(ABC):
 
     @abstractmethod
     def chunks(self, update: Update) -> list[Any]:
-        """The entries of `choices` to stream for one update, one for each event."""
+        """This choice's streamed chunks for one update. Each goes in `choices` of one event."""
 
     @abstractmethod
     def whole(self, result: Result) -> Any:

@@ -18,7 +18,7 @@ from gateway.model.registry import ModelRegistry
 from gateway.stream import Finish
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
-# The error code in a `response.failed` event, for each of the gateway's. Others are server_error.
+# Maps the gateway's error codes to those of a `response.failed` event. The default is server_error.
 FAILURE_CODES = {
     "context_length_exceeded": "context_length_exceeded",
     "invalid_request": "invalid_prompt",

@@ -86,7 +86,8 @@ NORMALIZER = Normalizer(
         "streaming": "stream",
         "guided_decoding": "structured_outputs",
         "include_stop_str_in_output": "include_stop",
-        # Input names of TensorRT-LLM's LLM API backend. Any other field may have the prefix too.
+        # Input names of TensorRT-LLM's LLM API backend. Any other field may also be sent with
+        # the `sampling_param_` prefix.
         "sampling_param_max_tokens": "max_new_tokens",
         "sampling_param_stop": "stop",
         "sampling_param_seed": "seed",

@@ -37,7 +37,7 @@ CHAT_ONLY: dict[str, list[Any]] = {
 class ConversationParams(V1Params):
     """The base class of a request body that asks for one reply to a conversation."""
 
-    default_max_tokens = INT32_MAX  # A reply may use all the room left in the context.
+    default_max_tokens = INT32_MAX  # By default, only the context size limits a reply's length.
     unsupported = UNSUPPORTED_IN_GENERATION | CHAT_ONLY
 
     tools: list[Any] = Field(

@@ -22,7 +22,7 @@ MIN_TEMPERATURE = 1e-5
 
 
 def check_echo_size(field_name: str, size: int, unit: str = "characters") -> None:
-    """Refuse a reply that would repeat a long prompt for each of many generations."""
+    """Refuse a request whose reply would echo too much prompt, summed over its generations."""
     if size > MAX_ECHO_SIZE:
         raise InvalidRequest(
             f"{field_name} would repeat {size:,} {unit} of prompt, and the limit is "
@@ -31,7 +31,7 @@ def check_echo_size(field_name: str, size: int, unit: str = "characters") -> Non
 
 
 def check_scores_size(field_name: str, count: int) -> None:
-    """Refuse a reply that would list a long prompt's scores for each of many generations."""
+    """Refuse a request whose reply would list too many prompt logprobs over all generations."""
     if count > MAX_PROMPT_SCORES:
         raise InvalidRequest(
             f"{field_name} would list {count:,} log probabilities of prompt tokens, and the limit "
@@ -101,7 +101,7 @@ PositiveOrMinusOne = Annotated[
     int, Field(ge=-1, le=INT32_MAX), BeforeValidator(_as_int), AfterValidator(_not_zero)
 ]
 Seed = Annotated[int, Field(ge=0, lt=2**64), BeforeValidator(_as_int)]
-# Triton's seeds are unsigned, so a negative one wraps around.
+# A seed that may be negative. It is taken modulo 2**64, because Triton's seeds are unsigned.
 SignedSeed = Annotated[
     int, Field(lt=2**64), BeforeValidator(_as_int), AfterValidator(lambda seed: seed % 2**64)
 ]

@@ -261,7 +261,7 @@ class GenerationParams(Params):
             return None
         seed = self.seed
         if seed is None and self.reports_seed:
-            seed = secrets.randbits(53)  # JavaScript would round a seed of over 53 bits.
+            seed = secrets.randbits(53)  # Use 53 bits, as JavaScript rounds larger integers.
         return Sampling(
             seed=seed,
             temperature=temperature,
