@@ -1,4 +1,4 @@
-"""A chat that is ready to generate."""
+"""`PreparedChat`: a chat request after templating, with the settings for generating its reply."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from gateway.tokenizer.escaping import Spellings
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PreparedChat:
-    """A chat's prompt, the guide of its answer, and how to read the reply."""
+    """A chat's rendered prompt, its answer's grammar, and the settings for parsing the reply."""
 
     prompt: str  # The prompt's text, escaped wherever a message spells a special token.
     messages: Sequence[Message]
@@ -27,7 +27,7 @@ class PreparedChat:
 
     @property
     def thinks_first(self) -> bool:
-        """Whether the reasoning needs a request of its own, with no guide or a lower limit."""
+        """Whether reasoning gets its own backend request, to skip the grammar or obey a budget."""
         return bool(self.thinking and (self.grammar or self.thinking_budget is not None))
 
     @property
@@ -37,7 +37,7 @@ class PreparedChat:
 
     @property
     def may_call_instead(self) -> bool:
-        """Whether the model may call a tool in place of its guided answer."""
+        """Whether the model may call a tool instead of writing its structured answer."""
         return bool(self.grammar and self.free_tool_use)
 
     @property
@@ -47,13 +47,13 @@ class PreparedChat:
         return self.thinks_first or self.may_call_instead or has_strict_tools
 
     def cut_to(self, kept: str) -> "PreparedChat":
-        """This chat after truncation to `kept`, which may have cut off an opening reasoning tag."""
+        """The chat after truncating its prompt to `kept`, which may lose an opening `<think>`."""
         tag = self.reasoning_tags.open if self.reasoning_tags else ""
         has_lost_tag = self.thinking == "open" and kept.count(tag) < self.prompt.count(tag)
         return replace(self, thinking="may_open") if has_lost_tag else self
 
     def extend_rules(self, rules: Rules) -> Rules:
-        """Add to a stream's rules the reasoning tags and tool markers that this reply may have."""
+        """A copy of a stream's `Rules` with this chat's reasoning tags and tool-call markers."""
         return replace(
             rules,
             thinking=self.thinking,

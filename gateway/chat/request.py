@@ -50,7 +50,7 @@ class ChatRequest:
     reasoning_effort: str | None = None  # An effort of "none" turns reasoning off.
     verbosity: str | None = None  # The wanted answer length, as a chat template variable.
     thinking_budget: int | None = None  # The most tokens that the reasoning may take.
-    include_reasoning: bool = True  # Whether the reply may show the reasoning.
+    include_reasoning: bool = True  # Whether the client is sent the model's reasoning.
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # Whether the last message is a prefill to continue.
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)

@@ -1,1 +1,1 @@
-"""Running requests: a generation, its legs and their failover, batches, and admission control."""
+"""Running generations on the backend, with failover, batches and admission control."""

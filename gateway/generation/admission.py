@@ -17,15 +17,16 @@ QUEUE_FULL = "The queue is full (--max-queue), and other requests go first. Try 
 
 
 class Admission:
-    """Gives a request room for all its generations at once, or queues it, or refuses it.
+    """Admission control: admits all of a request's generations at once, or queues or refuses it.
 
-    Models and keys are counted by name, so that their counts outlast a reload.
+    Streams are counted by model name and API key name, so that the counts outlast a reload.
     """
 
     def __init__(self) -> None:
         self.running: dict[Generation, Batch] = {}
         self._running_by_model: Counter[str] = Counter()
-        self._held_by_key: Counter[str | None] = Counter()  # Each key's running and queued streams.
+        # The number of running and queued streams of each API key.
+        self._held_by_key: Counter[str | None] = Counter()
         self._queue = FairQueue()
         self._draining = False
 
@@ -56,7 +57,7 @@ class Admission:
             if not settings.max_queue:
                 raise Overloaded(GATEWAY_FULL)
             key_name = key.name if key else None
-            # A full queue would drop the newest request of this key, which is this one.
+            # Refuse now if the full queue would drop this API key's newest request: this one.
             if self._queue.first_to_drop().key_name == key_name:
                 raise Overloaded(QUEUE_FULL)
 
@@ -74,7 +75,8 @@ class Admission:
         elif self._settings.max_queue:
             await self._wait(Waiter(key, batch, streams))
         elif full_models:
-            # Name the model as the caller did, since its key may not see an adapter's base.
+            # Report the model name that the caller used, since the caller's API key may not be
+            # allowed to see a LoRA adapter's base model.
             name = min(
                 g.model.names[0] for g in batch.generations if g.model.base_name in full_models
             )
@@ -103,7 +105,7 @@ class Admission:
         try:
             await asyncio.wait([waiter.answer], timeout=timeout_s)
         finally:
-            if not waiter.answer.done():  # The wait timed out, or the client left.
+            if not waiter.answer.done():  # Still queued, so the wait timed out or the client left.
                 late = f"The request waited {timeout_s:g} s (--queue-timeout). Try again shortly."
                 self._refuse(waiter, Overloaded(late))
                 self._serve_queue()
@@ -119,7 +121,7 @@ class Admission:
             waiter.answer.set_result(None)
 
     def _next_to_run(self) -> Waiter | None:
-        """The next waiter, if it fits. No smaller one may pass it, or batches would starve."""
+        """The next queued request, if it fits. Smaller ones may not overtake and starve a batch."""
         awaited_models: set[str] = set()
         for waiter in self._queue.heads(across_models=not self._has_room(len(self._queue))):
             if full_models := self._full_models(waiter.streams):
@@ -163,7 +165,7 @@ class Admission:
 
 
 def _check_can_ever_fit(count: int, limit: int, owner: str, setting: str) -> None:
-    if count > limit:  # Such a request is invalid and not overloaded: no retry could ever help.
+    if count > limit:  # A request over the limit is invalid, not overloaded: no retry could help.
         raise InvalidRequest(
             f"This request asks for {count} generations, but {owner} runs at most {limit} at "
             f"once ({setting}). Ask for fewer."

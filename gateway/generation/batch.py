@@ -13,8 +13,8 @@ from gateway.keys.meter import Meter
 
 log = logging.getLogger(__name__)
 
-# A batch starts this many generations, and more when gRPC has taken them. Starting all at once
-# would stall other streams, and queue a copy of the prompt for each.
+# How many generations a batch starts at a time. The next group starts once gRPC has taken their
+# requests. Starting all at once would stall other streams, and queue a prompt copy for each.
 STARTED_AT_ONCE = 16
 
 
@@ -26,7 +26,7 @@ class Batch:
         self._unfinished = dict(enumerate(generations))
         self._unstarted = deque(self._unfinished)
         self._tasks: list[asyncio.Task[None]] = []
-        # Admission's callback for each generation that has ended or been dropped.
+        # Called when a generation ends or is dropped, so that admission control frees its slot.
         self.on_release: Callable[[Generation], None] = lambda _: None
 
     @property
@@ -38,7 +38,7 @@ class Batch:
         on_update: Callable[[int, Update], None],
         meter_for: Callable[[Generation], Meter | None] = lambda _: None,
     ) -> None:
-        """Start the generations, whose updates come with their positions. `close` must follow."""
+        """Start the generations. `on_update` gets each one's index. Call `close` afterwards."""
 
         async def run(position: int) -> None:
             generation = self.generations[position]
@@ -47,7 +47,8 @@ class Batch:
             except Exception:  # Without an ending, the client would wait forever.
                 log.exception("Unexpected error while reporting a generation")
                 last = Update(ending=InternalError())
-            # A generation that is failed and then dropped still returns its error, to nobody.
+            # Report nothing if `close` has dropped the generation. One that `fail` ended first
+            # still returns its error here, despite the cancellation.
             if self._unfinished.pop(position, None):
                 self.on_release(generation)
                 on_update(position, last)

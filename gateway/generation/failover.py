@@ -1,4 +1,4 @@
-"""Choosing a replica for one leg, and retrying or resuming on another if that one fails."""
+"""Choosing a replica for a backend request, and retrying or resuming on another if it fails."""
 
 import asyncio
 from contextlib import suppress
@@ -35,7 +35,7 @@ CANNOT_RESUME = (
 
 
 class Failover:
-    """Sends one request to a replica, and to further ones when that is safe."""
+    """Sends a backend request to a replica, and retries or resumes on others when that is safe."""
 
     def __init__(
         self,
@@ -62,7 +62,8 @@ class Failover:
             words = *request.bad_words, *request.rules.stop, *request.rules.stop_token_sequences
             if sum(map(len, words)) > LONGEST_WORDS_ON_LOOP and self._model.fleet.dialects:
                 dialect = self._model.fleet.dialects[0]
-                with suppress(InvalidRequest):  # `send` finds this refusal again, and handles it.
+                # Ignore an invalid request here: `send` encodes it again and handles the error.
+                with suppress(InvalidRequest):
                     encoded = await asyncio.to_thread(dialect.encode, request, self._stops)
                     self._encoded_ahead[dialect] = encoded
 
@@ -78,7 +79,8 @@ class Failover:
             try:
                 encoded = self._encoded_ahead.pop(dialect, None)
                 encoded = encoded or dialect.encode(self._request, self._stops)
-            except InvalidRequest as refusal:  # A replica of another release may take it.
+            except InvalidRequest as refusal:
+                # Try another replica, whose release may accept the request.
                 refusals[replica] = str(refusal)
                 continue
             self._start(replica, dialect, encoded, listener)
@@ -96,9 +98,11 @@ class Failover:
         """
         self._replicas_lost += isinstance(error, ReplicaLost)
         if isinstance(error, InvalidRequest) and self._has_resumed:
-            # The prompt plus the output so far was refused, which is not the caller's mistake.
+            # The new replica refused the resumed prompt (prompt plus output). That is not the
+            # caller's mistake, so report the backend as unavailable.
             return BackendUnavailable(CANNOT_RESUME)
-        # A request that saw an engine die may be what killed it, and must not reach the next one.
+        # Never retry after `EngineDead`: the request may have killed the engine, and could kill the
+        # next replica's too.
         if isinstance(error, EngineDead) or not isinstance(error, BackendUnavailable | Overloaded):
             return error
         if self._replicas_lost >= MAX_REPLICAS_LOST or (has_output and not self._prepare_resume()):
@@ -154,7 +158,7 @@ class Failover:
             self._rpc = replica.start(*sent)
 
     def _prepare_resume(self) -> bool:
-        """Change the request to continue from the output so far. False if it cannot be resumed."""
+        """Append the output so far to the request's prompt. Returns False if it cannot resume."""
         request, can_resume = self._request, self._dialect and self._dialect.can_resume
         if not (self._model.settings.resume and can_resume and self._stream):
             return False
@@ -162,7 +166,8 @@ class Failover:
             return False
         prompt_ids, rules = self._stream.resume()
         if len(prompt_ids) > len(request.prompt_ids):
-            # Tokens have come since the last try, so replicas that were full may have room now.
+            # The output has grown since the last try, so allow earlier replicas again: those that
+            # were full may have room now.
             del self._tried[:-1]
         self._request = replace(request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
         self._stops, self._has_resumed = BackendStops.of(self._stream), True

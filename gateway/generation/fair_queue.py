@@ -12,23 +12,25 @@ from gateway.observability import metrics
 
 
 class Waiter:
-    """A request in the queue. `streams` is how many generations it needs of each model."""
+    """A request in the admission queue. `streams` counts its generations for each model."""
 
     def __init__(self, key: KeySettings | None, batch: Batch, streams: Counter[str]) -> None:
         self.key_name = key.name if key else None
         self.priority = key.priority if key else 0
         self.batch, self.streams = batch, streams
-        # Each key has its own line in the queue for each model, so a full model holds up no other.
+        # The id of the request's FIFO sub-queue, or "line". Each API key has a line for each model,
+        # so that a full model does not block requests for other models.
         self.line: Hashable = self.key_name, frozenset(streams)
-        # Completes with None at the request's turn, or with the error that refuses the request.
+        # Resolves to None when the request is admitted, or to the error that refuses it.
         self.answer: asyncio.Future[GatewayError | None] = asyncio.Future()
 
 
 class FairQueue:
-    """Lines of waiters. A higher priority goes first, and keys of equal priority take turns."""
+    """The admission queue: by priority, then round-robin among API keys of equal priority."""
 
     def __init__(self) -> None:
-        self._lines: dict[Hashable, deque[Waiter]] = {}  # In the order of their turns.
+        # The FIFO sub-queues, in round-robin order: one that is served moves to the end.
+        self._lines: dict[Hashable, deque[Waiter]] = {}
         self._waiting_by_key: Counter[str | None] = Counter()
         self._turns = count()
         self._last_turn_by_key: dict[str | None, int] = {}
@@ -58,9 +60,9 @@ class FairQueue:
         self._count(waiter, -1)
 
     def heads(self, *, across_models: bool) -> list[Waiter]:
-        """The first waiter of each line, in the order of their turns.
+        """The first request of each FIFO sub-queue, in the order in which to serve them.
 
-        With `across_models`, a key's turn on one model counts as its turn on all.
+        With `across_models`, an API key's turn on one model counts as its turn on all.
         """
 
         def order(head: Waiter) -> tuple[int, int]:
@@ -70,9 +72,9 @@ class FairQueue:
         return sorted((line[0] for line in self._lines.values()), key=order)
 
     def first_to_drop(self, newest: Waiter | None = None) -> Waiter:
-        """The waiter to drop when the queue is full.
+        """The queued request to drop when the queue is full.
 
-        It is of the lowest priority, and of the key that has the most waiting.
+        Among the lowest priority, it belongs to the API key with the most requests waiting.
         """
 
         def drop_order(line: deque[Waiter]) -> tuple[int, int, bool]:

@@ -53,27 +53,28 @@ class Generation:
         chat: PreparedChat | None = None,
         scoring: ScoreRequest | None = None,
     ) -> None:
-        """`chat` says how to read the reply, and `scoring` is a request to run before it."""
+        """`chat` has the reply's parser settings. `scoring` runs first, for prompt log probs."""
         for each in filter(None, (scoring, request)):
             model.fleet.check(each)
         self.model, self.request = model, request
         # Drop the chat's prompt and messages, which a long stream would otherwise keep in memory.
         self._chat = chat and replace(chat, prompt="", messages=())
         self._scoring_leg = scoring and Leg(model, scoring)
-        # Unless the reply is staged, its leg is made here, because tokenizing stops can be slow.
+        # A reply that takes one backend request gets its `Leg` here, where a thread can do the slow
+        # work of tokenizing its stops.
         self._only_leg = None if chat and chat.is_staged else Leg(model, request)
-        self._leg: Leg | None = None  # The leg that is running, or that ran last.
+        self._leg: Leg | None = None  # The current or most recent backend request.
         self._cached_tokens: int | None = None
         self._task: asyncio.Task[Any] | None = None
         self._failure: GatewayError | None = None
 
     @property
     def sending(self) -> asyncio.Future[None] | None:
-        """A future that completes when gRPC has taken the request, if that is on its way."""
+        """While a backend request is being sent, a future that resolves once gRPC has taken it."""
         return self._leg.sending if self._leg else None
 
     async def prepare(self, checker: GrammarChecker) -> None:
-        """Make the request's grammar safe to send, or refuse it. This needs no stream slot."""
+        """Rewrite the request's grammar to be safe to send, or raise. May run before admission."""
         self._checker, request = checker, self.request
         if isinstance(request, GenerateRequest) and request.grammar:
             grammar = await safe_grammar(request.grammar, self.model, checker)
@@ -82,7 +83,7 @@ class Generation:
                 self._only_leg.request = self.request
 
     async def run(self, on_update: OnUpdate, meter: Meter | None = None) -> Update:
-        """Run the generation, and return its last update. The others go to `on_update`."""
+        """Run the generation, and return its last update. Earlier updates go to `on_update`."""
         if self._failure:
             return Update(ending=self._failure)
         model, prompt_tokens = self.model, len(self.request.prompt_ids)
@@ -95,7 +96,8 @@ class Generation:
                 raise
             last.ending = self._failure
         except GatewayError as error:
-            last.ending = error.with_traceback(None)  # A traceback would form a reference cycle.
+            # Store the error without its traceback, which would form a reference cycle.
+            last.ending = error.with_traceback(None)
         except Exception:
             log.exception("Unexpected error in a generation")
             last.ending = InternalError()
@@ -116,7 +118,7 @@ class Generation:
                 self._task.cancel()
 
     async def _plan(self, on_update: OnUpdate) -> Update:
-        """Run the legs, and return the last update."""
+        """Run the generation's backend requests in order, and return the last update."""
         if self._scoring_leg:
             scored = await self._run_leg(self._scoring_leg, None, on_update)
             if isinstance(scored.ending, GatewayError):
@@ -132,7 +134,7 @@ class Generation:
         return await self._run_leg(self._only_leg, parser, on_update)
 
     async def _run_leg(self, leg: Leg, parser: ReplyParser | None, on_update: OnUpdate) -> Update:
-        """Run one leg, pass its tokens on through `parser`, and return its last update."""
+        """Run one backend request, passing its tokens through `parser`. Returns its last update."""
         self._leg, meter = leg, self._meter
 
         def pass_on(tokens: list[Token]) -> None:
@@ -151,7 +153,8 @@ class Generation:
             last = Update(ending=self._failure)
         finally:
             tokens = leg.close()
-            # The first leg's cache hit counts. A later leg finds what that one has just cached.
+            # Report only the first backend request's KV cache hit, because later ones hit what the
+            # first has just cached.
             if self._cached_tokens is None:
                 self._cached_tokens = leg.cached_tokens
         if last.ending is None:
@@ -160,7 +163,8 @@ class Generation:
         if isinstance(last.ending, Finish) and tokens:
             if not parser:
                 last.token = tokens.pop()
-            elif last.ending.reason == "eos_token":  # A chat does not list the EOS token.
+            elif last.ending.reason == "eos_token":
+                # Omit the EOS token from a chat's tokens, but keep the text that it released.
                 eos = tokens.pop()
                 tokens.append(Token(NO_ID, eos.text, reasoning=eos.reasoning, markers=eos.markers))
         if tokens or isinstance(last.ending, Finish):

@@ -49,10 +49,10 @@ IMPOSSIBLE_ID = 2**20
 
 
 class State(Enum):
-    """How far a leg has come."""
+    """The progress of a leg, which is one request to the backend."""
 
     NEW = auto()
-    SENT = auto()  # A replica has the request, and has not answered yet.
+    SENT = auto()  # The request has gone to a replica, which has not responded yet.
     STREAMING = auto()
     AWAITING_END = auto()  # The output ends in a stop word, so the backend should end too.
     ENDED = auto()
@@ -68,26 +68,26 @@ class Leg:
     def __init__(
         self, model: Model, request: Request, replica: Replica | None = None, tokens_before: int = 0
     ) -> None:
-        """`replica` ran the reply's earlier legs, which generated `tokens_before` tokens."""
+        """`replica` ran this reply's earlier requests, which generated `tokens_before` tokens."""
         self.request, self.replica, self._model = request, replica, model
         self._stream = _stream_for(model, request) if isinstance(request, GenerateRequest) else None
         self.state = State.NEW
         self._tokens_before = self.generated_tokens = tokens_before
         self.cached_tokens: int | None = None
-        self._last_tokens: list[Token] = []  # The tokens that came with the leg's ending.
+        self._last_tokens: list[Token] = []  # The final tokens, kept for `close` to return.
         self._timeouts = 0  # How many times --token-timeout has passed on the current replica.
 
     @property
     def sending(self) -> asyncio.Future[None] | None:
-        """A future that completes when gRPC has taken the request, unless the leg is past that."""
+        """Until the first response, a future that resolves once gRPC has taken the request."""
         return self._failover.sending if self.state is State.SENT else None
 
     async def run(
         self, on_tokens: Callable[[list[Token]], None], telemetry: GenerationTelemetry
     ) -> Update:
-        """Send the request, pass tokens on as they come, and return the ending.
+        """Send the backend request, pass its tokens to `on_tokens`, and return its last update.
 
-        `close` must follow. If it is called before the leg has ended, the update has no ending.
+        Call `close` afterwards. If `close` ends the request early, the update has no ending.
         """
         self._failover = Failover(self._model, self.request, self._stream, self.replica, telemetry)
         await self._failover.encode_ahead()
@@ -100,11 +100,11 @@ class Leg:
         try:
             return await self._result
         finally:
-            # The callback refers to this leg, and that reference cycle would keep the prompt.
+            # Break the reference cycle through the callback, which would keep the prompt in memory.
             del self._on_tokens
 
     def close(self) -> list[Token]:
-        """End the leg if it is running. Returns its last tokens, with any held-back text."""
+        """End the backend request if it is running. Returns its last tokens and held-back text."""
         if self.state not in (State.NEW, State.ENDED):
             self._end(None)
         tokens, self._last_tokens = self._last_tokens, []
@@ -218,7 +218,7 @@ class Leg:
             self._model.metrics.stop_overruns.inc()
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
-        if not self._result.done():  # The future is cancelled along with the generation's task.
+        if not self._result.done():  # Cancelling the generation's task also cancels `_result`.
             self._result.set_result(replace(update or Update(), ending=ending))
 
 

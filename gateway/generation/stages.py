@@ -1,9 +1,9 @@
-"""A chat reply that may take several legs, one after another.
+"""A chat reply that may take several backend requests ("legs"), one after another.
 
-A backend applies a guide from a request's first token to its last. So whatever must be free, such
-as the reasoning, is a leg of its own, and the next one continues from it on the same replica. The
-client sees one generation, with one limit, one usage and one ending. docs/agents.md lists the
-stages.
+A backend applies a grammar from a request's first token to its last. So unconstrained output, such
+as the reasoning, is a request of its own, and the next request continues from it on the same
+replica. The client sees one generation, with one limit, one usage and one ending. docs/agents.md
+lists the stages.
 """
 
 import asyncio
@@ -28,18 +28,19 @@ from gateway.request import GenerateRequest, Grammar
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
-# With response_format and tools, text longer than this is an answer, and no preamble to a call.
+# With both response_format and tools, the most characters of text that may precede a tool call.
+# Longer text means that the model is answering instead.
 LONGEST_PREAMBLE = 1000
 JSON_STARTS = ("{", "[", "```")
 NO_STOPS: dict[str, Any] = {"stop": (), "stop_token_sequences": ()}
 
 
 class _OutOfTokens(Exception):
-    """The token limit or the context leaves no room for the next leg."""
+    """The token limit or the context leaves no room for the reply's next backend request."""
 
 
 class Stages:
-    """Decides which legs a reply needs, and which of their output the client gets."""
+    """Decides which backend requests a chat reply needs, and what output the client gets."""
 
     def __init__(
         self,
@@ -54,12 +55,12 @@ class Stages:
         self._checker, self._run_leg, self._send = checker, run_leg, send
         self._so_far = Continuation.of(request, model.tokenizer, chat.protected_tokens)
         self._leg: Leg | None = None
-        # The token counts of the stages that are part of the reply. A discarded stage adds nothing.
+        # The reply's token counts so far, leaving out backend requests whose output was discarded.
         self._tokens_used = self._reasoning_tokens = 0
         self._prompt_tokens = len(request.prompt_ids)
 
     async def run(self) -> Update:
-        """Run the stages, and return the reply's last update. Raises a leg's error."""
+        """Generate the whole reply, and return its last update. Raises if a request fails."""
         try:
             finish = await self._think() if self._chat.thinks_first else None
             if not finish and self._chat.may_call_instead:
@@ -76,7 +77,7 @@ class Stages:
         return Update(Token(NO_ID, ""), (), self._tokens_used, whole)
 
     async def _think(self) -> Finish | None:
-        """Generate the reasoning alone. Returns a finish only if that ends the whole reply."""
+        """Generate only the reasoning. Returns a `Finish` if the whole reply ended there."""
         chat, budget = self._chat, self._chat.thinking_budget
         if budget == 0:
             self._so_far = self._so_far.after_reasoning("", [], is_cut=True)
@@ -99,7 +100,8 @@ class Stages:
         assert finish
         is_cut = finish.ended_in_reasoning or finish.reason == "length"
         if not (is_cut or finish.reasoning_tokens):
-            return None  # The model went straight to its answer, which the next stage starts anew.
+            # The model skipped reasoning. Discard its output: the next request restarts the answer.
+            return None
         self._send_held(held)
         self._tokens_used = finish.generated_tokens if is_cut else finish.reasoning_tokens
         self._reasoning_tokens = self._tokens_used
@@ -111,9 +113,10 @@ class Stages:
         return None
 
     async def _try_tool_calls(self) -> Finish | None:
-        """Let the model call tools. If it starts to answer instead, discard that, and return None.
+        """Generate with no grammar, to allow tool calls. Returns None if the model answers instead.
 
-        Text beside the calls is dropped, since clients parse any content by response_format.
+        Such an answer is discarded. Text beside the calls is dropped too, since clients parse any
+        content by response_format.
         """
         held: list[Update] = []
         preamble, is_answering = "", False
@@ -154,7 +157,7 @@ class Stages:
         return finish
 
     async def _send_strict_calls(self) -> None:
-        """Send the calls that the parser held. Arguments that do not fit are generated again."""
+        """Send the held tool calls, regenerating arguments that break a strict tool's schema."""
         parser, tool_use = self._parser, self._chat.tool_use
         for call in parser.held_calls:
             if tool_use and call.name in tool_use.strict:
@@ -190,7 +193,7 @@ class Stages:
     def _next_request(
         self, prompt: Continuation, max_tokens: int | None = None, **changes: Any
     ) -> GenerateRequest:
-        """A request with no guide that continues `prompt`, within what is left of the limit."""
+        """A backend request with no grammar that continues `prompt`, within the tokens left."""
         rules, used = self._request.rules, self._tokens_used
         left = min(rules.max_new_tokens - used, self._model.limits.room_after(len(prompt.ids)))
         if left < 1:
@@ -209,7 +212,7 @@ class Stages:
     async def _generate(
         self, request: GenerateRequest, tool_use: ToolUse | None, on_update: OnUpdate
     ) -> Finish | None:
-        """Run one leg, and pass its output to `on_update`. Returns None if it was closed early."""
+        """Run one backend request, sending output to `on_update`. None if it was closed early."""
         replica = self._leg.replica if self._leg else None
         self._leg = await asyncio.to_thread(Leg, self._model, request, replica, self._tokens_used)
         self._parser = self._model.reply_parser(self._chat, tool_use, streamed=request.streamed)
@@ -220,7 +223,7 @@ class Stages:
         if isinstance(ending, GatewayError):
             raise ending
         if ending and not is_continued:
-            # A text backend may count the prompt itself.
+            # Use the finish's prompt token count, since a text backend may report its own.
             self._prompt_tokens = ending.prompt_tokens
         return ending
 

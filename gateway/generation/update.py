@@ -1,4 +1,4 @@
-"""The one type in which a generation's results come out."""
+"""`Update`, which carries all of a generation's results: tokens, scores and the ending."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,7 +23,8 @@ class Update:
     """
 
     token: Token | None = None
-    parts: Sequence[Part] = ()  # In a chat, the parts of the reply that `token` completed.
+    # In a chat, the text, reasoning and tool calls that `token` completed.
+    parts: Sequence[Part] = ()
     generated_tokens: int = 0  # The reply's token count when this update was made.
     ending: Ending | None = None
     # The score of each prompt token but the first, which nothing predicts.

@@ -74,7 +74,8 @@ class Detokenizer:
         self._has_input_ended = True
         pieces = self._splitter.flush() if self._splitter else []
         if self._answer_filter:
-            pieces.append(Piece(NO_ID, b"", True))  # An empty piece flushes the separator filter.
+            # Add an empty token, to flush the bytes held as a possible zero-width separator.
+            pieces.append(Piece(NO_ID, b"", True))
         return self._add_pieces(pieces)
 
     def release(
@@ -123,7 +124,8 @@ class Detokenizer:
                 if isinstance(segment, Marker):
                     self._buffer.add_marker(segment)
                     continue
-                # Separators are removed after the split, so that text with one is never a marker.
+                # Remove zero-width separators only after splitting at tool-call markers, so that an
+                # escaped marker stays plain text.
                 if self._answer_filter:
                     final = self._has_input_ended or position < len(segments) - 1
                     segments[position] = segment = self._answer_filter.feed(segment, final=final)

@@ -41,7 +41,8 @@ class Token:
     reasoning: str = ""
     markers: PlacedMarkers = ()
     top_logprobs: TopLogprobs = ()
-    is_reasoning: bool = False  # Whether any of the token's own bytes are reasoning, or its tags.
+    # Whether any of this token's own bytes belong to the reasoning or to a reasoning tag.
+    is_reasoning: bool = False
 
     def segments(self) -> Iterator[str | Marker]:
         """This token's text and its tool-call markers, interleaved in the order generated."""
@@ -89,9 +90,9 @@ class StopOverrun(GatewayError):
 
 
 class Next(Enum):
-    """What the caller of `Stream.feed` should do about the backend."""
+    """What the caller of `Stream.feed` should do next with its backend request."""
 
-    GO_ON = auto()  # Feed the backend's next response.
+    GO_ON = auto()  # The stream is still running, so pass the next response to `feed`.
     # A stop word matched, so the backend should end now. If no further response comes, finish the
     # stream with `feed([], final=True)`.
     WAIT = auto()

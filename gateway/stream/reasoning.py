@@ -9,7 +9,7 @@ from gateway.stream.text_buffer import TextBuffer
 
 
 class Piece(NamedTuple):
-    """The bytes of one token, on their way to the stop matcher."""
+    """A token's id and bytes, as passed through the reasoning splitter to the stop matcher."""
 
     token_id: int
     data: bytes
@@ -17,7 +17,7 @@ class Piece(NamedTuple):
 
 
 class ReasoningSplitter(ABC):
-    """Keeps the reasoning in a model's output, and passes the rest on as the answer."""
+    """Splits a model's output into reasoning, which it buffers, and answer, which it returns."""
 
     def __init__(self, mode: ThinkingMode) -> None:
         self.is_in_reasoning = mode == "open"

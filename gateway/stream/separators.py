@@ -19,7 +19,7 @@ class SeparatorFilter:
     """
 
     def __init__(self, pairs: tuple[str, ...]) -> None:
-        """Each of `pairs` is a character and the separator that follows it in the prompt."""
+        """Each of `pairs` is a character of the prompt and the zero-width separator after it."""
         after = b"|".join(b"(?<=%b)" % re.escape(pair[0].encode()) for pair in pairs)
         forms = [form.encode() for form in forms_of(pairs[0][1])]
         starts = {form[:size] for form in forms for size in range(1, len(form))}

@@ -35,11 +35,11 @@ HAS_ENDED = "This stream has ended, and takes no more responses."
 
 
 class _End(NamedTuple):
-    """A stream's last token and its finish, kept until the backend is known to have ended too."""
+    """A stream's last token and its `Finish`, withheld until the backend has ended too."""
 
     token: Token
     finish: Finish
-    # The stop that the output ends in, if the backend was told to end there too.
+    # The stop that ended the output, if it was also sent to the backend.
     stop_sent: Stop | None = None
 
 

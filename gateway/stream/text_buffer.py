@@ -1,4 +1,4 @@
-"""Incremental UTF-8 decoding, with hold-back."""
+"""Incremental UTF-8 decoding that holds back trailing bytes which may become a stop."""
 
 from codecs import utf_8_decode
 from collections import deque
@@ -30,7 +30,7 @@ class TextBuffer:
         self._pending += b"\0"
 
     def release(self, *, hold: int, final: bool = False) -> tuple[str, PlacedMarkers]:
-        """The pending text and markers, except for the last `hold` bytes.
+        """Take the buffered text and tool-call markers, leaving the last `hold` bytes buffered.
 
         An unfinished character waits for its remaining bytes, or with `final` becomes U+FFFD.
         """

@@ -51,7 +51,7 @@ class CircuitBreaker:
                 return
             if self._canaries is None:
                 self.state = "suspect" if self.state == "healthy" else self.state
-                # An empty context keeps the failed request's id out of the canaries' log lines.
+                # Use an empty context, so that test generations don't log the failed request's id.
                 self._canaries = asyncio.create_task(self._send_canaries(), context=Context())
 
     def reset(self) -> None:
@@ -78,7 +78,7 @@ class CircuitBreaker:
         self.has_seen_output = False
         try:
             error = await self._run_canary()
-        except Exception:  # An uncaught exception would end the test generations for good.
+        except Exception:  # Catch any error, or the loop of test generations would end for good.
             log.exception("Unexpected error in a test generation")
             return False
         # A test generation may time out in a busy replica's queue, so other output counts as a

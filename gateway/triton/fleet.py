@@ -63,7 +63,7 @@ class Fleet:
 
     @property
     def has_wrong_tokenizer(self) -> bool:
-        """Whether a replica has proven the tokenizer wrong, and no other serves the model."""
+        """Whether a replica showed that the gateway's tokenizer is wrong, and none is serving."""
         is_proven = any(r.problem.startswith(WRONG_TOKENIZER) for r in self.replicas)
         return is_proven and not self.dialects
 
@@ -92,7 +92,7 @@ class Fleet:
 
     @property
     def usable(self) -> list[Replica]:
-        """The ready replicas or, if there are none, those that their circuit breakers set aside."""
+        """The ready replicas or, if there are none, those whose circuit breakers are open."""
         ready = [replica for replica in self.replicas if replica.is_ready]
         return ready or [replica for replica in self.replicas if replica.dialect]
 

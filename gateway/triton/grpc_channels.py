@@ -15,7 +15,8 @@ OPTIONS = [
     # Reconnect quickly. gRPC's default back-off grows to two minutes.
     ("grpc.initial_reconnect_backoff_ms", 200),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # A new channel connects at once, and does not wait out the back-off of another to that address.
+    # Share no connections between channels, so that a new channel connects at once and does not
+    # inherit another's reconnect back-off for the same address.
     ("grpc.use_local_subchannel_pool", 1),
     # channelz statistics cost CPU on every token. gRPC's retries stay on, because they hide a
     # proxy's recycling of a connection.

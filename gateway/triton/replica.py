@@ -67,7 +67,7 @@ class Replica:
 
     @property
     def is_ready(self) -> bool:
-        """Whether Triton reports the model as ready, and the model has not been set aside."""
+        """Whether this replica can serve the model, and its circuit breaker is not open."""
         return self.dialect is not None and self.breaker.state != "sick"
 
     def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:

@@ -41,7 +41,7 @@ class Response:
         self._around_values: tuple[bytes, ...] = ()
 
     def refill(self, data: bytes) -> bool:
-        """Reuse this parse for the next response, if only tensor values changed. True if so."""
+        """Load the next response without parsing, if only tensor values differ. True on success."""
         if len(data) != len(self._data):
             return False
         # The response's byte layout is worked out on first use, since a stream whose responses all

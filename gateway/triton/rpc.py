@@ -138,7 +138,7 @@ class Rpc:
 
     async def _parse_on_thread(self, message: bytes) -> asyncio.Future[Chunk | str]:
         parsing = asyncio.get_running_loop().run_in_executor(None, self._parse, message)
-        with suppress(Exception):  # `_receive` handles a failed parse.
+        with suppress(Exception):  # A parse error stays in the future, for `_receive` to handle.
             await parsing
         self._response = None  # Drop the parsed response, because its logits are large.
         return parsing
@@ -170,7 +170,8 @@ class Rpc:
             except MalformedResponse as error:
                 self.stop()
                 self._fail(listener, errors.malformed(error))
-            except Exception:  # A bug must neither cancel the RPC nor leave the client waiting.
+            except Exception:
+                # Catch bugs here, or one would cancel the RPC and leave the client waiting.
                 log.exception("Unexpected error while handling a response")
                 self.stop()
                 listener.on_failure(InternalError())

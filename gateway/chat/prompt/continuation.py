@@ -50,7 +50,7 @@ class Continuation:
         return self._extended(text, "closed", ids)
 
     def at_answer(self) -> Self:
-        """The prompt extended by any header of the answer, so that a grammar can start next."""
+        """The prompt plus any answer header, such as gpt-oss's, after which a grammar can start."""
         return self._extended(self.tags.answer_header if self.thinking else "", None)
 
     def before_arguments(self, call: ToolCall, parser: ReplyParser) -> Self:

@@ -50,7 +50,8 @@ class ImageFile:
     def for_backend(self) -> str:
         """The image file in base64, converted first if the backend would misread the original."""
         try:
-            self._image.verify()  # Test the checksums. Pillow must then open the image again.
+            # Verify the file's checksums. Pillow needs the image reopened after `verify`.
+            self._image.verify()
             with DECODING, closing(Image.open(io.BytesIO(self._data), formats=FORMATS)) as image:
                 image.load()
                 data = _redrawn(image) or self._data

@@ -54,13 +54,15 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
         if room > 0:
             with suppress(InvalidRequest):
                 file = ImageFile(marked[1:])
-                room -= 1  # A damaged image counts too, so that --max-images bounds the decoding.
+                # Count the image before decoding it, so that --max-images bounds damaged ones too.
+                room -= 1
                 return mark(file.for_backend())
         return LEFT_OUT if limit else NOT_TEXT
 
     def with_checked_images(message: Message) -> Message:
         pieces = MARK.split(message.content)
-        # Every second piece is an image. The newest go first, so that the oldest are left out.
+        # The split alternates text and images. Check the images from newest to oldest, so that the
+        # oldest are the ones left out when there are too many.
         pieces[-2::-2] = map(checked, pieces[-2::-2])
         return replace(message, content="".join(pieces))
 

@@ -19,7 +19,7 @@ def argument_types(document: SchemaDocument, key: str) -> set[str]:
     try:
         schemas = [s for tool in _branches(document, [document.root]) for s in _for_key(tool, key)]
         types = {name for schema in _branches(document, schemas) for name in _named_types(schema)}
-    except GuideError:  # The schema of a tool that is not strict need not be valid.
+    except GuideError:  # Ignore an invalid schema, which a non-strict tool may have.
         return set()
     return {"number" if name == "integer" else name for name in types}
 

@@ -9,11 +9,11 @@ from gateway.chat.reply.parts import CallBreak, CallStart, Part, Reasoning, Text
 
 @dataclass(slots=True)
 class Block:
-    """A run of reasoning, a run of text, or one tool call."""
+    """One content block of a reply: consecutive reasoning, consecutive text, or one tool call."""
 
     index: int
     kind: Literal["reasoning", "text", "call"]
-    name: str = ""  # In a call's block, the name of the tool.
+    name: str = ""  # The tool's name, if the block is a tool call.
     call_id: str = ""
     pieces: list[str] = field(default_factory=list)
     is_open: bool = True
@@ -22,16 +22,16 @@ class Block:
 
     @property
     def text(self) -> str:
-        """The reasoning, the text, or the call's JSON arguments."""
+        """The block's content so far: reasoning, answer text, or a tool call's JSON arguments."""
         return "".join(self.pieces)
 
 
-# What happened to a block: it started, it grew by its last piece, or it ended.
+# A streaming event for a content block. On "delta", the new text is the block's `pieces[-1]`.
 Change = tuple[Literal["start", "delta", "end"], Block]
 
 
 def add_parts(blocks: list[Block], parts: Iterable[Part]) -> Iterator[Change]:
-    """Add parts to a reply's blocks. Each change is yielded before the next one is made."""
+    """Add parsed output to a reply's content blocks, yielding each change as it is made."""
     for part in parts:
         if isinstance(part, CallBreak):
             blocks[-1].is_broken = True
@@ -51,14 +51,14 @@ def close_last(blocks: list[Block], *, is_at_limit: bool = False) -> Iterator[Ch
     if blocks and (block := blocks[-1]).is_open:
         block.is_open = False
         block.is_whole = not (block.is_broken if block.kind == "call" else is_at_limit)
-        # Agents run a call as soon as its block ends, so a broken call's end is not announced. The
-        # exception is the token limit, which they know can cut a call off.
+        # Yield no "end" event for a broken tool call, because agents run a call as soon as its
+        # block ends. The exception is the token limit, which they know can cut a call off.
         if block.is_whole or is_at_limit:
             yield "end", block
 
 
 def _block_started_by(part: Part, blocks: list[Block]) -> Block | None:
-    """A new block for a part, or None if the part continues the last one."""
+    """The content block that `part` opens, or None if `part` continues the last block."""
     if isinstance(part, Text | Reasoning):
         kind: Literal["text", "reasoning"] = "text" if isinstance(part, Text) else "reasoning"
         return None if blocks and blocks[-1].kind == kind else Block(len(blocks), kind)

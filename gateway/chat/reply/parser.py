@@ -41,7 +41,7 @@ class ReplyParser:
 
     @property
     def thought(self) -> str:
-        """The reasoning so far. It is kept only if the reply may have calls."""
+        """The model's reasoning text so far, recorded only if the reply may have tool calls."""
         return "".join(self._thought)
 
     def feed(self, token: Token) -> list[Part]:
@@ -52,7 +52,7 @@ class ReplyParser:
             return [*parts, Text(token.text)] if token.text else parts
         if token.reasoning:
             self._thought.append(token.reasoning)
-            # Unstreamed reasoning is held, as it may end in a call that must be taken out of it.
+            # When not streaming, hold the reasoning back: it may end in a tool call to extract.
             if not self._streamed:
                 self._unsent_thought.append(token.reasoning)
                 parts = []
@@ -91,7 +91,7 @@ class ReplyParser:
         return [Reasoning(thought)] if thought else []
 
     def _filtered(self, parts: Iterable[Part]) -> list[Part]:
-        """The parts to pass on: no held calls, and only one call unless they may be parallel."""
+        """Filter out held tool calls, and all calls but the first if parallel calls are off."""
         assert self._tool_use
         kept = []
         for part in parts:

@@ -14,7 +14,8 @@ class RepeatedTagFilter:
     def __init__(self, tag: str) -> None:
         self._tag = tag
         self._held: list[str] = []
-        self._visible = ""  # The held-back text, without leading whitespace and repeated tags.
+        # The text in `_held`, less leading whitespace and closing reasoning tags.
+        self._visible = ""
         self._has_dropped = self._is_done = False
 
     def feed(self, token: Token) -> Token:

@@ -32,7 +32,7 @@ class ToolCallParser:
         # Whitespace is held back, and dropped if it turns out to be next to a tool call.
         self._whitespace: list[str] = []
         self._after_call = self._awaits_closer = False
-        # The answer's text that has been parsed so far, in pieces.
+        # The answer's text that has been parsed so far, with one string for each `_cut`.
         self._transcript: list[str] = []
         # For each tool call, the indices in `_transcript` where the call and its arguments start.
         self._places: dict[ToolCall, tuple[int, int]] = {}
@@ -139,7 +139,8 @@ class ToolCallParser:
         self._arguments_at = self._cut()
         # A call to a strict tool is not streamed, since invalid arguments must be generated again.
         if call.name in self._tool_use.strict:
-            self._streams_arguments = False  # Later tool calls wait too, to keep their order.
+            # Stop streaming later tool calls too, so that the calls stay in order.
+            self._streams_arguments = False
         if self._streams_arguments and call.name in self._tool_use.schemas:
             self._streamed_call = call
             self._add_call(CallStart(call.name, call.id))

@@ -120,7 +120,8 @@ class SchemaRewriter:
             types = list(dict.fromkeys(TYPE_OF_VALUE[type(value)] for value in values))
         if types is None and not (types := [t for t in TYPES if keywords.keys() & TYPES[t]]):
             return {}
-        # With one type, UnsatisfiableError is not caught, so it names the innermost value at fault.
+        # For a single type, let UnsatisfiableError propagate, so that its message names the
+        # innermost value at fault.
         if len(types) == 1:
             return _any_of([self._of_type(types[0], parts, keywords, place)], place)
         options = []

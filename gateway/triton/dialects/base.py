@@ -34,7 +34,7 @@ class Ability(NamedTuple):
     """A feature that only some backends have."""
 
     is_needed_by: Callable[[GenerateRequest], object]
-    if_missing: str  # Why a backend lacks the ability, as the end of "This backend ...".
+    if_missing: str  # The error's wording if the feature is missing, to follow "This backend".
 
 
 # `/info` lists a model's abilities by these names.
@@ -125,7 +125,7 @@ class Problem:
 
     cause: str
     fix: str
-    # Whether every model of this kind has the problem, however it is configured.
+    # Whether the problem is inherent to this kind of Triton model, whatever its config.
     is_by_design: bool = False
 
 

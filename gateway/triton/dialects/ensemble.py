@@ -70,7 +70,7 @@ class Ensemble(tensorrt.TensorRt):
                 "stop_words": self._stop_words(request, stops) or None,
             }
         )
-        # If the wrapped engine's config is unknown, the reply may also come without the prompt.
+        # Without the wrapped engine's config, the output may or may not echo the prompt.
         echoes = [*echoes, b""] if echoes and signature.engine is None else echoes
         reader = _Reader(limit, cumulative=streams, echoes=() if streams else echoes)
         message = signature.request(inputs, outputs)

@@ -25,8 +25,8 @@ class LlmApi(Dialect):
     release = "TensorRT-LLM 1.x"
 
     def _why_no_streaming(self) -> Problem | None:
-        # The lora_id input was added together with the streaming fix, so it shows that the fix is
-        # in.
+        # Detect the streaming fix (TensorRT-LLM pull request 14079) by the lora_id input, which was
+        # added together with it.
         if not ("lora_id" in self.signature.inputs or self.settings.llmapi_streaming_fixed):
             return Problem(
                 "Triton's model lacks the streaming fix of TensorRT-LLM "

@@ -52,7 +52,7 @@ def why_no_guides(engine: Signature) -> str | None:
 
 
 def normalizes_logprobs(engine: Signature) -> bool:
-    """Whether an engine model scores a token only against the others in its top-k set."""
+    """Whether an engine model normalizes log probabilities over only its top-k tokens."""
     if is_filled_in(engine.parameters.get("normalize_log_probs", "")):
         return engine.is_set("normalize_log_probs")
     return "seed" not in engine.inputs  # normalize_log_probs defaults to true up to v0.19.

@@ -36,7 +36,7 @@ class TextReader:
     """Turns one generation's responses into chunks of new text."""
 
     def __init__(self, *, cumulative: bool = False) -> None:
-        """With `cumulative`, each response repeats all the text so far."""
+        """`cumulative` is for a backend whose every response repeats all the text so far."""
         self._cumulative = cumulative
         self._so_far = self._returned = b""
 
