@@ -5,7 +5,9 @@ from gateway.server.event_loop import EventLoop
 from gateway.server.sockets import listen
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.properties import IS_FRESH, SEED
-from tests.support.triton import ENGINE_RELEASES, Repository
+from tests.support.triton import ENGINE_RELEASES, Repository, eventually
+
+SHARED_GATEWAYS = []
 
 # A test gets a marker from each of these fixtures that it uses. pyproject.toml describes them.
 MARKERS = {
@@ -92,7 +94,17 @@ def triton(repository):
 @pytest.fixture(scope="session")
 async def gateway(triton):
     async with running_gateway(triton.address) as gateway:
+        SHARED_GATEWAYS.append(gateway)
         yield gateway
+        SHARED_GATEWAYS.remove(gateway)
+
+
+@pytest.fixture(autouse=True)
+async def shared_gateway_is_ready(request):
+    """A long test that never awaits blocks the gateway's loop, and its probes time out."""
+    for gateway in SHARED_GATEWAYS if "gateway" in request.fixturenames else ():
+        await gateway.get("/live")
+        await eventually(gateway.is_healthy)
 
 
 @pytest.fixture(scope="session")

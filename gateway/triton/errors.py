@@ -121,7 +121,7 @@ def reported(message: str) -> GatewayError:
 
 def malformed(error: Exception) -> GatewayError:
     """The error to show the client when a Triton response cannot be read."""
-    log.warning("Triton sent a response that cannot be used: %s", error)
+    log.warning("Triton sent a response that cannot be used: %s", str(error))
     return BackendError(f"Triton sent a response that cannot be used: {error}.")
 
 

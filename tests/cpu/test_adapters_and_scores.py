@@ -77,7 +77,7 @@ async def completion(gateway, **fields):
 
 
 async def test_adapters_give_pefts_tokens_through_evictions(gateway, references, caplog):
-    caplog.set_level(logging.INFO, "gateway.triton")
+    caplog.set_level(logging.INFO, "gateway.lora")
     expected = {name: greedy(model) for name, model in references[0].items()}
     assert len(set(map(tuple, expected.values()))) == len(expected)
     for name in [*expected, *expected]:

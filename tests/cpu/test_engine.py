@@ -22,7 +22,9 @@ class Engine:
 
     def request(self, request_id="a", input_ids=PROMPT, **inputs):
         defaults = {"input_ids": input_ids, "input_lengths": len(input_ids), "streaming": True}
-        return self.signature.request(request_id, defaults | {"request_output_len": 8} | inputs, [])
+        request = self.signature.request(defaults | {"request_output_len": 8} | inputs, [])
+        request.id = request_id
+        return request
 
     async def responses(self, **inputs):
         return [read(m) async for m in self.stub.ModelStreamInfer(iter([self.request(**inputs)]))]
