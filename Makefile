@@ -11,8 +11,8 @@ INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
 
-test: .venv/dev-installed browser redis
-	$(BIN)/pytest $(FLAGS)
+test: .venv/dev-installed .venv/vllm/installed browser redis
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 # For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
 test-fast: .venv/dev-installed
@@ -40,6 +40,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy model_repository/vllm_tokens/1
 	$(BIN)/lint-imports
 
 # The peer has an environment of its own, and so has the gateway: a plain install, as users have.
@@ -62,6 +63,10 @@ constraints:
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[demo,dev]'
 	@touch .venv/demo-installed $@
+
+.venv/vllm/installed: tests/support/vllm_on_cpu.sh .venv/dev-installed
+	tests/support/vllm_on_cpu.sh .venv/vllm .venv
+	@touch $@
 
 $(BIN)/pip:
 	@test "$$(uname)" = Linux -a -n "$(PYTHON)" || { \

@@ -18,12 +18,14 @@ from gateway.config.settings import (
     CommandSettings,
     CpuTritonSettings,
     DemoSettings,
+    InitSettings,
     Settings,
 )
 from gateway.errors import SetupError
 
 COMMANDS: dict[str, tuple[type[CommandSettings], Callable[..., None]]] = {
     "serve": (Settings, commands.serve),
+    "init": (InitSettings, commands.init),
     "check": (CheckSettings, commands.check),
     "cpu-triton": (CpuTritonSettings, commands.cpu_triton),
     "demo": (DemoSettings, commands.demo),
@@ -84,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for field_name, field in _flag_fields(settings_type).items():
+            if field.is_required():
+                subparser.add_argument(field_name, metavar="DIR", help=field.description)
+                continue
             kind = get_origin(field.annotation) or field.annotation
             default = "".join(field.default) if kind is list else field.default
             note = f" (default: {default})" if default else ""

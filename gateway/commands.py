@@ -2,15 +2,23 @@
 
 import asyncio
 import logging
+import shlex
 import signal
 import sys
 
 from gateway.config.file import ConfigFile, Parse
-from gateway.config.settings import CheckSettings, CpuTritonSettings, DemoSettings, Settings
+from gateway.config.settings import (
+    CheckSettings,
+    CpuTritonSettings,
+    DemoSettings,
+    InitSettings,
+    Settings,
+)
 from gateway.server.sockets import address_of, listen
 
 log = logging.getLogger(__name__)
 
+VLLM_IMAGE = "nvcr.io/nvidia/tritonserver:26.09-vllm-python-py3"
 EXAMPLE_BODY = '{"prompt": "1, 2, 3, 4,", "stop": " 8", "stream": true}'
 
 
@@ -28,6 +36,27 @@ def serve(*model_settings: Settings, parse: Parse | None = None) -> None:
 
     with listen(first.host, first.port) as listener:
         serving.serve(file.settings() if file else model_settings, listener, file)
+
+
+def init(settings: InitSettings) -> None:
+    """Write a model that runs vLLM by token ids into a Triton model repository."""
+    from gateway.model_folders import write_vllm_model
+
+    folder = write_vllm_model(settings).absolute()
+    print(
+        f"Wrote {folder}. vLLM's options are in its 1/model.json.\n\n"
+        "Start Triton on it, in NVIDIA's vLLM image, and then the gateway:\n\n"
+        f"  docker run --gpus all --shm-size 2g -p 127.0.0.1:8001:8001 -e HF_TOKEN "
+        f"-v {shlex.quote(f'{folder.parent}:/models')} \\\n"
+        f"    {VLLM_IMAGE} tritonserver --model-repository /models\n"
+        "  triton-gateway serve --triton localhost:8001\n\n"
+        "The container must be able to read any folder that model.json names."
+    )
+    for other in sorted(folder.parent.glob("*/*/model.json")):
+        if not other.is_relative_to(folder):
+            print(
+                f"Triton will load {other.parents[1]} too. Move it away if this model replaces it."
+            )
 
 
 def check(settings: CheckSettings) -> None:

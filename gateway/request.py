@@ -154,6 +154,7 @@ class BaseRequest:
     prompt_ids: Sequence[int]
     adapter: Adapter | None = None
     routing_key: bytes | None = None  # Requests with the same routing key prefer the same replica.
+    cache_salt: str | None = None  # Requests with different salts share no cached prefix.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -169,6 +170,7 @@ class GenerateRequest(BaseRequest):
     frequency_penalty: float | None = None
     bad_words: tuple[str, ...] = ()
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] = ()  # If there are any, no other token may be generated.
     returns_ids: bool = False  # Whether the reply lists the ids of the generated tokens.
     logprobs: bool = False
     top_logprobs: int = 0  # How many of the most likely tokens to report at each position.

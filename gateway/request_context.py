@@ -20,6 +20,7 @@ class RequestContext:
     # The route's path pattern, recorded in place of the real path, which can hold a client's text.
     route: str = ""
     key_name: str | None = None
+    key_priority: int = 0
     # Whether the client may see how the gateway is set up: it has an --api-key, or none is needed.
     is_operator: bool = False
     model_name: str | None = None

@@ -1,10 +1,14 @@
+import json
+
 import pytest
 
 from gateway.cpu.server import running_triton
 from gateway.server.event_loop import EventLoop
 from gateway.server.sockets import listen
+from tests.support.adapters import matrices, write_adapter
 from tests.support.gateway import Client, command, running_gateway
 from tests.support.properties import IS_FRESH, SEED
+from tests.support.real_vllm import running_vllm, with_weights
 from tests.support.triton import ENGINE_RELEASES, Repository, eventually
 
 SHARED_GATEWAYS = []
@@ -13,6 +17,7 @@ SHARED_GATEWAYS = []
 MARKERS = {
     "triton": ["triton"],
     "own_repository": ["triton", "slow"],
+    "vllm": ["triton", "vllm", "slow"],
     "demo": ["triton", "slow"],
     "tiny_model": ["slow"],
     "browser": ["browser", "slow"],
@@ -88,6 +93,18 @@ def triton(repository):
         repository.models, flags=[*flags, "--grpc-header-forward-pattern=traceparent"]
     ) as triton:
         triton.http_url = f"http://127.0.0.1:{port}"
+        yield triton
+
+
+@pytest.fixture(scope="session")
+def vllm(repository, tmp_path_factory):
+    """Real vLLM with SmolLM2, which plays a prompt's script if it has one."""
+    scratch = tmp_path_factory.mktemp("vllm")
+    adapter = write_adapter(scratch / "adapter", matrices(), r=2, target_modules=["q_proj"])
+    (scratch / "multi_lora.json").write_text(json.dumps({"noise": str(adapter)}))
+    options = {"enable_lora": "true", "scheduling_policy": "priority"}
+    with running_vllm(scratch, with_weights(), repository.scripts, **options) as triton:
+        triton.adapter = adapter
         yield triton
 
 

@@ -25,6 +25,7 @@ class RawOutput:
         text_chunks = [chunk for chunk in recording.chunks if isinstance(chunk, TextChunk)]
         texts = [chunk.text for chunk in text_chunks if chunk.text]
         self.rpc, self.has_ended = recording.rpc, recording.chunks[-1].final
+        self.cached_tokens = recording.chunks[0].cached_tokens
         self.ids = [token_id for chunk in id_chunks for token_id in chunk.ids]
         self.pieces = [tokenizer.piece(i) for i in self.ids if i not in tokenizer.special_ids]
         self.pieces += texts

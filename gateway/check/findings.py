@@ -1,12 +1,14 @@
 """The checks of `triton-gateway check`. Each is reported under the name of its function."""
 
 import re
+import secrets
 from dataclasses import replace
 from time import monotonic
 from typing import Literal, NamedTuple
 
 from gateway.check.client import ReplicaClient
 from gateway.request import Grammar, Rules, Sampling
+from gateway.triton.dialects.tokens import Tokens
 from gateway.triton.tokenizer_check import vocabulary_sizes
 
 COUNTING = "1, 2, 3, 4, 5, 6,"
@@ -14,8 +16,8 @@ STORY = "Here is a strange story. Once"
 GUIDE = "(heads|tails) [0-9]{3}"
 SHORT = Rules(max_new_tokens=16)
 LONG_OUTPUT_TOKENS = 400
-# The time allowed for a stop request to reach the backend. A generation that ends within this time
-# may have finished on its own.
+CACHED_PROMPT_TOKENS = 1200
+# A generation that ends sooner than this may have finished before the stop request arrived.
 ROUND_TRIP_S = 0.25
 
 
@@ -89,7 +91,7 @@ async def stop(client: ReplicaClient) -> Outcome:
 
 
 async def cancel(client: ReplicaClient) -> Outcome:
-    if "stop" not in client.dialect.signature.inputs:
+    if not client.dialect.can_stop:
         return Outcome(
             "skip", "the model has no stop input, and cancelling an RPC could harm Triton"
         )
@@ -136,4 +138,24 @@ async def guide(client: ReplicaClient) -> Outcome:
     return Outcome("pass", f"{output.text!r} matches {GUIDE}")
 
 
-CHECKS = [streaming, tokenizer, limit, stop, cancel, seed, guide]
+async def cache(client: ReplicaClient) -> Outcome:
+    if not isinstance(dialect := client.dialect, Tokens):
+        return Outcome("skip", "this backend has one prefix cache for all keys")
+    if not dialect.description.caches_prefixes:
+        return Outcome("skip", "the engine's prefix cache is off")
+    # The prompt must fill a block of the cache, and blocks have up to several hundred tokens.
+    words = min(CACHED_PROMPT_TOKENS, dialect.description.context_size // 2)
+    rules, salt, other = Rules(max_new_tokens=1), secrets.token_hex(), secrets.token_hex()
+    _, again, apart = [
+        (await client.run(" a" * words, rules, cache_salt=each)).cached_tokens
+        for each in (salt, salt, other)
+    ]
+    if apart:
+        fix = "Turn the engine's prefix cache off, or upgrade the engine."
+        return Outcome("fail", f"another salt found {apart} tokens in the cache", fix)
+    if not again:
+        return Outcome("warn", "the same prompt and salt found nothing in the cache")
+    return Outcome("pass", f"the same salt found {again} tokens in the cache, and another found 0")
+
+
+CHECKS = [streaming, tokenizer, limit, stop, cancel, seed, guide, cache]

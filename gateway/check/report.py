@@ -51,6 +51,9 @@ async def _outcomes(replica: Replica, timeout_s: float) -> AsyncIterator[tuple[s
     yield "ready", Outcome("pass", f"Triton at {replica.address} serves {model!r}")
     yield "dialect", Outcome("pass", f"{dialect.name}, with the tensors of {dialect.release}")
     for check in CHECKS:
+        if not dialect.generates:
+            yield check.__name__, Outcome("skip", "the model has only embeddings")
+            continue
         try:
             outcome = await check(ReplicaClient(replica, dialect, timeout_s))
         except GatewayError as error:

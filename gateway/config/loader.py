@@ -63,8 +63,8 @@ def load(
     given |= {name: (flag(name), value) for name, value in flags.items()}
     models = _read_config(Path(given["config"][1]), config) if "config" in given else [{}]
     for number, model in enumerate(models, 1):
-        if len(models) > 1 and "tokenizer" not in model | given:
-            raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer.")
+        if len(models) > 1 and (model | given).keys().isdisjoint({"tokenizer", "model"}):
+            raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer or model.")
     return [_validated(settings_type, model | given, choices) for model in models]
 
 

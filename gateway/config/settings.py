@@ -174,7 +174,9 @@ class ModelSettings(CommandSettings):
     )
     max_logits_mib: LogitsMib = 0
     max_images: Limit = Field(
-        0, description="the most images in one chat, for a vision model on vLLM; 0 refuses images"
+        0,
+        description="the most images in one chat, for a vision model on vLLM; 0 refuses images "
+        "(default: what vllm_tokens takes, up to 16, and otherwise 0)",
     )
     on_overrun: Literal["error", "truncate"] = Field(
         "error",
@@ -274,3 +276,20 @@ class CpuTritonSettings(CommandSettings):
     hf_model: HfModel = DEFAULT_HF_MODEL
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8001, description="the gRPC port to listen on; 0 picks a free one")
+
+
+class InitSettings(CommandSettings):
+    model_config = SettingsConfigDict(env_prefix="GATEWAY_INIT_", protected_namespaces=())
+
+    repository: Path = Field(description="Triton's model repository, which is made if need be")
+    hf_model: str = Field("", description="the model's name on Hugging Face, or its local folder")
+    model_json: Path | None = Field(
+        None, description="a model.json of vLLM's options, as NVIDIA's vLLM backend takes it"
+    )
+    name: str = Field(
+        "vllm_tokens", pattern=r"^\w[\w.-]*$", description="the model's name in Triton"
+    )
+    force: bool = Field(
+        False,
+        description="overwrite the model if it exists; with no other flag, its model.json is kept",
+    )

@@ -15,6 +15,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway.errors import SetupError
+from gateway.model_folders import shipped_model
 from gateway.tokenizer import files
 
 if TYPE_CHECKING:
@@ -44,11 +45,7 @@ def running_cpu_triton(hf_model: str, host: str, port: int) -> Iterator["Triton"
 
 def write_model(repository: Path, **parameters: str) -> None:
     """Copy the `cpu_llm` model into a Triton model repository, setting its config's parameters."""
-    # model_repository is inside the package in a wheel, and beside the package in a checkout.
-    package = Path(__file__).parents[1]
-    shipped = (root / "model_repository" / MODEL for root in (package, package.parent))
-    model = repository / MODEL
-    source = next(folder for folder in shipped if folder.is_dir())
+    model, source = repository / MODEL, shipped_model(MODEL)
     config = text_format.Parse((source / "config.pbtxt").read_text(), ModelConfig())
     for key, value in parameters.items():
         config.parameters[key].string_value = value

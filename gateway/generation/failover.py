@@ -22,6 +22,7 @@ from gateway.stream import Stream
 from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest
 from gateway.triton.replica import Replica
 from gateway.triton.rpc import Listener, Rpc
+from gateway.triton.shared_rpc import Member
 
 MAX_REPLICAS_TRIED = 3
 # If this many replicas die while serving one request, the request itself may be what kills them,
@@ -49,10 +50,10 @@ class Failover:
         # How many tokens the backend may generate before it sends a response.
         self.tokens_per_response = 1
         self._model, self._stream, self._telemetry = model, stream, telemetry
-        self._request, self._stops, self._has_resumed = request, BackendStops.of(stream), False
+        self._request, self._stops, self.has_resumed = request, BackendStops.of(stream), False
         self._tried: list[Replica] = []  # The replicas tried since the last token arrived.
         self._replicas_lost = 0
-        self._rpc: Rpc | AdapterRpc | None = None
+        self._rpc: Rpc | Member | AdapterRpc | None = None
         self._dialect: Dialect | None = None
         self._encoded_ahead: dict[Dialect, EncodedRequest] = {}
 
@@ -97,9 +98,8 @@ class Failover:
         If there is output already, the new replica resumes: it gets the prompt and the output.
         """
         self._replicas_lost += isinstance(error, ReplicaLost)
-        if isinstance(error, InvalidRequest) and self._has_resumed:
-            # The new replica refused the resumed prompt (prompt plus output). That is not the
-            # caller's mistake, so report the backend as unavailable.
+        if isinstance(error, InvalidRequest) and self.has_resumed:
+            # The prompt plus the output so far was refused, which is not the caller's mistake.
             return BackendUnavailable(CANNOT_RESUME)
         # Never retry after `EngineDead`: the request may have killed the engine, and could kill the
         # next replica's too.
@@ -159,10 +159,10 @@ class Failover:
 
     def _prepare_resume(self) -> bool:
         """Append the output so far to the request's prompt. Returns False if it cannot resume."""
-        request, can_resume = self._request, self._dialect and self._dialect.can_resume
-        if not (self._model.settings.resume and can_resume and self._stream):
+        request, dialect = self._request, self._dialect
+        if not (self._model.settings.resume and dialect and self._stream):
             return False
-        if not isinstance(request, GenerateRequest) or request.grammar:
+        if not (isinstance(request, GenerateRequest) and dialect.can_resume(request)):
             return False
         prompt_ids, rules = self._stream.resume()
         if len(prompt_ids) > len(request.prompt_ids):
@@ -170,6 +170,6 @@ class Failover:
             # were full may have room now.
             del self._tried[:-1]
         self._request = replace(request, prompt_ids=prompt_ids, prompt_text=None, rules=rules)
-        self._stops, self._has_resumed = BackendStops.of(self._stream), True
+        self._stops, self.has_resumed = BackendStops.of(self._stream), True
         self._encoded_ahead.clear()
         return True

@@ -183,7 +183,7 @@ class Generation:
     def _room_for_logits(self, request: Request) -> AbstractAsyncContextManager[None]:
         """Holds a share of the model's budget for logits, if the request needs logits."""
         model = self.model
-        if isinstance(request, ScoreRequest):
+        if isinstance(request, ScoreRequest) and model.settings.max_logits_mib:
             tokens = len(request.prompt_ids)
         elif (
             isinstance(request, GenerateRequest)

@@ -121,7 +121,9 @@ class Leg:
             return
         stream = self._stream
         assert stream
-        stream.prompt_tokens = chunk.prompt_tokens or stream.prompt_tokens
+        # After a resume, the backend's count of the prompt would include the output so far.
+        if chunk.prompt_tokens and not self._failover.has_resumed:
+            stream.prompt_tokens = chunk.prompt_tokens
         if not isinstance(chunk, IdChunk):
             step = stream.feed_text(
                 chunk.text, tokens=chunk.tokens, final=chunk.final, reason=chunk.reason

@@ -182,7 +182,7 @@ class Stages:
         # With a guide, a ban on EOS or on words could forbid every token.
         request = self._next_request(prompt, min_new_tokens=0, ignore_eos=False, **NO_STOPS)
         safe = await safe_grammar(grammar, self._model, self._checker)
-        request = replace(request, grammar=safe, bad_words=())
+        request = replace(request, grammar=safe, bad_words=(), allowed_token_ids=())
         finish = await self._generate(request, None, lambda _: None)
         assert finish
         self._count(finish)

@@ -19,9 +19,7 @@ class Key:
         self.settings, self.name = settings, settings.name
         # Whether this is the operator's --api-key, which may see the whole gateway.
         self.is_operator = is_operator
-        # Cached token counts are shown only if there is one API key. Keys share the KV cache, so a
-        # hit would reveal something of another key's prompt.
-        self.sees_cache_hits = is_alone
+        self.is_alone = is_alone  # Whether the gateway has no other key.
         names = [name for model in served for name in model.names]
         allowed = set(settings.models or names)
         # A key's model list cannot be checked until Triton has said which model to serve.

@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import grpc
 
+from gateway.chat.prompt.template import ChatTemplate
 from gateway.config.settings import DEFAULT_TRITON_MODEL, BackendSettings
+from gateway.config.value_types import Lora
 from gateway.errors import SetupError
-from gateway.tokenizer.files import TOKENIZER_FILES, model_folder
+from gateway.tokenizer.files import TOKENIZER_FILES, chat_templates, model_folder, save_to_cache
+from gateway.triton import token_protocol
 from gateway.triton.client import TritonClient, Undecided, first_live_triton, run_blocking
 from gateway.triton.dialects import kind_of, wrapped_models
 from gateway.triton.tokenizer_check import named_tokenizer
@@ -19,6 +22,7 @@ S = TypeVar("S", bound=BackendSettings)
 # The type of a function that runs a coroutine and blocks until it has the result.
 Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
+MOST_IMAGES_BY_DEFAULT = 16  # vLLM's own default allows 999 images in a prompt.
 HUB_CACHE_FOLDER = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/[^/]+")
 # The settings that were discovered from Triton. They are cached, and passed to workers, so that a
 # reload or a new worker cannot choose a different model.
@@ -35,18 +39,48 @@ def completed(settings: S, run: Run = run_blocking) -> S:
         return settings
     question = *settings.triton, model, settings.tokenizer
     if question not in FOUND:
-        model, configs = run(_ask_triton(settings, model))
-        FOUND[question] = {"model": model} | ({} if settings.tokenizer else _files(configs))
-    given = {name for name in settings.model_fields_set if getattr(settings, name)}
+        model, configs, described = run(_ask_triton(settings, model))
+        found = _from_description(described, settings) if described else {}
+        FOUND[question] = {"model": model} | (found or _from_configs(configs))
+    given = {n for n in settings.model_fields_set if getattr(settings, n) not in ("", [], None)}
     names = type(settings).model_fields.keys() - given
     return settings.model_copy(update={k: v for k, v in FOUND[question].items() if k in names})
 
 
-async def _ask_triton(settings: BackendSettings, model: str | None) -> tuple[str, list[Any]]:
-    """The name of the model to serve, and its Triton configs if --tokenizer is not given."""
+async def _ask_triton(
+    settings: BackendSettings, model: str | None
+) -> tuple[str, list[Any], dict[str, Any] | None]:
+    """The name of the model to serve, and its Triton configs or its own description."""
     async with first_live_triton(settings) as triton:
         model = model or await _choose_model(triton, can_wait=bool(settings.tokenizer))
-        return model, [] if settings.tokenizer else await triton.configs_for(model)
+        if (config := await triton.ready_config(model)) and token_protocol.speaks_it(config):
+            return model, [], await triton.describe(model, with_files=not settings.tokenizer)
+        return model, [] if settings.tokenizer else await triton.configs_for(model), None
+
+
+def _from_description(fields: dict[str, Any], settings: BackendSettings) -> dict[str, Any]:
+    """The settings that follow from what a model says of itself."""
+    description = token_protocol.Description.read(fields)
+    found: dict[str, Any] = {"lora": [Lora(name, None) for name in description.adapters]}
+    found["eos_token_ids"] = description.end_ids
+    if not (tokenizer := settings.tokenizer):
+        tokenizer = found["tokenizer"] = str(save_to_cache(fields["files"]))
+        found["served_name"] = [_name_of(description.name)]
+    if description.max_images:
+        folder, file = (
+            model_folder(tokenizer, TOKENIZER_FILES),
+            getattr(settings, "chat_template", None),
+        )
+        if ChatTemplate(chat_templates(folder, file), {}).image_placeholder:
+            found["max_images"] = min(description.max_images, MOST_IMAGES_BY_DEFAULT)
+    return found
+
+
+def _name_of(name_or_folder: str) -> str:
+    """The name to serve a model under. A folder in the Hugging Face cache is named by a hash."""
+    if in_cache := HUB_CACHE_FOLDER.fullmatch(name_or_folder):
+        return "/".join(in_cache.groups())
+    return Path(name_or_folder).name if name_or_folder.startswith(("/", ".")) else name_or_folder
 
 
 async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
@@ -69,8 +103,10 @@ async def _choose_model(triton: TritonClient, *, can_wait: bool) -> str:
     raise Undecided(several) if can_wait else SetupError(several)
 
 
-def _files(configs: list[Any]) -> dict[str, Any]:
+def _from_configs(configs: list[Any]) -> dict[str, Any]:
     """Derive the tokenizer, served name and engine config settings from Triton's model configs."""
+    if not configs:
+        return {}
     advice = "Give --tokenizer: the model's name on Hugging Face, or a folder with its tokenizer."
     if not (tokenizer := next(filter(None, map(named_tokenizer, configs)), None)):
         raise SetupError(f"Triton's config for {configs[0].name!r} names no tokenizer. {advice}")
@@ -80,9 +116,8 @@ def _files(configs: list[Any]) -> dict[str, Any]:
         problem = f"Triton's config names the tokenizer {tokenizer!r}, which cannot be read here."
         raise SetupError(f"{problem} {advice}") from error
     found: dict[str, Any] = {"tokenizer": tokenizer}
-    # A folder in the Hugging Face cache is named by a hash, so serve the model under its hub name.
-    if in_cache := HUB_CACHE_FOLDER.fullmatch(tokenizer):
-        found["served_name"] = ["/".join(in_cache.groups())]
+    if HUB_CACHE_FOLDER.fullmatch(tokenizer):
+        found["served_name"] = [_name_of(tokenizer)]
     for config in configs:
         engine = config.parameters.get("gpt_model_path")
         if engine and engine.string_value and Path(engine.string_value, "config.json").is_file():

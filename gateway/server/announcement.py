@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> None:
     settings, chat, context = model.settings, model.chat, model.limits.max_total_tokens
+    context = (dialect and dialect.facts.context_size) or context
     size = f"{context} tokens" if context else "unknown; set --max-total-tokens"
     if dialect and dialect.reports_context_size and not dialect.facts.context_size:
         size = f"the backend's own, if it tells that; otherwise {size}"

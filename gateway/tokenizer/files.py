@@ -1,8 +1,11 @@
 """A model's files, from a local folder or the Hugging Face Hub."""
 
+import base64
+import hashlib
 import json
 import re
-from contextlib import nullcontext
+import tempfile
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +62,33 @@ def model_folder(name_or_dir: str, files: list[str], *, progress: bool = False) 
             f"{name_or_dir!r} is not a folder, and downloading it from Hugging Face failed "
             f"({first_line(error)}): check the name, and set HF_TOKEN if the model is gated."
         ) from error
+
+
+def save_to_cache(files: dict[str, str]) -> Path:
+    """Save a tokenizer's files, which Triton's model has sent in base64, and return their folder.
+
+    The folder is in the Hugging Face cache and named by its content, so workers can share it.
+    """
+    from huggingface_hub import cached_assets_path
+
+    digest = hashlib.sha256(json.dumps(files, sort_keys=True).encode()).hexdigest()[:24]
+    try:
+        folder = cached_assets_path("triton-gateway", "tokenizers", "by-content") / digest
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            for name, content in files.items():
+                if not (file := draft / name).resolve().is_relative_to(draft.resolve()):
+                    raise SetupError(f"Triton's model sent a file with the name {name!r}.")
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(base64.b64decode(content))
+            with suppress(OSError):  # Another process has saved the same files.
+                draft.rename(folder)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot save the tokenizer that Triton's model sent ({error}): set HF_HOME to a "
+            "folder that the gateway may write to, or give --tokenizer."
+        ) from error
+    return folder
 
 
 def read_json(path: Path) -> dict[str, Any]:

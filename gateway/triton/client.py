@@ -7,11 +7,12 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import grpc
+import orjson
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from gateway.config.settings import DEFAULT_TRITON_MODEL, BackendSettings
 from gateway.errors import SetupError
-from gateway.triton import grpc_channels
+from gateway.triton import grpc_channels, token_protocol
 from gateway.triton.dialects import is_engine, related_models
 from gateway.triton.rpc import serialize
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 INFER = "/inference.GRPCInferenceService/ModelStreamInfer"
 TIMEOUT_S = 5.0
 LIVENESS_TIMEOUT_S = 2.0
+DESCRIBE_TIMEOUT_S = 60.0
 
 
 class Undecided(SetupError):
@@ -37,6 +39,8 @@ class TritonClient:
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
         # ModelStreamInfer has no deserializer here, so that each response arrives as raw bytes.
         self.infer: Any = channel.stream_stream(INFER, serialize)
+        # The description of each model, and Triton's count of its requests when last probed.
+        self._described: dict[str, tuple[str, int]] = {}
 
     async def model_names(self) -> list[str]:
         """The names of all of Triton's models, ready or not. Triton may be set to refuse this."""
@@ -62,8 +66,16 @@ class TritonClient:
         return None
 
     async def configs_for(self, model: str) -> list[Any]:
-        """The Triton configs of a model and its related models. Raises if it is not ready."""
+        """The Triton configs of a model and its related models. Raises if it is not ready.
+
+        If the model describes itself, its description is added to its config's parameters.
+        """
+        # A description is kept only from one probe to the next, and only if both succeed.
+        known = self._described.pop(model, None)
         if config := await self.ready_config(model):
+            if token_protocol.speaks_it(config):
+                described = await self._current_description(model, known)
+                config.parameters[token_protocol.DESCRIPTION_PARAMETER].string_value = described
             return [config, *await self._related_configs(config)]
         try:
             names = await self.model_names()
@@ -75,6 +87,28 @@ class TritonClient:
             raise Undecided(f"Triton's model {model!r} is not ready; see Triton's log.")
         advice = f"set --model to one that it has ({', '.join(names) or 'none yet'})"
         raise Undecided(f"Triton has no model {model!r}: {advice}.")
+
+    async def describe(self, model: str, *, with_files: bool = False) -> dict[str, Any]:
+        """What a model that speaks the token protocol says of itself."""
+        request = token_protocol.message(model, {"operation": "describe", "with_files": with_files})
+        call = self.infer(iter([[request]]), timeout=DESCRIBE_TIMEOUT_S)
+        reports = [report async for each in call for report in token_protocol.reports_in(each)]
+        if not (reports and "description" in reports[0]):
+            raise Undecided(f"Triton's model {model!r} did not describe itself; see Triton's log.")
+        description: dict[str, Any] = reports[0]["description"]
+        return description
+
+    async def _current_description(self, model: str, known: tuple[str, int] | None) -> str:
+        """A model's description as JSON. It is asked for again only if the model was reloaded."""
+        served = None
+        with suppress(grpc.aio.AioRpcError):  # Triton may be set to refuse its statistics.
+            served = await self.requests_served(model)
+        if known and (served is None or served >= known[1]):
+            text = known[0]
+        else:
+            text = orjson.dumps(await self.describe(model)).decode()
+        self._described[model] = text, max(served or 0, 1)  # The description itself counts.
+        return text
 
     async def _related_configs(self, config: Any) -> list[Any]:
         related = [found for n in related_models(config) if (found := await self.ready_config(n))]

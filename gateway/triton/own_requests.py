@@ -13,8 +13,9 @@ from gateway.triton.chunks import Chunk, PromptChunk
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.facts import Facts
 from gateway.triton.rpc import Listener, Rpc
+from gateway.triton.shared_rpc import Member
 
-Start = Callable[[EncodedRequest, Listener], Rpc]
+Start = Callable[[EncodedRequest, Listener], Rpc | Member]
 # The minimum length of the oversized prompt that is sent to learn the context size from the
 # backend's refusal. It is above most contexts, even extended ones, so the backend seldom has to
 # compute it.

@@ -10,12 +10,14 @@ import grpc
 
 from gateway.call_batcher import CallBatcher
 from gateway.errors import BackendUnavailable, GatewayError, SetupError
+from gateway.request import EmbedRequest
 from gateway.triton.circuit_breaker import CircuitBreaker
 from gateway.triton.client import TritonClient
 from gateway.triton.dialects.base import Dialect, EncodedRequest
 from gateway.triton.facts import Facts
 from gateway.triton.own_requests import Recording, learn_facts, tiny_request
-from gateway.triton.rpc import Listener, Metadata, Rpc
+from gateway.triton.rpc import GRACE_AFTER_STOP_S, Listener, Metadata, Rpc
+from gateway.triton.shared_rpc import Member, SharedRpc
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +59,8 @@ class Replica:
         self._loaded: Dialect | None = None
         self._learning: asyncio.Task[None] | None = None
         self._requests_served = 0  # Triton's count of the model's requests, which a reload resets.
-        self._rpcs: dict[asyncio.Task[None], Rpc] = {}
+        self._rpcs: dict[asyncio.Future[None], Rpc | Member] = {}
+        self._shared_rpcs: list[SharedRpc] = []  # Only the last one takes new generations.
         self._is_retired = False
         self._watching = asyncio.create_task(self._watch())
 
@@ -70,8 +73,15 @@ class Replica:
         """Whether this replica can serve the model, and its circuit breaker is not open."""
         return self.dialect is not None and self.breaker.state != "sick"
 
-    def start(self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()) -> Rpc:
-        rpc = Rpc(self._client.infer, self._responses, request, listener, metadata, self.breaker)
+    def start(
+        self, request: EncodedRequest, listener: Listener, metadata: Metadata = ()
+    ) -> Rpc | Member:
+        rpc: Rpc | Member
+        if request.is_shared:
+            rpc = self._shared_rpc().start(request, listener, metadata)
+        else:
+            infer = self._client.infer
+            rpc = Rpc(infer, self._responses, request, listener, metadata, self.breaker)
         self._rpcs[rpc.task] = rpc
         rpc.task.add_done_callback(self._rpcs.pop)
         return rpc
@@ -96,8 +106,17 @@ class Replica:
         self._is_retired = True
         if self._rpcs:  # Closing the channel now would cancel the running RPCs.
             await asyncio.wait(self._rpcs)
+        for shared in self._shared_rpcs:
+            shared.close()
+            await asyncio.wait([shared.task], timeout=GRACE_AFTER_STOP_S)
         self.breaker.close()
         await self._channel.close()
+
+    def _shared_rpc(self) -> SharedRpc:
+        if not (self._shared_rpcs and self._shared_rpcs[-1].accepts_more):
+            self._shared_rpcs = [shared for shared in self._shared_rpcs if not shared.task.done()]
+            self._shared_rpcs.append(SharedRpc(self._client.infer, self._model, self.breaker))
+        return self._shared_rpcs[-1]
 
     async def _watch(self) -> None:
         while True:
@@ -141,7 +160,7 @@ class Replica:
     async def _on_load(self, dialect: Dialect) -> None:
         """Serve a newly loaded model, after a short wait to learn its context size and prefix."""
         self._stop_learning()
-        self._loaded, self.facts = dialect, Facts()
+        self._loaded, self.facts = dialect, dialect.facts
         if dialect.has_facts_to_tell:
             self._learning = asyncio.create_task(self._learn(dialect))
             await asyncio.wait([self._learning], timeout=WAIT_FOR_FACTS_S)
@@ -166,7 +185,9 @@ class Replica:
     async def _run_canary(self) -> GatewayError | None:
         if self.dialect is None or self._is_retired:
             return BackendUnavailable(UNREACHABLE)
-        canary = self.dialect.encode(tiny_request(self.dialect, CANARY_PROMPT))
+        request = tiny_request(self.dialect, CANARY_PROMPT)
+        embedding = EmbedRequest(prompt_ids=request.prompt_ids)
+        canary = self.dialect.encode(request if self.dialect.generates else embedding)
         return (await Recording.of(self.start, canary, self.own_timeout_s)).error
 
     def _mark_unready(self, problem: str, operator_hint: str = "") -> None:

@@ -109,11 +109,11 @@ def _shape_and_bytes(value: Any, datatype: str) -> tuple[list[int], bytes]:
     values = value if isinstance(value, list | tuple | array) else [value]
     if isinstance(values[0], list):
         flat = [number for row in values for number in row]
-        return [len(values), len(values[0])], _packed(flat, datatype)
-    return [len(values)], _packed(values, datatype)
+        return [len(values), len(values[0])], packed(flat, datatype)
+    return [len(values)], packed(values, datatype)
 
 
-def _packed(values: Sequence[Any], datatype: str) -> bytes:
+def packed(values: Sequence[Any], datatype: str) -> bytes:
     if datatype == "BYTES":
         return b"".join(
             struct.pack("<I", len(data)) + data for data in (v.encode() for v in values)

@@ -43,6 +43,14 @@ def check_tokenizer(tokenizer: Tokenizer, configs: Iterable[Any], vocab_size: in
         raise SetupError(wrong_tokenizer(proof))
 
 
+def check_sample(tokenizer: Tokenizer, text: str, ids: list[int]) -> None:
+    """Raise unless the ids that the model's own tokenizer gives a text are that text in ours."""
+    decoded = tokenizer.decode([i for i in ids if i < tokenizer.vocab_size])
+    if decoded.lower().split() != text.lower().split():
+        proof = "it reads the model's ids of a sample text as other words"
+        raise SetupError(f"{wrong_tokenizer(proof)} If you leave it out, the model's own is taken.")
+
+
 def vocabulary_sizes(tokenizer: Tokenizer) -> range:
     """The sizes that the vocabulary of a model with this tokenizer can have, padding included."""
     stated = count(model_config(tokenizer.folder), "vocab_size")

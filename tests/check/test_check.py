@@ -23,7 +23,7 @@ async def test_check_passes_on_the_cpu_triton(demo):
         "check", "--triton", address, "--model", "cpu_llm", "--tokenizer", HUB["smollm2"]
     ) as check:
         assert await check.status() == 0, check.output()
-        assert [line.split()[0] for line in check.output().splitlines()] == ["PASS"] * 9
+        assert [line.split()[0] for line in check.output().splitlines()] == ["PASS"] * 9 + ["SKIP"]
 
 
 async def test_an_unreachable_triton_exits_1_with_the_fix():
@@ -95,6 +95,6 @@ async def test_each_misbehaviour_shows_in_its_own_finding_alone(
     printed = json.loads(capsys.readouterr().out)
     assert {
         f["name"]: f["status"] for f in printed["findings"] if f["status"] != "pass"
-    } == expected
+    } == expected | {"cache": "skip"}
     assert ok == printed["ok"] == ("fail" not in expected.values())
     assert all(finding["fix"] for finding in printed["findings"] if finding["status"] == "fail")

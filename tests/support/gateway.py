@@ -107,12 +107,20 @@ def shared_tokenizer(name, eos_token_ids):
 
 @asynccontextmanager
 async def running_gateway(triton, **settings):
-    settings = Settings(
-        **{"triton": triton, "tokenizer": str(folder("smollm2")), "model": "tensorrt_llm"}
-        | settings
-    )
+    """A setting of None is left out, for the gateway to work out."""
+    given = {
+        "triton": triton,
+        "tokenizer": str(folder("smollm2")),
+        "model": "tensorrt_llm",
+    } | settings
+    settings = Settings(**{name: value for name, value in given.items() if value is not None})
     with patch.object(Tokenizer, "load", shared_tokenizer):
-        config = Served.load([settings])
+        loop = asyncio.get_running_loop()
+        config = await asyncio.to_thread(
+            Served.load,
+            [settings],
+            run=lambda c: asyncio.run_coroutine_threadsafe(c, loop).result(),
+        )
     with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as for_metrics:
         app = create_app(config, metrics_port=for_metrics.getsockname()[1])
         server = uvicorn.Server(server_config(settings, lambda: app))

@@ -66,8 +66,8 @@ class Script:
 
 class Repository:
     def __init__(self, folder):
-        self.models, self._scripts = folder / "models", folder / "scripts"
-        self._scripts.mkdir()
+        self.models, self.scripts = folder / "models", folder / "scripts"
+        self.scripts.mkdir()
         self._numbers = count(1000)
 
     def add(self, name, release="1.x", decoupled=True, without=(), also=(), **parameters):
@@ -85,7 +85,7 @@ class Repository:
             f"model_transaction_policy {{ decoupled: {str(decoupled).lower()} }}",
             "instance_group [ { kind: KIND_CPU } ]",
         ]
-        for key, value in (parameters | {"scripts": self._scripts}).items():
+        for key, value in (parameters | {"scripts": self.scripts}).items():
             lines.append(f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}')
         for side in ("input", "output"):
             for tensor in (t for t in signature[f"{side}s"] if t["name"] not in without):
@@ -140,7 +140,7 @@ class Repository:
         script = self._file(ids(prompt), content)
         # A text dialect finds the same script by the prompt's text.
         for suffix in (".script", ".journal", ".gate"):
-            by_text = Script(self._scripts, prompt).file.with_suffix(suffix)
+            by_text = Script(self.scripts, prompt).file.with_suffix(suffix)
             # In one step, because an earlier test's generation may still write to its journal.
             (link := by_text.with_suffix(".link")).symlink_to(script.file.with_suffix(suffix))
             link.replace(by_text)
@@ -148,12 +148,12 @@ class Repository:
 
     def break_replica(self, triton, error):
         """Make every request to one Triton fail. Returns the function that mends it."""
-        file = self._scripts / f"broken-{triton.process.pid}"
+        file = self.scripts / f"broken-{triton.process.pid}"
         file.write_text(error)
         return file.unlink
 
     def _file(self, prompt, content):
-        script = Script(self._scripts, prompt)
+        script = Script(self.scripts, prompt)
         script.file.with_suffix(".journal").unlink(missing_ok=True)
         script.close_gate()
         script.file.with_suffix(".script").write_text(json.dumps(content))

@@ -25,15 +25,19 @@ ROWS = [
     ("vllm", "vllm", "cancelled"),
     ("vllm_old", "vllm", "cancelled"),
 ]
+# Real vLLM plays a script's tokens, but cannot be made to fail or to wait in mid-stream. Those
+# parts of the contract are in tests/vllm/.
+REAL_VLLM = ("vllm_tokens", "tokens", "aborted")
 ASKS = {
     "token_id_prompts": {"inputs": ids("Go")},
     "stop_token_ids": {"stop_token_ids": [5]},
     "min_new_tokens": {"min_new_tokens": 1},
-    "ignore_eos": {"ignore_eos": True},
+    "ignore_eos": {"ignore_eos": True, "max_tokens": 6},
     "special_tokens": {"skip_special_tokens": False},
     "sampling": {"temperature": 0.5, "top_k": 3, "seed": 1},
     "min_p": {"min_p": 0.1},
     "logit_bias": {"logit_bias": {"5": 1}},
+    "allowed_token_ids": {"allowed_token_ids": [*ids(" one"), 2], "max_tokens": 2},
     "repetition_penalty": {"repetition_penalty": 1.5},
     "presence_penalty": {"presence_penalty": 1},
     "frequency_penalty": {"frequency_penalty": 1},
@@ -42,14 +46,26 @@ ASKS = {
     "top_logprobs": {"prompt": "Go", "logprobs": 2},
     "prompt_logprobs": {"prompt": "Go", "prompt_logprobs": 1},
     "grammar": {"grammar": {"type": "regex", "value": ".*"}},
+    "cache_salt": {"cache_salt": "mine"},
 }
 COUNT = " one two three four"
 
 
-@pytest.fixture(scope="module", params=ROWS, ids=[row[0] for row in ROWS])
-async def served(request, triton):
-    async with running_gateway(triton.address, model=request.param[0]) as gateway:
-        gateway.row = request.param
+@pytest.fixture(
+    scope="module",
+    params=[*ROWS, pytest.param(REAL_VLLM, marks=pytest.mark.vllm)],
+    ids=lambda row: row[0],
+)
+def backend(request, triton):
+    is_real = request.param == REAL_VLLM
+    return request.param, request.getfixturevalue("vllm") if is_real else triton
+
+
+@pytest.fixture(scope="module")
+async def served(backend):
+    row, triton = backend
+    async with running_gateway(triton.address, model=row[0]) as gateway:
+        gateway.row = row
         yield gateway
 
 
@@ -58,7 +74,7 @@ async def stream_of(gateway, **fields):
 
 
 def test_every_dialect_has_a_row_and_every_ability_a_request():
-    assert {row[1] for row in ROWS} == {dialect.name for dialect in DIALECTS}
+    assert {row[1] for row in [*ROWS, REAL_VLLM]} == {dialect.name for dialect in DIALECTS}
     # The others need a setting or a route of their own, and have their own tests.
     assert ABILITIES.keys() - ASKS.keys() == {"lora", "images", "embeddings"}
 
@@ -121,6 +137,7 @@ async def test_details_lists_the_tokens_with_or_without_log_probabilities(served
     assert "".join(token["text"] for token in reply.json()["details"]["tokens"]) == COUNT
 
 
+@pytest.mark.parametrize("backend", ROWS, ids=lambda row: row[0], indirect=True)
 async def test_text_after_a_stop_is_an_overrun_only_where_there_are_ids(served, script):
     script(COUNT, prompt="Go", honours_stops=False)
     *_, last = events = await stream_of(served, stop=" two")
@@ -130,6 +147,7 @@ async def test_text_after_a_stop_is_an_overrun_only_where_there_are_ids(served, 
     assert (events[0]["token"]["id"] == -1) != has_ids
 
 
+@pytest.mark.parametrize("backend", ROWS, ids=lambda row: row[0], indirect=True)
 async def test_a_failure_is_the_last_event_and_leaks_no_trace(served, script):
     script(" one", prompt="Go", then="fail")
     *_, last = await stream_of(served)
@@ -137,7 +155,7 @@ async def test_a_failure_is_the_last_event_and_leaks_no_trace(served, script):
     assert "Traceback" not in last["error"]
 
 
-@pytest.mark.parametrize("served", [row for row in ROWS if row[2]], ids=str, indirect=True)
+@pytest.mark.parametrize("backend", [row for row in ROWS if row[2]], ids=str, indirect=True)
 async def test_a_generation_that_nobody_wants_is_ended(served, script):
     played = script(COUNT, prompt="Go", honours_stops=False, gate_at=2)
     assert (await stream_of(served, stop="wo"))[-1]["generated_text"] == " one t"
@@ -177,7 +195,7 @@ async def test_a_refusal_names_the_field_that_the_caller_sent(triton):
 
 
 @pytest.mark.parametrize(
-    ("column", "model"), list(enumerate(["tensorrt_llm", "llmapi", "bls", "vllm"]))
+    ("column", "model"), list(enumerate(["tensorrt_llm", "llmapi", "bls", "vllm"], 1))
 )
 async def test_the_docs_table_of_abilities_is_true(triton, column, model, tmp_path):
     engine = {"pretrained_config": {"vocab_size": 49152}, "build_config": {"max_seq_len": 99}}
@@ -186,8 +204,9 @@ async def test_the_docs_table_of_abilities_is_true(triton, column, model, tmp_pa
     settings = {"engine_config": tmp_path, "chat_template": tmp_path / "chat.jinja"}
     settings |= {"max_logits_mib": 1, "max_images": 1}
     page = (Path(__file__).parents[2] / "docs" / "dialects.md").read_text()
-    rows = re.findall(r"^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){4})$", page, re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)`[^|]*\|((?: (?:yes|no) \|){5})$", page, re.MULTILINE)
     assert [name for name, _ in rows] == ["streaming", *ABILITIES]
+    assert all(cells.startswith(" yes") for _, cells in rows)  # The dialect `tokens` has them all.
     async with running_gateway(triton.address, model=model, **settings) as gateway:
         abilities = (await gateway.get("/info")).json()["models"][0]["abilities"]
     assert [name for name, cells in rows if "yes" in cells.split("|")[column]] == abilities

@@ -39,7 +39,8 @@ def authenticate(request: Request) -> None:
     """Check a request's API key and put it in `request.auth`, which is None if no keys are set."""
     keyring, context = request.app.state.context.keyring, request_context.current()
     key = request.scope["auth"] = _key_in(request.headers, keyring) if keyring else None
-    context.key_name = key.name if key else None
+    if key:
+        context.key_name, context.key_priority = key.name, key.settings.priority
     context.is_operator = key is None or key.is_operator
 
 

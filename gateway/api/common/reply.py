@@ -114,10 +114,13 @@ class Reply(Response, ABC):
         model_name, prompt_tokens = generation.model.names[0], len(generation.request.prompt_ids)
         return Meter(self._key, self._quotas, model_name, prompt_tokens) if self._key else None
 
-    def _on_ending(self, update: Update) -> None:
+    def _on_ending(self, position: int, update: Update) -> None:
         """Handle a generation's last update before rendering, and end the reply if it is over."""
-        if isinstance(update.ending, Finish) and self._key and not self._key.sees_cache_hits:
-            update.ending = replace(update.ending, cached_tokens=None)
+        if isinstance(update.ending, Finish) and self._key and not self._key.is_alone:
+            # A hit in a cache that keys share would tell one of them about another's prompt.
+            dialects = self._batch.generations[position].model.fleet.dialects
+            if not dialects or any("cache_salt" in dialect.missing for dialect in dialects):
+                update.ending = replace(update.ending, cached_tokens=None)
         if isinstance(update.ending, GatewayError) and self._responder.fails_fast:
             self._error = update.ending
         if (self._error or self._batch.is_done) and not self._done.done():
@@ -158,7 +161,7 @@ class UnstreamedReply(Reply):
     def _on_update(self, position: int, update: Update) -> None:
         if not self._done.done():
             if update.ending is not None:
-                self._on_ending(update)
+                self._on_ending(position, update)
             self._results[position].add(update)
 
 
@@ -217,7 +220,7 @@ class StreamedReply(Reply):
             self._keep_alive.last_activity = monotonic()
 
     def _last_events(self, position: int, update: Update) -> bytes:
-        self._on_ending(update)
+        self._on_ending(position, update)
         responder, finishes, ending = self._responder, self._finishes, update.ending
         try:
             events = responder.events(position, update)
@@ -229,7 +232,7 @@ class StreamedReply(Reply):
         except Exception:  # A bug in rendering must still end the stream with an error event.
             log.exception("Unexpected error while rendering a stream's last events")
             events, ending = b"", InternalError()
-            self._on_ending(Update(ending=ending))
+            self._on_ending(position, Update(ending=ending))
         assert ending
         return events + responder.error_event(position, self._envelope.body(ending))
 

@@ -45,7 +45,12 @@ class EmbeddingParams(Params):
         # An input to embed is always sent to the backend as token ids, and never as text.
         encoder = PromptEncoder(model.tokenizer, limits, text_backend=None)
         ids, _ = encoder.encode(prompt, add_special_tokens=self.add_special_tokens)
-        return EmbedRequest(prompt_ids=ids, adapter=model.adapter, dimensions=self.dimensions)
+        return EmbedRequest(
+            prompt_ids=ids,
+            adapter=model.adapter,
+            cache_salt=self.cache_salt,
+            dimensions=self.dimensions,
+        )
 
 
 NORMALIZER = Normalizer(

@@ -9,10 +9,11 @@ from gateway.triton.dialects.base import Dialect
 from gateway.triton.dialects.engine import Engine
 from gateway.triton.dialects.ensemble import Ensemble
 from gateway.triton.dialects.llmapi import LlmApi
+from gateway.triton.dialects.tokens import Tokens
 from gateway.triton.dialects.vllm import Vllm
 from gateway.triton.tensors import Signature, is_filled_in
 
-DIALECTS: list[type[Dialect]] = [Engine, LlmApi, Ensemble, Vllm]
+DIALECTS: list[type[Dialect]] = [Tokens, Engine, LlmApi, Ensemble, Vllm]
 PREPROCESSING = "preprocessing"
 
 

@@ -24,7 +24,6 @@ from gateway.request import (
 from gateway.stream import Stream
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import for_text_backend
-from gateway.triton.chunks import Chunk
 from gateway.triton.facts import Facts
 from gateway.triton.responses import Response
 from gateway.triton.tensors import Signature
@@ -61,6 +60,9 @@ ABILITIES = {
     "sampling": Ability(lambda request: request.sampling, "has only greedy decoding"),
     "min_p": Ability(lambda request: request.sampling and request.sampling.min_p, "has no min-p"),
     "logit_bias": Ability(lambda request: request.logit_bias, "cannot bias token ids"),
+    "allowed_token_ids": Ability(
+        lambda request: request.allowed_token_ids, "cannot limit the output to some token ids"
+    ),
     "repetition_penalty": Ability(
         lambda request: request.repetition_penalty, "has no repetition penalty"
     ),
@@ -85,6 +87,7 @@ ABILITIES = {
     "lora": Ability(lambda request: request.adapter, "takes no adapters"),
     "images": Ability(lambda request: request.images, "takes no inline images"),
     "embeddings": Ability(lambda _: False, "has no embeddings"),
+    "cache_salt": Ability(lambda _: False, "has one prefix cache for all requests"),
 }
 # The backend feature that a scoring request needs, and the one that an embedding request needs.
 NEEDED_BY_KIND = {ScoreRequest: "prompt_logprobs", EmbedRequest: "embeddings"}
@@ -113,10 +116,12 @@ class EncodedRequest:
     # The message that ends the generation early, with the request id left blank. None if the model
     # has no input named `stop`.
     stop_request: Any | None
-    read: Callable[[Response], Chunk]
+    # Reads a `Response`, or if the request `is_shared`, one update of the token protocol.
+    read: Callable[[Any], Any]
     stop_words: Sequence[Ids] = ()  # The sequences of token ids on which the backend must end.
     tokens_per_response: int = 1  # How many tokens the backend may generate before it responds.
     has_logits: bool = False  # Whether responses carry logits, and so are parsed on a thread.
+    is_shared: bool = False  # Whether it goes on a `SharedRpc`, and not on an `Rpc` of its own.
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,8 +145,7 @@ class Dialect(ABC):
     # declare one of them. Several names are one input that was renamed, newest first.
     supports: ClassVar[dict[str, list[str]]]
     takes_stops: ClassVar[bool] = True
-    # Whether the backend can continue a failed stream, given its prompt and generated token ids.
-    can_resume: ClassVar[bool] = False
+    generates = True  # False for a model that is known to have only embeddings.
     # Whether the backend gets an adapter's weights from the gateway, and not from its own disk.
     takes_adapter_weights: ClassVar[bool] = False
 
@@ -160,7 +164,7 @@ class Dialect(ABC):
             self.abilities.insert(0, "streaming")
         self.warnings = [f"{problem.cause}. {problem.fix}"] if problem else []
         self.facts = Facts()
-        self._by_facts: dict[Facts, Dialect] = {self.facts: self}
+        self._by_facts: dict[Facts, Dialect] = {}
 
     @property
     def grammar_engine(self) -> GrammarEngine:
@@ -170,6 +174,19 @@ class Dialect(ABC):
     @abstractmethod
     def release(self) -> str:
         """The backend's version, as closely as its declared tensors reveal it."""
+
+    @property
+    def takes_end_id(self) -> bool:
+        return "end_id" in self.signature.inputs
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether a generation can be ended early without cancelling its RPC."""
+        return "stop" in self.signature.inputs
+
+    def can_resume(self, request: GenerateRequest) -> bool:
+        """Whether the backend can continue a failed stream from its prompt and output so far."""
+        return False
 
     @property
     def reports_prompt_tokens(self) -> bool:
@@ -187,6 +204,8 @@ class Dialect(ABC):
 
     def knowing(self, facts: Facts) -> "Dialect":
         """A copy of this dialect with a replica's measured `Facts`. Equal facts share one copy."""
+        if facts == self.facts:
+            return self
         if facts not in self._by_facts:
             self._by_facts[facts] = informed = copy(self)
             informed.facts = facts
@@ -222,6 +241,8 @@ class Dialect(ABC):
             self._check_generation(request)
         elif (ability := NEEDED_BY_KIND[type(request)]) in self.missing:
             raise unsupported(ability, self.missing[ability])
+        if request.cache_salt and "cache_salt" in self.missing:
+            raise unsupported("cache_salt", self.missing["cache_salt"])
         if request.adapter and (why := self.missing.get("lora") or self._why_not(request.adapter)):
             raise unsupported(f"The adapter {request.adapter.name}", why)
 
@@ -242,7 +263,7 @@ class Dialect(ABC):
             return encoded
         read = encoded.read
 
-        def read_only_response(response: Response) -> Chunk:
+        def read_only_response(response: Response) -> Any:
             response.final = True  # Triton flags a final response only for a decoupled model.
             return read(response)
 
@@ -261,7 +282,7 @@ class Dialect(ABC):
         for ability, why in self.missing.items():
             if ABILITIES[ability].is_needed_by(request):
                 raise unsupported(ability, why)
-        if request.rules.end_id is not None and "end_id" not in self.signature.inputs:
+        if request.rules.end_id is not None and not self.takes_end_id:
             raise unsupported("end_id", "its Triton config has no input end_id")
         # Replicas may run different releases, and a grammar may be safe only for another's
         # compiler.

@@ -47,7 +47,6 @@ class Engine(tensorrt.TensorRt):
         "top_logprobs": ["return_generation_logits"],
         "prompt_logprobs": ["return_context_logits"],
     }
-    can_resume = True
 
     def __init__(
         self, signature: Signature, tokenizer: Tokenizer, settings: BackendSettings
@@ -67,6 +66,9 @@ class Engine(tensorrt.TensorRt):
         if "stop" in signature.inputs:
             inputs = self._required_inputs((0,), 1, self.streams) | {"stop": True}
             self._stop_request = signature.request(inputs, OUTPUTS)
+
+    def can_resume(self, request: GenerateRequest) -> bool:
+        return not request.grammar
 
     def max_scored_tokens(self, logits: str) -> int | None:
         if not self.served.max_logits_mib or logits not in self.signature.outputs:

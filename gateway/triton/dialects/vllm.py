@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from gateway.errors import InvalidRequest, Unsupported, quoted
 from gateway.request import EmbedRequest, GenerateRequest, Grammar, GrammarEngine, Request
+from gateway.tokenizer import Tokenizer
 from gateway.triton.dialects.base import ABILITIES, BackendStops, Dialect, EncodedRequest, spellings
 from gateway.triton.dialects.text import report_tensors
 from gateway.triton.dialects.vllm_readers import VllmTextReader, read_embedding, read_ids
@@ -13,7 +14,7 @@ from gateway.triton.dialects.vllm_readers import VllmTextReader, read_embedding,
 # The features that need token ids, which vLLM gives only inside its `logprobs` output.
 NEED_IDS = {"stop_token_ids", "logprobs", "top_logprobs"}
 # The features that this backend lacks. It passes logit_bias's ids on as text, which vLLM rejects.
-LACKS = {"token_id_prompts", "logit_bias", "prompt_logprobs"}
+LACKS = {"token_id_prompts", "logit_bias", "prompt_logprobs", "allowed_token_ids", "cache_salt"}
 MAX_TEMPERATURE = MAX_PENALTY = 2
 # Newer vLLM releases refuse more stop strings than this. The gateway matches all of them itself.
 MAX_STOP_STRINGS = 4
@@ -60,8 +61,8 @@ class Vllm(Dialect):
         if isinstance(request, GenerateRequest):
             if "logprobs" not in self.abilities:
                 self._refuse_special_token_stops(request)
-            _check_ranges(request)
-            self._check_bad_words(request.bad_words)
+            check_ranges(request)
+            check_bad_words(self.tokenizer, request.bad_words)
             self._check_minimum_fits(request)
         elif request.adapter:
             raise InvalidRequest(
@@ -162,31 +163,31 @@ class Vllm(Dialect):
                 "or set --max-total-tokens on the gateway.",
             )
 
-    def _check_bad_words(self, words: tuple[str, ...]) -> None:
-        """Refuse a bad word that vLLM would not ban both with and without a leading space."""
-        for word in words:
-            bare, spaced = (
-                self.tokenizer.encode_prompt(prefix + word.lstrip(), add_special_tokens=False)
-                for prefix in ("", " ")
-            )
-            # vLLM bans a word's spaced form only if it has as many tokens, and a different first
-            # one.
-            bans_spaced = len(spaced) == len(bare) and spaced[:1] != bare[:1]
-            banned = [bare, spaced] if bans_spaced else [bare]
-            wanted = map(self.tokenizer.encode, spellings([word]))
-            if not (word.strip() and all(ids in banned for ids in wanted)):
-                raise InvalidRequest(
-                    f"bad_words cannot ban {quoted(word)} on this model. vLLM can ban only a word "
-                    "that has the same number of tokens with and without a leading space."
-                )
-
     def _has_structured_outputs(self) -> bool:
         # vLLM renamed guided_decoding to structured_outputs. No tensor shows the rename, but the
         # embedding_request input was added in the same month, so it serves as the sign.
         return "embedding_request" in self.signature.inputs
 
 
-def _check_ranges(request: GenerateRequest) -> None:
+def check_bad_words(tokenizer: Tokenizer, words: tuple[str, ...]) -> None:
+    """Refuse a bad word that vLLM would not ban both with and without a leading space."""
+    for word in words:
+        bare, spaced = (
+            tokenizer.encode_prompt(prefix + word.lstrip(), add_special_tokens=False)
+            for prefix in ("", " ")
+        )
+        # vLLM bans a word's spaced form only if it has as many tokens, and another first one.
+        bans_spaced = len(spaced) == len(bare) and spaced[:1] != bare[:1]
+        banned = [bare, spaced] if bans_spaced else [bare]
+        wanted = map(tokenizer.encode, spellings([word]))
+        if not (word.strip() and all(ids in banned for ids in wanted)):
+            raise InvalidRequest(
+                f"bad_words cannot ban {quoted(word)} on this model. vLLM can ban only a word "
+                "that has the same number of tokens with and without a leading space."
+            )
+
+
+def check_ranges(request: GenerateRequest) -> None:
     """Refuse a temperature or penalty outside vLLM's range, for which its error is misleading."""
     if request.sampling and request.sampling.temperature > MAX_TEMPERATURE:
         raise InvalidRequest(f"temperature must be at most {MAX_TEMPERATURE} on vLLM.")

@@ -12,6 +12,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_GENERATIONS = 256
 MAX_BIASES = 1024
+MAX_ALLOWED_IDS = 4096
 MAX_PROMPT_SCORES = 500_000
 MAX_TOOLS = 256
 MAX_ECHO_SIZE = 16 * 2**20
@@ -116,6 +117,7 @@ LogitBias = Annotated[
     Field(max_length=MAX_BIASES),
     AfterValidator(_check_keys_are_ids),
 ]
+AllowedIds = Annotated[list[int], Field(min_length=1, max_length=MAX_ALLOWED_IDS)]
 Alternatives = Annotated[Count, Field(le=MAX_TOP_LOGPROBS)]
 
 Words = Annotated[

@@ -77,6 +77,9 @@ class GenerationParams(Params):
     logit_bias: fields.LogitBias | None = Field(
         None, description="Numbers from -100 to 100 to add to the logits, by token id."
     )
+    allowed_token_ids: fields.AllowedIds | None = Field(
+        None, description="The only token ids that the model may generate."
+    )
     bad_words: fields.Words = Field(
         [], description="Words that the model may not generate, with or without a leading space."
     )
@@ -114,6 +117,9 @@ class GenerationParams(Params):
             chat, grammar, prompt = prompt, prompt.grammar, prompt.prompt
         if grammar:
             self._check_grammar(grammar)
+        if self.allowed_token_ids:
+            model.check_ids(self.allowed_token_ids, "allowed_token_ids")
+            self._check_has_no_bans("allowed_token_ids", "min_new_tokens", "bad_words")
         if chat and chat.images:
             self._check_can_have_images()
         prompt_ids, prompt_text = model.prompts.encode(
@@ -139,6 +145,8 @@ class GenerationParams(Params):
             frequency_penalty=self.frequency_penalty or None,
             bad_words=tuple(filter(None, self.bad_words)),
             logit_bias=self._logit_bias(model),
+            allowed_token_ids=self.allowed_token_ids or (),
+            cache_salt=self.cache_salt,
             returns_ids=bool(self.id_field()),
             logprobs=logprobs,
             top_logprobs=top_logprobs,
@@ -165,7 +173,10 @@ class GenerationParams(Params):
         scoring = None
         if prompt_logprobs is not None:
             scoring = ScoreRequest(
-                prompt_ids=request.prompt_ids, adapter=request.adapter, top_logprobs=prompt_logprobs
+                prompt_ids=request.prompt_ids,
+                adapter=request.adapter,
+                cache_salt=request.cache_salt,
+                top_logprobs=prompt_logprobs,
             )
         try:
             if scoring and only_scores:
@@ -219,16 +230,17 @@ class GenerationParams(Params):
                 f"{grammar.field_name} is over the size limit for structured output, which is "
                 f"{MAX_GRAMMAR_BYTES // 1024} KiB."
             )
-        bans = {
-            "ignore_eos": self.ignore_eos,
-            "min_new_tokens": self.min_new_tokens,
-            "bad_words": any(self.bad_words),
-        }
-        if used := [attribute for attribute, is_set in bans.items() if is_set]:
-            raise InvalidRequest(
-                f"{grammar.field_name} cannot be combined with {self.name_of(used[0])}, because "
-                "together they could forbid every token."
-            )
+        bans = "ignore_eos", "min_new_tokens", "bad_words", "allowed_token_ids"
+        self._check_has_no_bans(grammar.field_name, *bans)
+
+    def _check_has_no_bans(self, field_name: str, *bans: str) -> None:
+        """Refuse a field that limits the output together with another that bans some tokens."""
+        for ban in bans:
+            if getattr(self, ban) and (ban != "bad_words" or any(self.bad_words)):
+                raise InvalidRequest(
+                    f"{field_name} cannot be combined with {self.name_of(ban)}, because together "
+                    "they could forbid every token."
+                )
 
     def _rules(self, model: Model, limit: int) -> Rules:
         if self.min_new_tokens > limit:

@@ -22,6 +22,12 @@ class Params(BaseModel):
         "the first model.",
     )
     lora_name: str | None = Field(None, description="The name of one of the model's adapters.")
+    cache_salt: str | None = Field(
+        None,
+        min_length=1,
+        max_length=1024,
+        description="Share no cached prefix with a request that has another salt, or none.",
+    )
 
     # The name or alias under which the caller sent each field, so that errors can use it too.
     _sent_as: dict[str, str] = PrivateAttr(default_factory=dict)

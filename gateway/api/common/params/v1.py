@@ -27,7 +27,6 @@ RENAMED = {
 # change the answer. Each is accepted only with one of its listed values, which ask for nothing.
 # tests/api/common/params/test_field_table.py classes every field that the SDKs and vLLM have.
 UNSUPPORTED_EVERYWHERE: dict[str, list[Any]] = {
-    "cache_salt": [],
     "media_io_kwargs": [{}],
     "mm_processor_kwargs": [{}],
     "priority": [0],
@@ -35,7 +34,6 @@ UNSUPPORTED_EVERYWHERE: dict[str, list[Any]] = {
     **{name: [] for name in ("lora", "lora_id", "lora_path", "lora_request", "lora_task_id")},
 }
 UNSUPPORTED_IN_GENERATION: dict[str, list[Any]] = UNSUPPORTED_EVERYWHERE | {
-    "allowed_token_ids": [],
     "audio": [],
     "chat_template": [],
     "ec_transfer_params": [{}],

@@ -40,17 +40,16 @@ class Table:
 
 
 VLLM_REFUSED_EVERYWHERE = {
-    "cache_salt": "team",
     "media_io_kwargs": {"image": {"rgba_background_color": [0, 0, 0]}},
     "mm_processor_kwargs": {"max_pixels": 9},
     "priority": 1,
 }
-VLLM_HONOURED = """ add_special_tokens bad_words ignore_eos include_stop_str_in_output logit_bias
+VLLM_HONOURED = """ allowed_token_ids cache_salt
+    add_special_tokens bad_words ignore_eos include_stop_str_in_output logit_bias
     min_p min_tokens repetition_penalty skip_special_tokens stop_token_ids top_k
     truncate_prompt_tokens truncation_side frequency_penalty presence_penalty seed temperature top_p
     model stream prompt_cache_key """
 VLLM_REFUSED = VLLM_REFUSED_EVERYWHERE | {
-    "allowed_token_ids": [5],
     "chat_template": "{{ messages }}",
     "ec_transfer_params": {"a": 1},
     "kv_transfer_params": {"do_remote_decode": True},
