@@ -39,6 +39,9 @@ def pytest_collection_modifyitems(items):
         for fixture in item.fixturenames:
             for marker in MARKERS.get(fixture, []):
                 item.add_marker(marker)
+        # This is not autouse, since an async fixture in a sync test replaces the session's loop.
+        if "gateway" in item.fixturenames:
+            item.fixturenames.append("shared_gateway_is_ready")
 
 
 @pytest.fixture(scope="session")
@@ -116,10 +119,10 @@ async def gateway(triton):
         SHARED_GATEWAYS.remove(gateway)
 
 
-@pytest.fixture(autouse=True)
-async def shared_gateway_is_ready(request):
+@pytest.fixture
+async def shared_gateway_is_ready():
     """A long test that never awaits blocks the gateway's loop, and its probes time out."""
-    for gateway in SHARED_GATEWAYS if "gateway" in request.fixturenames else ():
+    for gateway in SHARED_GATEWAYS:
         await gateway.get("/live")
         await eventually(gateway.is_healthy)
 

@@ -28,4 +28,9 @@ class EventLoop(uvloop.Loop):
 def _empty_then_call(wake_ups: socket, callback: Callable[..., Any], *args: Any) -> None:
     with suppress(BlockingIOError):
         wake_ups.recv(4096)
-    callback(*args)
+    while True:
+        # The callback raises at an event that is left over from a closed loop, such as the one that
+        # asked Triton at start-up. The events behind it have just lost their bytes, so go on.
+        with suppress(RuntimeError):
+            callback(*args)
+            return

@@ -95,6 +95,6 @@ async def test_each_misbehaviour_shows_in_its_own_finding_alone(
     printed = json.loads(capsys.readouterr().out)
     assert {
         f["name"]: f["status"] for f in printed["findings"] if f["status"] != "pass"
-    } == expected | {"cache": "skip"}
+    } == expected | ({} if "ready" in expected else {"cache": "skip"})
     assert ok == printed["ok"] == ("fail" not in expected.values())
     assert all(finding["fix"] for finding in printed["findings"] if finding["status"] == "fail")

@@ -109,7 +109,7 @@ async def test_a_request_that_needs_a_missing_input_is_refused_by_name(triton, s
     [
         ("useless", "sequence_length"),
         ("absent", "tensorrt_llm, trimmed"),
-        ("unknown", "fit none of the dialects that the gateway knows: engine ("),
+        ("unknown", "fit none of the dialects that the gateway knows: tokens ("),
     ],
 )
 @pytest.mark.slow
