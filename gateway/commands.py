@@ -40,17 +40,19 @@ def serve(*model_settings: Settings, parse: Parse | None = None) -> None:
 
 def init(settings: InitSettings) -> None:
     """Write a model that runs vLLM by token ids into a Triton model repository."""
-    from gateway.model_folders import write_vllm_model
+    from gateway.model_folders import folders_named_in, write_vllm_model
 
     folder = write_vllm_model(settings).absolute()
+    mounts = [f"{folder.parent}:/models", *(f"{p}:{p}:ro" for p in folders_named_in(folder))]
+    volumes = " ".join(f"-v {shlex.quote(mount)}" for mount in mounts)
     print(
         f"Wrote {folder}. vLLM's options are in its 1/model.json.\n\n"
         "Start Triton on it, in NVIDIA's vLLM image, and then the gateway:\n\n"
-        f"  docker run --gpus all --shm-size 2g -p 127.0.0.1:8001:8001 -e HF_TOKEN "
-        f"-v {shlex.quote(f'{folder.parent}:/models')} \\\n"
+        "  docker run --detach --name triton --restart unless-stopped --gpus all --shm-size 2g \\\n"
+        f"    -p 127.0.0.1:8001:8001 -e HF_TOKEN {volumes} \\\n"
         f"    {VLLM_IMAGE} tritonserver --model-repository /models\n"
         "  triton-gateway serve --triton localhost:8001\n\n"
-        "The container must be able to read any folder that model.json names."
+        "`docker logs -f triton` shows vLLM loading, or why it cannot."
     )
     for other in sorted(folder.parent.glob("*/*/model.json")):
         if not other.is_relative_to(folder):

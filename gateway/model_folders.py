@@ -1,6 +1,7 @@
 """The Triton models that come with the gateway, and `triton-gateway init`, which installs one."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -22,8 +23,13 @@ def shipped_model(name: str) -> Path:
 def write_vllm_model(settings: InitSettings) -> Path:
     """Write the vLLM model into a model repository, and return the model's folder."""
     folder = settings.repository.expanduser() / settings.name
+    if not re.fullmatch(r"\w[\w.-]*", settings.name):
+        raise SetupError("--name becomes a folder's name: use only letters, digits, _, . and -.")
     if folder.exists() and not settings.force:
-        raise SetupError(f"{folder} exists: give --force to overwrite it, or another --name.")
+        raise SetupError(
+            f"{folder} exists: give another --name, or --force. With no other flag, --force keeps "
+            "its model.json; with --hf-model or --model-json, it replaces that too."
+        )
     options = _option_files(settings)
     if not (options or (folder / "1" / "model.json").is_file()):
         raise SetupError("Give the model, with --hf-model NAME or --model-json FILE.")
@@ -37,6 +43,13 @@ def write_vllm_model(settings: InitSettings) -> Path:
     return folder
 
 
+def folders_named_in(model: Path) -> list[str]:
+    """The folders on this machine that a written model's options name, which Triton must read."""
+    options = (read_json(file) for file in sorted(model.glob("1/*.json")))
+    named = (value for each in options for value in each.values() if isinstance(value, str))
+    return [path for path in dict.fromkeys(named) if path.startswith("/") and Path(path).is_dir()]
+
+
 def _option_files(settings: InitSettings) -> dict[str, object]:
     """The content of model.json, and of multi_lora.json if the model has adapters, by file name."""
     if settings.hf_model and settings.model_json:
@@ -44,6 +57,8 @@ def _option_files(settings: InitSettings) -> dict[str, object]:
     if name := settings.hf_model:
         # Triton has another working directory, so a folder's path must be absolute.
         folder = Path(name).expanduser()
+        if name.startswith((".", "~")) and not folder.is_dir():
+            raise SetupError(f"--hf-model names the folder {name}, which does not exist.")
         return {"model.json": {"model": str(folder.absolute()) if folder.is_dir() else name}}
     if not (file := settings.model_json):
         return {}
@@ -51,4 +66,6 @@ def _option_files(settings: InitSettings) -> dict[str, object]:
         raise SetupError(f'{file} has no "model", which names the model for vLLM.')
     if str(options.get("enable_lora")).lower() != "true":
         return {"model.json": options}
-    return {"model.json": options, ADAPTERS_FILE: read_json(file.with_name(ADAPTERS_FILE))}
+    if not (adapters := file.expanduser().with_name(ADAPTERS_FILE)).exists():
+        raise SetupError(f"{file} sets enable_lora, so {adapters} must list the adapters.")
+    return {"model.json": options, ADAPTERS_FILE: read_json(adapters)}

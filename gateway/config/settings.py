@@ -286,9 +286,7 @@ class InitSettings(CommandSettings):
     model_json: Path | None = Field(
         None, description="a model.json of vLLM's options, as NVIDIA's vLLM backend takes it"
     )
-    name: str = Field(
-        "vllm_tokens", pattern=r"^\w[\w.-]*$", description="the model's name in Triton"
-    )
+    name: str = Field("vllm_tokens", description="the model's name in Triton")
     force: bool = Field(
         False,
         description="overwrite the model if it exists; with no other flag, its model.json is kept",

@@ -53,7 +53,7 @@ async def _ask_triton(
     """The name of the model to serve, and its Triton configs or its own description."""
     async with first_live_triton(settings) as triton:
         model = model or await _choose_model(triton, can_wait=bool(settings.tokenizer))
-        if (config := await triton.ready_config(model)) and token_protocol.speaks_it(config):
+        if (config := await triton.ready_config(model)) and token_protocol.is_spoken_by(config):
             return model, [], await triton.describe(model, with_files=not settings.tokenizer)
         return model, [] if settings.tokenizer else await triton.configs_for(model), None
 
@@ -62,10 +62,9 @@ def _from_description(fields: dict[str, Any], settings: BackendSettings) -> dict
     """The settings that follow from what a model says of itself."""
     description = token_protocol.Description.read(fields)
     found: dict[str, Any] = {"lora": [Lora(name, None) for name in description.adapters]}
-    found["eos_token_ids"] = description.end_ids
+    found |= {"eos_token_ids": description.end_ids, "served_name": [_name_of(description.name)]}
     if not (tokenizer := settings.tokenizer):
         tokenizer = found["tokenizer"] = str(save_to_cache(fields["files"]))
-        found["served_name"] = [_name_of(description.name)]
     if description.max_images:
         folder, file = (
             model_folder(tokenizer, TOKENIZER_FILES),

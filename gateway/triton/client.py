@@ -73,7 +73,7 @@ class TritonClient:
         # A description is kept only from one probe to the next, and only if both succeed.
         known = self._described.pop(model, None)
         if config := await self.ready_config(model):
-            if token_protocol.speaks_it(config):
+            if token_protocol.is_spoken_by(config):
                 described = await self._current_description(model, known)
                 config.parameters[token_protocol.DESCRIPTION_PARAMETER].string_value = described
             return [config, *await self._related_configs(config)]
@@ -94,7 +94,8 @@ class TritonClient:
         call = self.infer(iter([[request]]), timeout=DESCRIBE_TIMEOUT_S)
         reports = [report async for each in call for report in token_protocol.reports_in(each)]
         if not (reports and "description" in reports[0]):
-            raise Undecided(f"Triton's model {model!r} did not describe itself; see Triton's log.")
+            said = [report.get("error") or report.get("triton_error") for report in reports]
+            raise Undecided(f"Triton's model {model!r} did not describe itself. It said: {said}")
         description: dict[str, Any] = reports[0]["description"]
         return description
 

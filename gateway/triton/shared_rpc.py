@@ -26,7 +26,8 @@ from gateway.triton.token_protocol import Report
 log = logging.getLogger(__name__)
 
 CLOSE_AFTER_IDLE_S = 1.0
-# An older call takes no new generations, since a proxy may limit how long a call can last.
+# How long a call takes new generations, before another replaces it. A proxy between the gateway and
+# Triton may limit how long one call can last.
 ACCEPT_FOR_S = 60.0
 
 
@@ -39,8 +40,8 @@ class SharedRpc:
         self._members: dict[str, Member] = {}  # By request id, until each one's last update.
         self._wanted: set[Member] = set()  # The members that still have a listener.
         self._to_abort: list[str] = []
-        # The requests to send, each with its member if it is a generation. None ends the stream.
-        self._outgoing: asyncio.Queue[tuple[Any, Member | None] | None] = asyncio.Queue()
+        self._unsent: dict[str, Any] = {}  # The requests that gRPC has yet to take, by id.
+        self._outgoing: asyncio.Queue[str | None] = asyncio.Queue()  # Their ids. None is the end.
         self._idle_timer: asyncio.TimerHandle | None = None
         # The call belongs to no one HTTP request, so it gets an empty context.
         self.task = asyncio.create_task(self._read_to_end(infer), context=Context())
@@ -57,14 +58,16 @@ class SharedRpc:
             self._idle_timer.cancel()
         member = self._members[encoded.request.id] = Member(self, encoded, listener)
         self._wanted.add(member)
-        self._outgoing.put_nowait((encoded.request, member))
+        self._send(encoded.request)
         return member
 
     def release(self, member: "Member", *, abort: bool) -> None:
         """Note that nobody listens to a generation any more, and abort it if it is running."""
         loop = asyncio.get_running_loop()
         self._wanted.discard(member)
-        if abort:
+        if self._unsent.pop(member.id, None):
+            loop.call_soon(member.end)
+        elif abort:
             if not self._to_abort:
                 loop.call_soon(self._send_aborts)
             self._to_abort.append(member.id)
@@ -83,16 +86,18 @@ class SharedRpc:
             request = token_protocol.message(self._model, fields)
             request.parameters["channel"].string_param = self._channel
             request.id = f"abort-{secrets.token_hex(8)}"
-            self._outgoing.put_nowait((request, None))
+            self._send(request)
+
+    def _send(self, request: Any) -> None:
+        self._unsent[request.id] = request
+        self._outgoing.put_nowait(request.id)
 
     async def _requests(self) -> AsyncIterator[list[Any]]:
-        while entry := await self._outgoing.get():
-            holder, member = [entry[0]], entry[1]
-            del entry  # The request has a copy of the prompt, which `serialize` will free.
-            yield holder
-            if member:
-                member.mark_sent()
-                del member
+        while request_id := await self._outgoing.get():
+            if request_id in self._unsent:
+                yield [self._unsent.pop(request_id)]
+                if member := self._members.get(request_id):
+                    member.mark_sent()
 
     async def _read_to_end(self, infer: Any) -> None:
         details: str | None = "the RPC ended before its generations did"
@@ -122,7 +127,7 @@ class SharedRpc:
 
 
 class Member:
-    """One generation on a `SharedRpc`. To its owner it is the same as an `Rpc` of its own."""
+    """One generation on a `SharedRpc`. It has the interface of an `Rpc`, which is not shared."""
 
     was_cancelled = False
 
@@ -142,7 +147,7 @@ class Member:
         if self._listener:
             self._detach(abort=True)
             # A frozen Triton would never confirm the abort.
-            asyncio.get_running_loop().call_later(GRACE_AFTER_STOP_S, self._end)
+            asyncio.get_running_loop().call_later(GRACE_AFTER_STOP_S, self.end)
 
     def notify_frozen(self) -> None:
         if self._listener:
@@ -158,7 +163,7 @@ class Member:
             listener.on_failure(error)
 
     def on_call_lost(self, details: str | None) -> None:
-        if listener := self._end():
+        if listener := self.end():
             self._fail(listener, errors.lost(details))
 
     def receive(self, report: Report) -> None:
@@ -167,7 +172,7 @@ class Member:
         early[report.get("index", self._next_index)] = report
         while self._next_index in early:
             report, self._next_index = early.pop(self._next_index), self._next_index + 1
-            listener = self._end() if "finish" in report else self._listener
+            listener = self.end() if "finish" in report else self._listener
             if listener is None:
                 self.unwanted_responses += 1
                 continue
@@ -193,7 +198,7 @@ class Member:
         self.mark_sent()
         self._rpc.release(self, abort=abort)
 
-    def _end(self) -> Listener | None:
+    def end(self) -> Listener | None:
         """Note that the backend is done with the generation. Returns its listener, if any."""
         if listener := self._listener:
             self._detach(abort=False)

@@ -22,7 +22,8 @@ from gateway.triton.tensors import packed
 VERSION = 1
 REQUEST_INPUT = "gateway_request"  # The input tensor by which a model shows that it speaks this.
 DESCRIPTION_PARAMETER = "gateway_description"
-Report = dict[str, Any]  # One entry of a response's `updates`.
+# One entry of a response's `updates`. The name keeps it apart from a generation's `Update`.
+Report = dict[str, Any]
 
 # The error for each of the protocol's codes. Any other code is a fault of the backend.
 ERRORS: dict[str, tuple[type[GatewayError], str]] = {
@@ -74,7 +75,7 @@ class Description(NamedTuple):
         return cls(*(fields[name] for name in cls._fields))
 
 
-def speaks_it(config: Any) -> bool:
+def is_spoken_by(config: Any) -> bool:
     """Whether a Triton config is that of a model which speaks the token protocol."""
     return any(tensor.name == REQUEST_INPUT for tensor in config.input)
 

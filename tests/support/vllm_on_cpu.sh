@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # usage: vllm_on_cpu.sh NEW_VENV BASE_VENV
 # Makes an environment in which vLLM 0.24.0 runs on the CPU, for the tests. PyPI's wheel is built for
-# CUDA, so only its Python is used, with plain torch in place of five kernels. BASE_VENV lends torch.
+# CUDA, so only its Python is used, with plain torch in place of five kernels. BASE_VENV lends
 # its torch: give one that has the project's `demo` extra. real_vllm.py shows how to start it.
 set -euo pipefail
 venv=$(realpath -m "$1") base=$(realpath "$2")

@@ -1,14 +1,19 @@
 """The gateway's side of the token protocol, against a stand-in that misbehaves in a real Triton."""
 
+import asyncio
 import json
 import shutil
 from itertools import count
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from gateway.cpu.server import running_triton
 from gateway.model_folders import shipped_model
+from gateway.triton import token_protocol
+from gateway.triton.dialects.base import EncodedRequest
+from gateway.triton.shared_rpc import SharedRpc
 from tests.support.gateway import LiveStream, command, events_of, running_gateway, texts
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
@@ -121,6 +126,26 @@ async def test_tritons_own_refusal_reaches_only_its_request(gateway, stand_in):
     reply = await gateway.post("/generate", json=stand_in.play("Exceeds maximum queue size"))
     assert (reply.status_code, other.task.done()) == (429, False)
     other.task.cancel()
+
+
+async def test_a_generation_that_ends_before_it_is_sent_never_reaches_triton():
+    taken = []
+
+    async def infer(requests):
+        taken.extend([request.id async for [request] in requests])
+        yield b""
+
+    def start(request_id):
+        request = token_protocol.message("m", {"operation": "generate"})
+        request.id = request_id
+        return rpc.start(EncodedRequest(request, None, Mock()), Mock(), ())
+
+    rpc = SharedRpc(infer, "m", Mock())
+    dropped, _ = start("dropped"), start("kept")
+    dropped.stop()
+    rpc.close()
+    await asyncio.gather(rpc.task, dropped.task)
+    assert taken == ["kept"]
 
 
 async def test_a_limit_that_the_model_describes_is_named(gateway):

@@ -37,6 +37,11 @@ def test_it_writes_the_model_says_what_to_run_and_overwrites_only_when_asked(tmp
     assert json.loads((version / "model.json").read_text()) == {"model": "org/model"}
 
 
+def test_the_command_that_it_prints_mounts_a_local_model(tmp_path):
+    (weights := tmp_path / "weights").mkdir()
+    assert f"-v {weights}:{weights}:ro" in init("models", "--hf-model", "weights", cwd=tmp_path)[1]
+
+
 def test_it_takes_the_files_of_nvidias_backend_as_an_editor_saved_them(tmp_path):
     (old := tmp_path / "models" / "vllm_model" / "1").mkdir(parents=True)
     options = {"model": "org/model", "enable_lora": "true"}
@@ -57,6 +62,7 @@ def test_it_takes_the_files_of_nvidias_backend_as_an_editor_saved_them(tmp_path)
         ("{model}", ["--model-json", "a.json"], "Cannot read a.json as JSON"),
         ('{"model": "m", "enable_lora": true}', ["--model-json", "a.json"], "multi_lora.json"),
         ("{}", ["--model-json", "a.json", "--hf-model", "m"], "not both"),
+        ("", ["--hf-model", "./absent"], "does not exist"),
         ("", ["--hf-model", "m", "--name", "../up"], "--name"),
     ],
 )

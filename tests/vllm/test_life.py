@@ -154,6 +154,7 @@ async def test_triton_shuts_down_cleanly_beside_an_idle_gateway(engine):
         engine.process.send_signal(signal.SIGTERM)
         assert await asyncio.to_thread(engine.process.wait, 60) == 0
     assert "Exit timeout expired" not in engine.log()
+    assert "Segfault" not in engine.log()
     assert [
         p for p in processes if p.is_running() and "VLLM" in p.name() and p.status() != "zombie"
     ] == []

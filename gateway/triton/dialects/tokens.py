@@ -74,7 +74,10 @@ class Tokens(Dialect):
         return True
 
     def can_resume(self, request: GenerateRequest) -> bool:
-        """A new request would start its random numbers, penalties and banned words anew."""
+        """Whether another replica would continue with the same result.
+
+        It would not with a grammar, seed, penalty or banned word, whose state a new request lacks.
+        """
         penalties = request.presence_penalty or request.frequency_penalty
         is_seeded = request.sampling and request.sampling.seed is not None
         return not (request.grammar or penalties or is_seeded or request.bad_words)

@@ -25,22 +25,23 @@ TOKENIZER_FILES = [
 MODEL_FILES = ["config.json", "generation_config.json"]
 
 
-def of(engine: Engine, request: dict[str, Any]) -> dict[str, Any]:
+def describe(engine: Engine, request: dict[str, Any]) -> dict[str, Any]:
     config, model = engine.llm.vllm_config, engine.llm.model_config
     images = model.multimodal_config if model.is_multimodal_model else None
     tokenizer = engine.llm.get_tokenizer()
     end_ids = model.try_get_generation_config().get("eos_token_id", [])
+    size = model.get_vocab_size()
     description = {
         "version": VERSION,
         "engine": f"vLLM {vllm.__version__}",
         "name": model.served_model_name,
         "context_size": model.max_model_len,
-        "vocabulary_size": model.get_vocab_size(),
+        "vocabulary_size": size,
         "end_ids": [end_ids] if isinstance(end_ids, int) else end_ids or [],
         "sample": {"text": SAMPLE, "ids": tokenizer.encode(SAMPLE, add_special_tokens=False)},
         "adapters": list(engine.adapters),
         "guide_library": GUIDE_LIBRARIES.get(config.structured_outputs_config.backend),
-        "max_top_logprobs": model.max_logprobs % model.get_vocab_size(),  # -1 means no limit.
+        "max_top_logprobs": size if model.max_logprobs == -1 else min(model.max_logprobs, size),
         "max_images": images.get_limit_per_prompt("image") if images else 0,
         "generates": "generate" in engine.tasks,
         "embeds": "embed" in engine.tasks,

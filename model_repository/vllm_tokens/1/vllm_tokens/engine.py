@@ -38,7 +38,8 @@ def _with_safe_defaults(options: dict[str, Any]) -> dict[str, Any]:
     # With "auto", requests can choose different libraries, and vLLM can run only one.
     if guides.get("backend", "auto") == "auto":
         guides["backend"] = "guidance"
-    # The gateway separates reasoning itself. With a parser, vLLM would hold back a guide.
+    # The gateway separates reasoning itself. With a parser of its own, vLLM would apply no guide
+    # until it had seen the reasoning end.
     guides["reasoning_parser"] = ""
     return options | {
         "structured_outputs_config": StructuredOutputsConfig(**guides),

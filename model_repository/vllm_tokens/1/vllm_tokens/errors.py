@@ -6,7 +6,8 @@ import triton_python_backend_utils as pb_utils
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine.exceptions import EngineDeadError
 
-VALIDATION_ERRORS = (ValueError, VLLMValidationError)  # The second is no ValueError from vLLM 0.30.
+# From vLLM 0.30 on, VLLMValidationError is no longer a subclass of ValueError.
+VALIDATION_ERRORS = (ValueError, VLLMValidationError)
 
 
 class Refusal(Exception):
@@ -17,7 +18,7 @@ class Refusal(Exception):
         self.code = code
 
 
-def coded(error: Exception, model_path: str) -> dict[str, str]:
+def protocol_error(error: Exception, model_path: str) -> dict[str, str]:
     """An exception as the protocol's error. Its message may reach a client, so it has no path."""
     if isinstance(error, Refusal):
         return {"code": error.code, "message": str(error)}

@@ -30,3 +30,8 @@ class LoadMetrics:
         snapshot = get_metrics_snapshot()
         for name, gauge in self._gauges.items():
             gauge.set(max((metric.value for metric in snapshot if metric.name == name), default=0))
+
+    def close(self) -> None:
+        """Free the metrics now. Left until Python exits, they would crash Triton's stub."""
+        self._gauges.clear()
+        self._families.clear()

@@ -16,7 +16,8 @@ from vllm_tokens.prompts import prompt_for
 Request = dict[str, Any]
 Updates = AsyncGenerator[Update, None]
 
-TASKS = {"generate": "generate", "score": "generate", "embed": "embed"}  # vLLM's, by operation.
+# The task that vLLM's model must support for each of the protocol's operations.
+TASKS = {"generate": "generate", "score": "generate", "embed": "embed"}
 FINISH_REASONS = ("stop", "length")
 GUIDE_FIELDS = {"json_schema": "json", "regex": "regex", "ebnf": "grammar", "json": "json_object"}
 LOWEST_LOGPROB = -9999.0  # JSON cannot hold minus infinity.
@@ -25,8 +26,10 @@ LOWEST_LOGPROB = -9999.0  # JSON cannot hold minus infinity.
 async def run(engine: Engine, request_id: str, request: Request, inputs: dict[str, Any]) -> Updates:
     """The updates that answer a request. Closing this generator aborts the request in vLLM."""
     operation, prompt_ids = request["operation"], inputs.get("prompt_ids")
-    if not prompt_ids or TASKS.get(operation) not in engine.tasks:
-        raise Refusal("invalid_request", "The prompt is empty, or the model lacks that operation.")
+    if TASKS.get(operation) not in engine.tasks:
+        raise Refusal("invalid_request", "The model lacks that operation.")
+    if not prompt_ids:
+        raise Refusal("invalid_request", "The prompt is empty.")
     _check_ids(engine, prompt_ids)
     prompt = await prompt_for(engine, prompt_ids, inputs.get("images"), request.get("cache_salt"))
     size = len(prompt["prompt_token_ids"])
@@ -46,6 +49,9 @@ async def run(engine: Engine, request_id: str, request: Request, inputs: dict[st
     if operation == "embed":
         pooling = PoolingParams(task="embed", dimensions=request.get("dimensions"))
         [*_, output] = [each async for each in engine.llm.encode(prompt, pooling, **common)]
+        # JSON cannot hold NaN, so it would spoil the response for every request that shares it.
+        if not output.outputs.data.isfinite().all():
+            raise RuntimeError("The embedding is not finite. Try a dtype with a wider range.")
         yield {"embedding": output.outputs.data.tolist(), "finish": "done"}
     elif operation == "score":
         top = request["top_logprobs"]
@@ -92,7 +98,7 @@ def _update(output: Any, stops: _StopSequences, top: int | None) -> Update:
         update["scores"] = list(map(_score, ids, output.logprobs or (), [top] * len(ids)))
     if reason := "stop" if stop_end else output.finish_reason:
         if reason not in FINISH_REASONS:
-            raise Refusal("internal_error", f"vLLM ended the generation with {reason!r}.")
+            raise RuntimeError(f"vLLM ended the generation with {reason!r}.")
         update["finish"] = reason
     return update
 

@@ -43,7 +43,7 @@ class Outbox:
     def add(self, recipient: Recipient, update: Update) -> None:
         """Queue an update. One that has a `finish` is its request's last."""
         if not self._waiting:
-            asyncio.get_running_loop().call_soon(self._send)
+            asyncio.get_running_loop().call_soon(self._flush)
         # Triton keeps the order of one request's responses only, so each update is numbered.
         update["id"], update["index"] = recipient.id, recipient.updates_sent
         recipient.updates_sent += 1
@@ -53,11 +53,14 @@ class Outbox:
             self._ended.append(recipient)
 
     def abandoned_ids(self) -> list[str]:
-        """The requests whose gRPC stream has broken. Asking is slow, so one answers for all."""
+        """The ids of the requests whose gRPC stream has broken.
+
+        `is_cancelled` is a round trip to Triton, so only one request of each stream is asked.
+        """
         broken = (each for each in self._open.values() if next(iter(each)).sender.is_cancelled())
         return [recipient.id for recipients in broken for recipient in recipients]
 
-    def _send(self) -> None:
+    def _flush(self) -> None:
         waiting, self._waiting = self._waiting, defaultdict(list)
         ended, self._ended = self._ended, []
         for channel, updates in waiting.items():

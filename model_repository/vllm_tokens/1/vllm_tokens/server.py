@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
-from vllm_tokens import description, operations
+from vllm_tokens import operations
+from vllm_tokens.description import VERSION, describe
 from vllm_tokens.engine import Engine
-from vllm_tokens.errors import Refusal, coded
+from vllm_tokens.errors import Refusal, protocol_error
 from vllm_tokens.load_metrics import LoadMetrics
 from vllm_tokens.outbox import Outbox, Recipient
 
@@ -31,6 +32,7 @@ class Server:
         self._loop, self._outbox = asyncio.new_event_loop(), Outbox()
         self._running: dict[str, asyncio.Task[None]] = {}  # By Triton's request id.
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
+        self._triton_pid = os.getppid()
         self._engine = self._wait_for(Engine.start(folder))
         self._load_metrics = LoadMetrics(metric_labels)
         self._watching = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
@@ -47,6 +49,7 @@ class Server:
         self._watching.cancel()
         self._wait_for(self._shut_down())
         self._loop.call_soon_threadsafe(self._loop.stop)
+        self._load_metrics.close()
 
     def _wait_for(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
@@ -68,10 +71,10 @@ class Server:
         try:
             request = json.loads(inputs["gateway_request"][0])
             if request["operation"] == "describe":
-                described = await asyncio.to_thread(description.of, self._engine, request)
+                described = await asyncio.to_thread(describe, self._engine, request)
                 self._outbox.add(recipient, {"description": described, "finish": "done"})
-            elif request.get("version") != description.VERSION:
-                raise Refusal("wrong_version", f"This model speaks version {description.VERSION}.")
+            elif request.get("version") != VERSION:
+                raise Refusal("wrong_version", f"This model speaks version {VERSION}.")
             elif request["operation"] == "abort":
                 self._abort(request["ids"])
                 self._outbox.add(recipient, {"finish": "done"})
@@ -82,7 +85,7 @@ class Server:
                         self._outbox.add(recipient, update)
         except Exception as error:
             if not recipient.has_ended:
-                details = coded(error, self._engine.llm.model_config.model)
+                details = protocol_error(error, self._engine.llm.model_config.model)
                 self._outbox.add(recipient, {"finish": "error", "error": details})
 
     def _abort(self, request_ids: list[str]) -> None:
@@ -93,12 +96,15 @@ class Server:
     async def _watch(self) -> None:
         """Abort the requests of gateway workers that have died, and notice a dead engine."""
         while not self._engine.llm.errored:
-            self._abort(self._outbox.abandoned_ids())
-            self._load_metrics.update()
+            try:
+                self._abort(self._outbox.abandoned_ids())
+                self._load_metrics.update()
+            except Exception as error:  # The watch on the engine must go on whatever fails.
+                pb_utils.Logger.log_error(f"Cannot check on the open requests: {error!r}")
             await asyncio.sleep(WATCH_EVERY_S)
         # Triton would go on reporting the model as ready, and a dead engine cannot be restarted.
         pb_utils.Logger.log_error("vLLM's engine has died. Stopping Triton, to be restarted.")
-        os.kill(os.getppid(), signal.SIGTERM)
+        os.kill(self._triton_pid, signal.SIGTERM)
 
     async def _shut_down(self) -> None:
         self._abort(list(self._running))
