@@ -44,7 +44,8 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 # The peer has an environment of its own, and so has the gateway: a plain install, as users have.
-bench: | $(BIN)/pip
+# Triton and vLLM are those of the tests.
+bench: .venv/vllm/installed
 	$(PYTHON) -m venv .venv/peer && .venv/peer/bin/pip install --constraint constraints.txt \
 		--requirement benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv/plain && .venv/plain/bin/pip install --constraint constraints.txt .

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import uvloop
-from load import Gateway, download_tokenizer, running
+from load import Gateway, running
 
 MIB = 2**20
 FLAGS = ("--max-total-tokens", "131072")
@@ -64,11 +64,12 @@ async def status_of(gateway: Gateway, route: str, body: str, delay_s: float) -> 
     return reads[0][1][9:12].decode() if reads else "closed"
 
 
-async def measure(executable: str, model_dir: str, route: str, body: dict, clients: int) -> str:
+async def measure(executable: str, route: str, body: dict, clients: int) -> str:
     text, spawn = json.dumps(body, separators=(",", ":")), multiprocessing.get_context("spawn")
-    async with running(executable, model_dir, FLAGS) as gateway:
+    async with running(executable, FLAGS) as gateway:
         # Streams must last until all have started, and other replies need not.
-        gateway.pacers[0].step_s, spacing_s = (2, 0.04) if body.get("stream") else (0.005, 0)
+        pacer = gateway.sources[0].pacer
+        pacer.step_s, spacing_s = (2, 0.04) if body.get("stream") else (0.005, 0)
         longest_s = spawn.Value("d", lock=False)
         probing = spawn.Process(target=probe, args=(gateway.port, longest_s))
         probing.start()
@@ -88,14 +89,11 @@ def main() -> None:
     parser.add_argument("executable", help="the path of triton-gateway")
     parser.add_argument("only", nargs="?", default="", help="run the rows that have this text")
     args = parser.parse_args()
-    model_dir = download_tokenizer()
     print("| requests | statuses | longest stall, ms | peak memory above idle, MB |")
     print("|---|---|---|---|")
     for name, *row in rows():
         if args.only in name:
-            print(
-                f"| {name} | {uvloop.run(measure(args.executable, model_dir, *row))} |", flush=True
-            )
+            print(f"| {name} | {uvloop.run(measure(args.executable, *row))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ Triton's protocol, and the TensorRT-LLM protocol of the peer gateway `smg`.
 
 import asyncio
 import json
-import re
 import struct
 import time
 from collections.abc import Callable
@@ -67,23 +66,24 @@ def unary_replies() -> dict[str, Message]:
 @dataclass
 class Job:
     stream_id: int
+    prompt: list[int]
     length: int
     tokens: list[bytes]
     last: bytes
     ending: bytes = b""
+    arrived_at: float = field(default_factory=time.perf_counter)
     sent_at: list[float] = field(default_factory=list)
 
 
 class Pacer:
-    """Serves connections, and records when each numbered prompt's tokens left."""
+    """Serves connections, and records when each prompt came and its tokens left."""
 
     def __init__(self, tokenizer: Tokenizer, step_s: float) -> None:
-        self.tokenizer = tokenizer
         self.step_s = step_s
         self.ids = [tokenizer.encode(w, add_special_tokens=False).ids[-1] for w in WORDS]
         self.replies = unary_replies()
         self.connections: set[Connection] = set()
-        self.jobs: dict[int, Job] = {}
+        self.jobs: list[Job] = []
 
     async def serve(self, port: int) -> None:
         loop = asyncio.get_running_loop()
@@ -95,9 +95,8 @@ class Pacer:
                 for connection in list(self.connections):
                     connection.step()
 
-    def track(self, prompt: list[int], job: Job) -> Job:
-        if number := re.search(r"stream (\d+)", self.tokenizer.decode(prompt[:64])):
-            self.jobs[int(number[1])] = job
+    def track(self, job: Job) -> Job:
+        self.jobs.append(job)
         return job
 
     def triton_job(self, stream_id: int, body: bytes) -> Job | None:
@@ -124,8 +123,8 @@ class Pacer:
 
         length = struct.unpack("<i", raw["request_output_len"])[0]
         last = response(self.ids[(length - 1) % len(self.ids)], final=True)
-        job = Job(stream_id, length, [response(t) for t in self.ids], last)
-        return self.track(memoryview(raw["input_ids"]).cast("i").tolist(), job)
+        prompt = memoryview(raw["input_ids"]).cast("i").tolist()
+        return self.track(Job(stream_id, prompt, length, [response(t) for t in self.ids], last))
 
     def smg_job(self, stream_id: int, body: bytes) -> Job:
         request = smg.GenerateRequest.FromString(body)
@@ -138,8 +137,8 @@ class Pacer:
             complete={"finish_reason": "length", "completion_tokens": request.max_tokens}
         )
         last = tokens[(request.max_tokens - 1) % len(tokens)]
-        job = Job(stream_id, request.max_tokens, tokens, last, ending)
-        return self.track(list(request.tokenized.input_token_ids), job)
+        prompt = list(request.tokenized.input_token_ids)
+        return self.track(Job(stream_id, prompt, request.max_tokens, tokens, last, ending))
 
 
 class Connection(asyncio.Protocol):

@@ -3,16 +3,22 @@
 import argparse
 import statistics
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
+import beside_vllm
 import turns
 import uvloop
-from load import Load, download_tokenizer, running
+from load import TOOLS_TEMPLATE, Load, running
+from sources import paced_triton
 
 MANY_STOPS = tuple(
     f"{start}{n}:" for n in range(16) for start in ("\nUser", "</a", "##", " the end ")
 )
 SHORT = Load(streams=1000, tokens=8, sentences=32, spacing_s=0.004)
+WITH_TOOLS = Load(route="/v1/chat/completions", has_tools=True)
+SMG_PARSERS = ("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3")
+FLAT_OUT = Load(tokens=512, spacing_s=0)  # For a source that never pauses between its steps.
 # 16 at a time, and faster, so that a long stream takes 20 seconds and not 160.
 FAST = Load(rate=400, spacing_s=256 / 400 / 16)
 # Our loads, each next to the one that it is compared with, since a machine's speed drifts.
@@ -28,8 +34,18 @@ LOADS = {
     "8,000 tokens": replace(FAST, streams=16, tokens=8000),
 }
 # The work, the figure, our run, the run to compare it with, and the bound on their ratio.
-ROWS = [
+VLLM_ROWS = [
+    ("real vLLM, 128 streams", "cpu_us_per_token", "on vLLM", "vllm serve", "at most 0.9"),
+    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 1.4"),
+    ("", "delay_p50_ms", "ours", "smg", ""),
+    ("", "delay_p99_ms", "ours", "smg", "at most 3"),
+    ("the same, as chats with tools", "cpu_us_per_token", "ours tools", "smg tools", "at most 1.4"),
+    ("no pause between steps", "tokens_per_s", "flat out", "a response a token", "at least 4"),
     ("long chats", "cpu_ms_per_turn", "ours chats", "smg chats", "at most 0.85"),
+    ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 1.5"),
+]
+ENGINE_ROWS = [
+    ("long chats", "cpu_ms_per_turn", "ours chats", "smg chats", "at most 1"),
     ("", "forward_p50_ms", "ours chats", "smg chats", "at most 1"),
     ("", "cached_percent", "ours chats", "smg chats", "at least 0.97"),
     ("", "busiest_percent", "ours chats", "smg chats", "ours at most 150"),
@@ -42,7 +58,7 @@ ROWS = [
         "at least 0.97",
     ),
     ("with `--routing least-busy`", "cached_percent", "least busy", "smg chats", ""),
-    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 2.4"),
+    ("128 streams at 50 tokens a second", "cpu_us_per_token", "ours", "smg", "at most 2.2"),
     ("", "delay_p50_ms", "ours", "smg", "at most 4"),
     ("", "delay_p99_ms", "ours", "smg", "at most 8"),
     ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
@@ -75,19 +91,42 @@ UNITS = {
 }
 
 
-async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict[str, float]]:
+Run = dict[str, dict[str, float]]
+
+
+async def on_our_model(executable: str, order: int) -> Run:
     """`order` is 1 or -1, so that neither side of a comparison always goes first."""
     run = {}
-    for side, gateway in [("ours", executable), ("smg", "smg")][::order]:
-        run[f"{side} chats"] = await turns.measure(gateway, model_dir)
-        run[f"{side} one system"] = await turns.measure(gateway, model_dir, systems=1)
-    run["two workers"] = await turns.measure(executable, model_dir, "--workers", "2")
-    run["least busy"] = await turns.measure(executable, model_dir, "--routing", "least-busy")
+    chats = {"ours": partial(turns.measure, executable, source=paced_triton)}
+    chats["smg"] = partial(turns.measure, "smg")
+    for side in list(chats)[::order]:
+        run[f"{side} chats"] = await chats[side]()
     async with (
-        running("smg", model_dir) as smg,
+        running("smg", [*TOOLS_TEMPLATE, *SMG_PARSERS]) as smg,
+        running(executable, TOOLS_TEMPLATE, [paced_triton]) as ours,
+    ):
+        for name, load in [("", Load()), (" tools", WITH_TOOLS), (" short", SHORT)]:
+            for side, gateway in [("ours", ours), ("smg", smg)][::order]:
+                run[side + name] = asdict(await gateway.measure(load))
+    for name, is_per_token in [("flat out", False), ("a response a token", True)][::order]:
+        source = partial(paced_triton, step_s=0, response_per_token=is_per_token)
+        async with running(executable, kinds=[source]) as ours:
+            run[name] = asdict(await ours.measure(FLAT_OUT))
+    return run
+
+
+async def on_the_engine(executable: str, order: int) -> Run:
+    run = {}
+    for side, gateway in [("ours", executable), ("smg", "smg")][::order]:
+        run[f"{side} chats"] = await turns.measure(gateway)
+        run[f"{side} one system"] = await turns.measure(gateway, systems=1)
+    run["two workers"] = await turns.measure(executable, "--workers", "2")
+    run["least busy"] = await turns.measure(executable, "--routing", "least-busy")
+    async with (
+        running("smg") as smg,
         # On a fast core, twice the saturating load is more streams than the default allows.
-        running(executable, model_dir, ["--max-streams", "10000"]) as ours,
-        running("relay", model_dir) as relay,
+        running(executable, ["--max-streams", "10000"]) as ours,
+        running("relay") as relay,
     ):
         for name, gateway in [("ours", ours), ("smg", smg), ("relay", relay)][::order]:
             start = {"ready_s": gateway.ready_s, "idle_mb": gateway.idle_mb}
@@ -100,7 +139,7 @@ async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict
         saturating = round(1.5e6 / run["ours"]["cpu_us_per_token"] / 50)
         run["saturated"] = asdict(await ours.measure(Load(streams=saturating)))
         run["overloaded"] = asdict(await ours.measure(Load(streams=2 * saturating)))
-    async with running(executable, model_dir) as fresh:
+    async with running(executable) as fresh:
         many = await fresh.measure(Load(streams=1000, rate=5, tokens=30))
         run["many"] = {"kb_per_stream": many.peak_mb - fresh.idle_mb}
     return run
@@ -109,7 +148,7 @@ async def one_run(executable: str, model_dir: str, order: int) -> dict[str, dict
 def chart(bars: dict[str, float]) -> str:
     scale, parts = 380 / max(bars.values()), []
     for row, (name, value) in enumerate(bars.items()):
-        y, colour = 34 + 28 * row, "#8a938b" if name.startswith(("smg", "a bare")) else "#4c9a3f"
+        y, colour = 34 + 28 * row, "#8a938b" if "gateway" not in name else "#4c9a3f"
         parts.append(f'<text x="190" y="{y + 14}" text-anchor="end">{name}</text>')
         parts.append(
             f'<rect x="200" y="{y}" width="{value * scale:.0f}" height="19" fill="{colour}"/>'
@@ -123,32 +162,44 @@ def chart(bars: dict[str, float]) -> str:
     return "\n".join([head, title, *parts, "</svg>\n"])
 
 
+def median(runs: list[Run], name: str, figure: str) -> float:
+    return statistics.median(run[name][figure] for run in runs)
+
+
+def print_table(rows: list[tuple[str, ...]], runs: list[Run]) -> None:
+    print("\n| work | figure | ours | against | ratio | bound |\n|---|---|---|---|---|---|")
+    for work, figure, ours, other, bound in rows:
+        ratios = [run[ours][figure] / run[other][figure] for run in runs]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        against = "smg" if other.startswith("smg") else other
+        cells = f"{median(runs, ours, figure):,.1f} | {median(runs, other, figure):,.1f}"
+        print(f"| {work} | {UNITS[figure]} | {cells} ({against}) | {ratio} | {bound} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("executable", help="the path of triton-gateway")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--chart", type=Path, help="an SVG file to write")
     args = parser.parse_args()
-    model_dir = download_tokenizer()
-    runs = [uvloop.run(one_run(args.executable, model_dir, (-1) ** n)) for n in range(args.runs)]
-
-    def median(name: str, figure: str) -> float:
-        return statistics.median(run[name][figure] for run in runs)
-
-    print("| work | figure | ours | against | ratio | bound |\n|---|---|---|---|---|---|")
-    for work, figure, ours, other, bound in ROWS:
-        ratios = [run[ours][figure] / run[other][figure] for run in runs]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        against = "smg" if other.startswith("smg") else other
-        cells = f"{median(ours, figure):,.1f} | {median(other, figure):,.1f} ({against}) | {ratio}"
-        print(f"| {work} | {UNITS[figure]} | {cells} | {bound} |")
-    memory = median("many", "kb_per_stream")
+    orders = [(-1) ** n for n in range(args.runs)]
+    real = uvloop.run(beside_vllm.measure(args.executable, orders))
+    paced = [uvloop.run(on_our_model(args.executable, order)) for order in orders]
+    print_table(VLLM_ROWS, [one | other for one, other in zip(real, paced, strict=True)])
+    engine = [uvloop.run(on_the_engine(args.executable, order)) for order in orders]
+    print_table(ENGINE_ROWS, engine)
+    memory = median(engine, "many", "kb_per_stream")
     print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")
     if args.chart:
-        names = {"smg (Rust)": "smg", "a bare Python relay": "relay", "triton-gateway": "ours"}
-        args.chart.write_text(
-            chart({label: median(n, "cpu_us_per_token") for label, n in names.items()})
-        )
+        bars = {
+            "smg (Rust)": (paced, "smg"),
+            "gateway, on vllm_tokens": (paced, "ours"),
+            "gateway, on the engine": (engine, "ours"),
+            "Triton, model and gateway": (real, "on vLLM"),
+            "vllm serve": (real, "vllm serve"),
+        }
+        costs = {label: median(*bar, "cpu_us_per_token") for label, bar in bars.items()}
+        args.chart.write_text(chart(costs))
 
 
 if __name__ == "__main__":

@@ -9,14 +9,13 @@ import json
 import os
 import random
 import statistics
-import time
 from collections import OrderedDict
 from dataclasses import dataclass
 from pydoc_data.topics import topics
 
-from load import Gateway, running
-from pacer import WORDS, Job, Pacer
-from tokenizers import Tokenizer
+from load import Gateway, running, tokenizer
+from pacer import WORDS
+from sources import Served, StartSource, bare_pacer
 
 CHATS, TURNS, REPLICAS = 32, 8, 4
 MEAN_PAUSE_S = 2
@@ -29,32 +28,21 @@ SMG_FLAGS = ("--tokenizer-cache-enable-l1",)
 OUR_FLAGS = ("--max-total-tokens", "131072")
 
 
-class Replica(Pacer):
-    """A token source that notes each prompt, and when it came."""
-
-    def __init__(self, tokenizer: Tokenizer, step_s: float) -> None:
-        super().__init__(tokenizer, step_s)
-        self.arrivals: list[tuple[float, list[int]]] = []
-
-    def track(self, prompt: list[int], job: Job) -> Job:
-        self.arrivals.append((time.perf_counter(), prompt))
-        return job
-
-    def cached_tokens(self) -> int:
-        """How many prompt tokens this replica's cache would have held when they came."""
-        blocks: OrderedDict[int, None] = OrderedDict()
-        found = 0
-        for _, prompt in self.arrivals:
-            keys, key = [], 0
-            for start in range(0, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
-                keys.append(key := hash((key, *prompt[start : start + BLOCK_TOKENS])))
-            found += next((n for n, key in enumerate(keys) if key not in blocks), len(keys))
-            for key in reversed(keys):  # A prompt's end is evicted before its start.
-                blocks[key] = None
-                blocks.move_to_end(key)
-            while len(blocks) * BLOCK_TOKENS > CACHE_TOKENS:
-                blocks.popitem(last=False)
-        return found * BLOCK_TOKENS
+def cached_tokens(served: list[Served]) -> int:
+    """How many prompt tokens a replica's cache would have held when they came."""
+    blocks: OrderedDict[int, None] = OrderedDict()
+    found = 0
+    for prompt, *_ in sorted(served, key=lambda each: each.arrived_at):
+        keys, key = [], 0
+        for start in range(0, len(prompt) - BLOCK_TOKENS + 1, BLOCK_TOKENS):
+            keys.append(key := hash((key, *prompt[start : start + BLOCK_TOKENS])))
+        found += next((n for n, key in enumerate(keys) if key not in blocks), len(keys))
+        for key in reversed(keys):  # A prompt's end is evicted before its start.
+            blocks[key] = None
+            blocks.move_to_end(key)
+        while len(blocks) * BLOCK_TOKENS > CACHE_TOKENS:
+            blocks.popitem(last=False)
+    return found * BLOCK_TOKENS
 
 
 @dataclass
@@ -105,43 +93,44 @@ async def talk(gateway: Gateway, turns: list[Turn]) -> None:
 
 
 async def until_all_are_used(gateway: Gateway) -> None:
-    while not all(replica.arrivals for replica in gateway.pacers):
+    used: set[int] = set()
+    while len(used) < REPLICAS:
         hellos = [Turn([{"role": "user", "content": os.urandom(400).hex()}], 0) for _ in range(8)]
         await asyncio.gather(*(hello.send(gateway) for hello in hellos))
-    for replica in gateway.pacers:
-        replica.arrivals.clear()
+        used |= {n for n, served in enumerate(await gateway.take_served()) if served}
 
 
-def forward_delays(chats: list[list[Turn]], replicas: list[Replica]) -> list[float]:
+def forward_delays(chats: list[list[Turn]], replicas: list[list[Served]]) -> list[float]:
     """The time from sending each turn until a replica had it. Two chats' ids are checked."""
-    delays, tokenizer = [], replicas[0].tokenizer
-    for at, prompt in (arrival for replica in replicas for arrival in replica.arrivals):
-        chat, _, turn = tokenizer.decode(prompt[-32:]).rpartition("(chat ")[2].split(")")[0].split()
+    delays = []
+    for prompt, at, _ in (each for served in replicas for each in served):
+        ending = tokenizer().decode(prompt[-32:])
+        chat, _, turn = ending.rpartition("(chat ")[2].split(")")[0].split()
         sent = chats[int(chat)][int(turn)]
         delays.append(at - sent.sent_at)
         said = "".join(
             f"<|im_start|>{m['role']}\n{m['content']}<|im_end|>\n" for m in sent.messages
         )
-        if int(chat) < 2 and prompt != tokenizer.encode(f"{said}<|im_start|>assistant\n").ids:
+        if int(chat) < 2 and prompt != tokenizer().encode(f"{said}<|im_start|>assistant\n").ids:
             raise RuntimeError(f"the ids of chat {chat}, turn {turn} are not the tokenizer's")
     return delays
 
 
 async def measure(
-    executable: str, model_dir: str, *flags: str, systems: int = 4
+    executable: str, *flags: str, systems: int = 4, source: StartSource = bare_pacer
 ) -> dict[str, float]:
     flags += SMG_FLAGS if executable == "smg" else OUR_FLAGS
     chats = conversations(systems)
-    async with running(executable, model_dir, flags, [Replica] * REPLICAS) as gateway:
+    async with running(executable, flags, [source] * REPLICAS) as gateway:
         await asyncio.wait_for(until_all_are_used(gateway), 60)
         cpu_before = gateway.cpu_seconds()
         await asyncio.gather(*(talk(gateway, turns) for turns in chats))
         cpu = gateway.cpu_seconds() - cpu_before
-    replicas = gateway.pacers
-    tokens = [sum(len(prompt) for _, prompt in replica.arrivals) for replica in replicas]
+        replicas = await gateway.take_served()
+    tokens = [sum(len(each.prompt) for each in served) for served in replicas]
     return {
         "cpu_ms_per_turn": 1e3 * cpu / (CHATS * TURNS),
         "forward_p50_ms": 1e3 * statistics.median(forward_delays(chats, replicas)),
-        "cached_percent": 100 * sum(replica.cached_tokens() for replica in replicas) / sum(tokens),
+        "cached_percent": 100 * sum(map(cached_tokens, replicas)) / sum(tokens),
         "busiest_percent": 100 * max(tokens) / statistics.mean(tokens),
     }
