@@ -1,9 +1,12 @@
 """Turning one stream's tokens into text, reasoning and markers, and finding its stops."""
 
+import re
+
 from gateway.request import Rules
 from gateway.stream.events import NO_ID, Marker, Token
 from gateway.stream.markers import MarkerTable, symbols_of
 from gateway.stream.reasoning import Piece, ReasoningSplitter, TagSplitter
+from gateway.stream.scanner import possible_starts
 from gateway.stream.separators import SeparatorFilter
 from gateway.stream.stops import Match, StopMatcher
 from gateway.stream.text_buffer import TextBuffer
@@ -15,6 +18,10 @@ class Detokenizer:
 
     Bytes pass through the reasoning splitter, if there is one, and then go to both the stop
     matcher and the text buffer. The matcher says how much of the buffer must be held back.
+
+    Most tokens are plain: whole characters that can start no stop or tag, and that come while
+    nothing is held back. Those three would pass such a token on unchanged, so `release_if_plain`
+    skips them.
     """
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
@@ -29,7 +36,11 @@ class Detokenizer:
         self._buffer = TextBuffer()
         self._answer_filter = SeparatorFilter(rules.separators) if rules.separators else None
         self._reasoning_filter = SeparatorFilter(rules.separators) if rules.separators else None
-        self._has_input_ended = False
+        self._has_input_ended = self._is_reasoning = False
+        # What makes a token not plain: one of these ids, or a match of this regex in its bytes.
+        # While the regex is None, no token is plain.
+        self._watched_ids = self.stops.first_ids.union(rules.marked_ids)
+        self._watched_bytes: re.Pattern[bytes] | None = None
 
     @property
     def last_was_reasoning(self) -> bool:
@@ -62,6 +73,20 @@ class Detokenizer:
                 if spelling in text:
                     text = text.replace(spelling, self.bytes_of_special(token_id))
         return text
+
+    def release_if_plain(self, token_id: int, logprob: float | None) -> Token | None:
+        """What `add` and `release` would give for a plain token. Any other is left for them."""
+        watched, data = self._watched_bytes, self._tokenizer.piece(token_id)
+        if watched is None or watched.search(data) or token_id in self._watched_ids:
+            return None
+        try:
+            text = data.decode()
+        except UnicodeDecodeError:
+            return None
+        if self._is_reasoning:
+            return Token(token_id, "", logprob, reasoning=text, is_reasoning=True)
+        self._buffer.released += data
+        return Token(token_id, text, logprob)
 
     def add(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:
         """Add one token's bytes, and return the stop match that they complete, if any."""
@@ -99,6 +124,7 @@ class Detokenizer:
             if separators := self._reasoning_filter:
                 final = self._has_input_ended or not splitter.is_in_reasoning
                 token.reasoning = separators.feed(token.reasoning.encode(), final=final).decode()
+        self._is_reasoning, self._watched_bytes = token.is_reasoning, self._bytes_to_watch()
         return token
 
     def release_all(self, token_id: int, logprob: float | None, match: Match | None) -> Token:
@@ -109,7 +135,15 @@ class Detokenizer:
         return self.release(token_id, logprob, drop=self.stops.size - cut)
 
     def whole_text(self) -> str:
-        return self._buffer.released_text()
+        return self._buffer.released.decode()
+
+    def _bytes_to_watch(self) -> re.Pattern[bytes] | None:
+        if self._answer_filter or self.stops.has_partial_match or not self._buffer.is_empty:
+            return None
+        tags = self._splitter.ending_tags() if self._splitter else ()
+        if tags is None or self._is_reasoning != self.is_in_reasoning:
+            return None
+        return possible_starts(tags if self._is_reasoning else tags + self.stops.first_bytes)
 
     def _add_pieces(self, pieces: list[Piece]) -> Match | None:
         matches = [self._add_to_answer(*piece) for piece in pieces]

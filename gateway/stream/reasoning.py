@@ -40,6 +40,14 @@ class ReasoningSplitter(ABC):
     def flush(self) -> list[Piece]:
         """End the output, and return held-back answer text that only resembled a reasoning tag."""
 
+    @abstractmethod
+    def ending_tags(self) -> tuple[bytes, ...] | None:
+        """The tags that would end the current run of reasoning or of answer.
+
+        Text that starts none of them may bypass the splitter. None if no text may, because some is
+        held back, or because the next token decides what comes.
+        """
+
     def take_reasoning(self) -> str:
         """The reasoning text that has been released since the last call."""
         released, self._released = self._released, ""
@@ -65,6 +73,11 @@ class TagSplitter(ReasoningSplitter):
 
     def awaits_tag(self, data: bytes) -> bool:
         return self._state != "answer" and (data in self._open or data in self._close)
+
+    def ending_tags(self) -> tuple[bytes, ...] | None:
+        if self._state == "at_tag" or not self._reasoning.is_empty:
+            return None
+        return (self._close,) if self._state == "reasoning" else ()
 
     def split(self, piece: Piece) -> list[Piece]:
         self.last_was_reasoning = self.is_in_reasoning

@@ -4,11 +4,23 @@ This is an Aho-Corasick automaton, so each symbol costs the same however many pa
 States are built when first reached, because most requests never leave the first few.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Generic, TypeVar
 
 Pattern = TypeVar("Pattern", bound=Sequence[int])
+
+
+@lru_cache(256)
+def possible_starts(patterns: tuple[bytes, ...]) -> re.Pattern[bytes]:
+    """A regex that finds where a pattern may start, judging by its first two bytes.
+
+    A scanner with no partial match need not be fed input in which this finds nothing.
+    """
+    starts = (rb"%b(?:%b|\Z)" % (re.escape(each[:1]), re.escape(each[1:2])) for each in patterns)
+    return re.compile(b"|".join(starts) or b"(?!)")
 
 
 class _State(Generic[Pattern]):
@@ -48,7 +60,6 @@ class Scanner(Generic[Pattern]):
         With `first`, the input after the first match is not read.
         """
         root, state, matches = self._root, self._state, []
-        # The fast path: most tokens have no symbol that starts a stop or other pattern.
         if state is root and root.onward.keys().isdisjoint(symbols):
             return []
         for end, symbol in enumerate(symbols, 1):

@@ -46,9 +46,16 @@ class StopMatcher:
         self.sequences = [*self._id_stops, *exact_encodings]
         self._text_scanner = Scanner(self._text_stops)
         self._id_scanner = Scanner(self._id_stops) if self._id_stops else None
+        # The first two bytes of each stop string, and the first id of each stop sequence.
+        self.first_bytes = tuple({text.encode()[:2] for text in self.encodings})
+        self.first_ids = {ids[0] for ids in self._id_stops}
         self._token_starts: list[int] = []
         self.size = 0  # The number of the answer's bytes scanned for stops so far.
         self.undecided_bytes = 0  # How many trailing bytes could still become a stop.
+
+    @property
+    def has_partial_match(self) -> bool:
+        return bool(self.undecided_bytes or (self._id_scanner and self._id_scanner.undecided))
 
     def advance(self, token_id: int, symbols: Sequence[int]) -> Match | None:
         """Scan one token for stops. Of several matches, the first to end wins, then the longest."""

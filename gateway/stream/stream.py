@@ -203,6 +203,12 @@ class Stream:
                 return self._end_at_eos(token_id, logprob)._replace(stop_sent=stop_sent)
         elif token_id in self._tokenizer.special_ids:
             match = detokenizer.add(token_id, detokenizer.bytes_of_special(token_id), may_stop)
+        elif self.generated_tokens < rules.max_new_tokens and (
+            plain := detokenizer.release_if_plain(token_id, logprob)
+        ):
+            if plain.is_reasoning:
+                self._reasoning_tokens = self.generated_tokens
+            return plain
         else:
             match = detokenizer.add(token_id, self._tokenizer.piece(token_id), may_stop)
         if rules.thinking and detokenizer.last_was_reasoning:

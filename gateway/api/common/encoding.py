@@ -1,5 +1,6 @@
 """Serializing JSON responses and server-sent events."""
 
+import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,8 @@ EVENT_STREAM_HEADERS = {
 # Unicode line separators. JSON allows them unescaped, but a client that reads events with
 # `splitlines` would cut an event there.
 LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\u0085\u2028\u2029"}
+# Stands for the text in the sample of an `EventTemplate`. It is random, so nothing else holds it.
+PLACEHOLDER = secrets.token_hex()
 
 
 def json_response(
@@ -35,13 +38,30 @@ def json_list(items: Iterable[T]) -> list[T]:
 
 def event(content: Any) -> bytes:
     """One server-sent event, with `content` as its JSON data."""
-    data = orjson.dumps(content)
-    if not data.isascii():
-        for raw, escaped in LINE_BREAKS.items():
-            data = data.replace(raw, escaped)
-    return b"data: %b\n\n" % data
+    return b"data: %b\n\n" % _one_line(content)
 
 
 def typed_event(content: Mapping[str, Any]) -> bytes:
     """A server-sent event whose `event:` line repeats the `type` of its data."""
     return b"event: %b\n%b" % (content["type"].encode(), event(content))
+
+
+class EventTemplate:
+    """A server-sent event that is rendered once, and then repeated with one string changed."""
+
+    __slots__ = ("_format",)
+
+    def __init__(self, sample: bytes) -> None:
+        """`sample` is the event with `PLACEHOLDER` as that string."""
+        self._format = sample.replace(b"%", b"%%").replace(_one_line(PLACEHOLDER), b"%b")
+
+    def filled_with(self, text: str) -> bytes:
+        return self._format % _one_line(text)
+
+
+def _one_line(content: Any) -> bytes:
+    data = orjson.dumps(content)
+    if not data.isascii():
+        for raw, escaped in LINE_BREAKS.items():
+            data = data.replace(raw, escaped)
+    return data

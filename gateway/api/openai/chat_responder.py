@@ -69,13 +69,18 @@ class ChatRenderer(ChoiceRenderer):
         super().__init__(index, generation, request, params)
         self._calls, self._has_broken_call = 0, False
         self._includes_reasoning = params.include_reasoning
-        self._lists_tokens = self.request.logprobs or self.request.returns_ids
+        self._shown = (Text, Reasoning) if params.include_reasoning else (Text,)
         # Tokens kept out of `logprobs` and `token_ids` for now, as they may start a reasoning tag.
         self._undecided: list[Token] = []
         self._is_after_reasoning = False
 
     def opening_chunks(self) -> list[shapes.ChatChoice]:
         return [self._choice({"role": "assistant", "content": ""}, None)]
+
+    def lone_text(self, update: Update) -> Text | Reasoning | None:
+        if len(parts := update.parts) != 1 or update.ending or self._lists_tokens:
+            return None
+        return parts[0] if isinstance(parts[0], self._shown) else None
 
     def chunks(self, update: Update) -> list[shapes.ChatChoice]:
         delta, token = self._delta(update.parts), update.token

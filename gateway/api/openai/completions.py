@@ -11,6 +11,7 @@ from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
 from gateway.api.openai.responder import MIN_LOGPROB, ChoiceRenderer, OpenAiResponder
+from gateway.chat.reply.parts import Text
 from gateway.errors import InvalidRequest
 from gateway.generation.generation import Generation
 from gateway.generation.update import Update
@@ -144,10 +145,15 @@ class TextRenderer(ChoiceRenderer):
         self._is_first = True
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
+    def lone_text(self, update: Update) -> Text | None:
+        if self._is_first or update.ending or self._lists_tokens:
+            return None
+        return Text(token.text) if (token := update.token) and token.text else None
+
     def chunks(self, update: Update) -> list[shapes.TextChoice]:
         self._prompt_scores = update.prompt_scores or self._prompt_scores
         token, finish = update.token, update.ending if isinstance(update.ending, Finish) else None
-        if token and (token.text or finish or self.request.logprobs or self.request.returns_ids):
+        if token and (token.text or finish or self._lists_tokens):
             return [self._choice(token.text, [token], finish)]
         return [self._choice("", [], finish)] if finish else []
 

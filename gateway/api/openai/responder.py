@@ -6,15 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gateway.api.common.encoding import event, json_list
+from gateway.api.common.encoding import PLACEHOLDER, EventTemplate, event, json_list
 from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
+from gateway.chat.reply.parts import Reasoning, Text
 from gateway.generation.generation import Generation
 from gateway.generation.update import Update
 from gateway.model.model import Model
 from gateway.request import GenerateRequest, TokenScore
-from gateway.stream import Finish
+from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 
 DONE = b"data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0  # The logprob that OpenAI reports for minus infinity, which JSON cannot hold.
@@ -28,11 +30,20 @@ class ChoiceRenderer(ABC):
     ) -> None:
         self.index, self.generation = index, generation
         self.model, self.request = generation.model, request
+        self.templates: dict[type, EventTemplate] = {}  # By the type of a `lone_text`.
+        self._lists_tokens = request.logprobs or request.returns_ids
         self._names_tokens_by_id = params.return_tokens_as_token_ids
 
     def opening_chunks(self) -> list[Any]:
         """The chunks that start this choice's stream, before any token."""
         return []
+
+    @abstractmethod
+    def lone_text(self, update: Update) -> Text | Reasoning | None:
+        """The update's text, if its one chunk would differ from the last of its kind only in that.
+
+        That is so for most tokens, whose events therefore come from a template.
+        """
 
     @abstractmethod
     def chunks(self, update: Update) -> list[Any]:
@@ -96,6 +107,16 @@ class OpenAiResponder(Responder):
         self._has_continuous_usage = options.include_usage and options.continuous_usage_stats
 
     def events(self, position: int, update: Update) -> bytes:
+        choice = self._choices[position]
+        lone = choice.lone_text(update)
+        if lone is None or self._has_continuous_usage or not self._has_opened:
+            return self._render(position, update)
+        if not (template := choice.templates.get(kind := type(lone))):
+            sample = Update(Token(NO_ID, PLACEHOLDER), [kind(PLACEHOLDER)])
+            template = choice.templates[kind] = EventTemplate(self._render(position, sample))
+        return template.filled_with(lone.text)
+
+    def _render(self, position: int, update: Update) -> bytes:
         chunks = self._choices[position].chunks(update)
         if update.token and not self._has_opened:
             # Send every choice's opening chunk at once: the OpenAI SDK's stream helper fails unless

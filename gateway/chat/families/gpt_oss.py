@@ -43,6 +43,10 @@ class ChannelSplitter(ReasoningSplitter):
     def awaits_tag(self, data: bytes) -> bool:
         return data in BODY_ENDS or data in HEADER_STARTS
 
+    def ending_tags(self) -> tuple[bytes, ...] | None:
+        is_in_body = not (self._is_in_header or self._held) and self._reasoning.is_empty
+        return BODY_ENDS if is_in_body else None
+
     def split(self, piece: Piece) -> list[Piece]:
         self.last_was_reasoning = self.is_in_reasoning
         if not piece.data:  # Pass on an empty token, because its id may be a stop token id.

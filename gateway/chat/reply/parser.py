@@ -56,6 +56,10 @@ class ReplyParser:
             if not self._streamed:
                 self._unsent_thought.append(token.reasoning)
                 parts = []
+        if not (parts or token.markers or self._unsent_thought):
+            plain = self._tool_parser.feed_if_plain(token.text)
+            if plain is not None:
+                return plain
         for segment in token.segments():
             parts += self._take_thought() + self._filtered(self._tool_parser.feed(segment))
         return parts

@@ -28,6 +28,9 @@ class ToolCallParser:
         self._streams_arguments = streams_arguments
         self._reader = Reader(tool_use.special_markers)
         self._reading = self._read_answer()
+        self._tags = self._format.openers + self._format.closers
+        self._tag_starts = frozenset(tag[0] for tag in self._tags)
+        self._is_in_text = False  # Whether the parser is reading plain text, up to the next tag.
         self._parts: list[Part] = []
         # Whitespace is held back, and dropped if it turns out to be next to a tool call.
         self._whitespace: list[str] = []
@@ -46,6 +49,14 @@ class ToolCallParser:
             return [part for text in slices for part in self.feed(text)]
         self._reader.add(segment)
         return self._resume()
+
+    def feed_if_plain(self, text: str) -> list[Part] | None:
+        """What `feed` would give for text that is outside any call, and can start no tag."""
+        if not (self._is_in_text and self._reader.consume_if_plain(text, self._tag_starts)):
+            return None
+        self._add_text(text)
+        parts, self._parts = self._parts, []
+        return parts
 
     def flush(self, ending: TextEnding) -> list[Part]:
         """End the answer, and return the text and tool calls that were still held back.
@@ -79,7 +90,7 @@ class ToolCallParser:
             self._add_text((yield from reader.space()))
             if not bare_start or (yield from reader.peek(*openers, bare_start)) == bare_start:
                 yield from self._read_calls()
-        while found := (yield from reader.until(openers + self._format.closers, self._add_text)):
+        while found := (yield from self._read_text()):
             if found in openers:
                 yield from self._read_calls()
                 continue
@@ -87,6 +98,13 @@ class ToolCallParser:
             if not (self._after_call or self._awaits_closer):
                 self._add_text(found)
             self._awaits_closer = False
+
+    def _read_text(self) -> Reading[str | None]:
+        """Read plain text. Returns the tag that follows it, or None at the answer's end."""
+        self._is_in_text = True
+        tag = yield from self._reader.until(self._tags, self._add_text)
+        self._is_in_text = False
+        return tag
 
     def _read_calls(self) -> Reading[None]:
         """Read an opening tag and the tool calls after it, up to the next tag or plain text."""

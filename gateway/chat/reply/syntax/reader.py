@@ -51,6 +51,18 @@ class Reader:
         self._earlier.append(self._text[self._start : self._at])
         self._text, self._at, self._start = self._text[self._at :] + segment, 0, 0
 
+    def consume_if_plain(self, text: str, starts: frozenset[str]) -> bool:
+        """Consume new text at once, if all before it is read and it has none of these characters.
+
+        This is what `add` and `until` would do, at a fraction of the cost.
+        """
+        if self._at < len(self._text) or not starts.isdisjoint(text):
+            return False
+        if self._text:
+            self.add("")
+        self._earlier.append(text)
+        return True
+
     def cut(self) -> str:
         """Take the text consumed since the last call. `spelled` restores its special tokens."""
         text = "".join(self._earlier) + self._text[self._start : self._at]
