@@ -221,7 +221,9 @@ class Leg:
             if self._model.settings.on_overrun == "truncate":
                 ending = ending.finish
         if not self._result.done():  # Cancelling the generation's task also cancels `_result`.
-            self._result.set_result(replace(update or Update(), ending=ending))
+            update = update or Update()
+            update.ending = ending
+            self._result.set_result(update)
 
 
 def _stream_for(model: Model, request: GenerateRequest) -> Stream:

@@ -127,6 +127,10 @@ class GenerationTelemetry:
         self._series.in_flight.dec()
         metrics.REQUESTS.labels(context.route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields})
+        if self.span.is_recording():
+            self._end_span(fields, times)
+
+    def _end_span(self, fields: dict[str, Any], times: dict[str, float | None]) -> None:
         self.span.set_attributes(
             {
                 "gen_ai.request.model": self._model,
@@ -136,7 +140,7 @@ class GenerationTelemetry:
                 "server.address": fields["replica"],
             }
         )
-        _describe(self.span, {"key": context.key_name} | times)
+        _describe(self.span, {"key": fields["key"]} | times)
         self.span.end()
 
     def _times(self) -> dict[str, float | None]:

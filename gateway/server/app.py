@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from urllib.parse import quote
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import HTMLResponse, RedirectResponse
@@ -63,15 +63,16 @@ def create_app(
     app.add_middleware(RequestMiddleware, context=context)
     if metrics_port:
         app.add_middleware(MetricsPort, context=context, port=metrics_port)
-    _add_docs_page(app)
     app.state.context, app.state.routers = context, list(_routers(context))
     for router in app.state.routers:
         for route in router.routes:
             if not router.needs_key:
                 route.openapi_extra = {"security": []}
-        # Copy the routes to a plain APIRouter, because FastAPI would match a request several times
-        # against the routes of an APIRouter subclass.
-        app.include_router(APIRouter(routes=router.routes))
+        # `include_router` would match each request against a router's routes several times.
+        app.router.routes += router.routes
+    _add_docs_page(app)
+    # Routes are tried in order, so those that generate go first.
+    app.router.routes.sort(key=lambda route: getattr(route, "methods", None) != {"POST"})
     document = app.openapi
     app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]
     return app

@@ -19,6 +19,7 @@ from uvicorn.protocols.http.httptools_impl import (
 )
 
 from gateway.api.common.chunk_writer import CHUNK_WRITER, ChunkWriter
+from gateway.api.common.disconnects import DISCONNECT, Disconnect
 from gateway.api.common.errors import DEFAULT_ENVELOPE
 from gateway.call_batcher import CallBatcher
 from gateway.errors import GatewayError, InvalidRequest, TooLarge
@@ -64,6 +65,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._disconnect = Disconnect(self.flow)
         self._start_deadline("request")
         self._connections.opened(transport)
 
@@ -87,6 +89,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_message_begin()
         self._writer = ChunkWriter(self.transport, self._writes)
         self.scope[CHUNK_WRITER] = self._writer  # type: ignore[literal-required]
+        self.scope[DISCONNECT] = self._disconnect  # type: ignore[literal-required]
         self.scope[FIRST_BYTE_AT] = monotonic()  # type: ignore[literal-required]
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -140,6 +143,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._clear_deadline("reading")
         self._unset_keepalive_if_required()
         self._connections.closed(self.transport)
+        self._disconnect.future.set_result(None)
         # uvicorn reports a disconnect only to the newest pipelined request, so tell them all.
         for cycle in self._cycles:
             if not cycle.response_complete:

@@ -84,7 +84,8 @@ def serve(
 
 
 def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
-    protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=CallBatcher())
+    writes = CallBatcher(waits_if_overloaded=True)
+    protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=writes)
     return uvicorn.Config(
         make_app,
         factory=True,

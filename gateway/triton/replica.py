@@ -43,7 +43,7 @@ class Replica:
     ) -> None:
         self.address, self._model = address, model
         self._channel, self._client = channel, TritonClient(channel)
-        self._responses = CallBatcher(waits_if_overloaded=True)
+        self._responses = CallBatcher()
         self._dialect_for = dialect_for
         self.own_timeout_s = max(token_timeout, LEAST_OWN_TIMEOUT_S)
         # The dialect is None while this replica cannot serve the model.

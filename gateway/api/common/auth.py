@@ -26,7 +26,10 @@ class KeyedRoute(APIRoute):
     """
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
+        # An endpoint that takes only the request, and returns its own response, is called directly.
+        # FastAPI would find nothing to resolve or serialize, in a tenth of a short request's time.
+        is_plain = self.endpoint.__annotations__ == {"request": Request, "return": Response}
+        handle = self.endpoint if is_plain else super().get_route_handler()
 
         async def check_key_and_handle(request: Request) -> Response:
             authenticate(request)

@@ -12,7 +12,7 @@ import orjson
 from starlette.requests import Request
 
 from gateway.api.common.budget import BODY_CLAIM, BodyBudget, Claim
-from gateway.api.common.disconnects import watching_for_disconnect
+from gateway.api.common.disconnects import watch_for_disconnect
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.request_context import current, raise_if_client_left
 
@@ -62,10 +62,9 @@ class BodyReader:
             return result
 
         threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
-        with watching_for_disconnect(request.receive) as leaving:
-            context, loop = current(), asyncio.get_running_loop()
-            context.has_client_left = leaving.done
-            result = await loop.run_in_executor(threads, copy_context().run, work)
+        context, loop = current(), asyncio.get_running_loop()
+        context.has_client_left = watch_for_disconnect(request.scope).done
+        result = await loop.run_in_executor(threads, copy_context().run, work)
         context.has_client_left = None
         return result
 

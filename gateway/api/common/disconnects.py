@@ -1,22 +1,23 @@
-"""Noticing that a client has left, once its request's body has been read."""
+"""Noticing that a client has left. ASGI would need a task for each request to wait for that."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from starlette.types import Receive
+from starlette.types import Scope
+from uvicorn.protocols.http.flow_control import FlowControl
+
+DISCONNECT = "gateway.disconnect"  # The ASGI scope key of a connection's `Disconnect`.
 
 
-@contextmanager
-def watching_for_disconnect(receive: Receive) -> Iterator[asyncio.Task[None]]:
-    """An asyncio task that finishes when the HTTP client disconnects."""
+class Disconnect:
+    """The end of one client's connection, which the HTTP protocol reports by setting `future`."""
 
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
+    def __init__(self, flow: FlowControl) -> None:
+        self.flow, self.future = flow, asyncio.Future[None]()
 
-    watching = asyncio.create_task(watch())
-    try:
-        yield watching
-    finally:
-        watching.cancel()
+
+def watch_for_disconnect(scope: Scope) -> asyncio.Future[None]:
+    """A future that completes when the client leaves. Call this once the body has been read."""
+    disconnect: Disconnect = scope[DISCONNECT]
+    # uvicorn stops reading from the socket during a long body, and would not see it close.
+    disconnect.flow.resume_reading()
+    return disconnect.future

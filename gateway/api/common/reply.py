@@ -19,7 +19,7 @@ from starlette.types import Receive, Scope, Send
 
 from gateway import request_context
 from gateway.api.common.chunk_writer import CHUNK_WRITER, ChunkWriter
-from gateway.api.common.disconnects import watching_for_disconnect
+from gateway.api.common.disconnects import watch_for_disconnect
 from gateway.api.common.encoding import EVENT_STREAM_HEADERS, json_response
 from gateway.api.common.responder import Responder, Result
 from gateway.api.common.router import envelope_for
@@ -71,10 +71,16 @@ class Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._envelope = envelope_for(scope)
-        with watching_for_disconnect(receive) as leaving, closing(self._batch):
-            leaving.add_done_callback(self._on_client_left)
+        leaving = watch_for_disconnect(scope)
+        if leaving.done():
+            raise ClientDisconnect
+        leaving.add_done_callback(self._on_client_left)
+        try:
             await self._prepare_and_queue()
             await self._respond(scope, receive, send)
+        finally:
+            leaving.remove_done_callback(self._on_client_left)
+            self._batch.close()
 
     @abstractmethod
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None: ...
@@ -130,8 +136,8 @@ class Reply(Response, ABC):
         if self._client_left:
             raise ClientDisconnect
 
-    def _on_client_left(self, leaving: asyncio.Task[None]) -> None:
-        if not (leaving.cancelled() or self._done.done()):
+    def _on_client_left(self, _: asyncio.Future[None]) -> None:
+        if not self._done.done():
             self._client_left = True
             self._done.set_result(None)
             if self._preparing:
@@ -197,8 +203,7 @@ class StreamedReply(Reply):
         finally:
             self._keep_alive.cancel()
         self._raise_if_client_left()
-        writer.flush()
-        await send({"type": "http.response.body"})
+        await send({"type": "http.response.body", "body": writer.take_waiting()})
 
     def _on_update(self, position: int, update: Update) -> None:
         if self._done.done():

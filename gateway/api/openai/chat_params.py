@@ -31,7 +31,8 @@ class ChatParams(OpenAiParams):
         True, description="If false, a reply has at most one tool call."
     )
     chat_template_kwargs: dict[str, Any] = Field(
-        {}, description="Variables to pass to the chat template, such as enable_thinking."
+        default_factory=dict,
+        description="Variables to pass to the chat template, such as enable_thinking.",
     )
     add_generation_prompt: bool = Field(
         True, description="End the prompt with the header of the assistant's turn."
@@ -40,7 +41,8 @@ class ChatParams(OpenAiParams):
         False, description="Go on with the last message's text, instead of starting a new turn."
     )
     documents: list[dict[str, Any]] = Field(
-        [], description="Sources, each with a title and text, for a template that lists them."
+        default_factory=list,
+        description="Sources, each with a title and text, for a template that lists them.",
     )
     reasoning_effort: str | None = Field(
         None, description="Passed to the template, such as low or high. none turns reasoning off."

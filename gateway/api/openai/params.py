@@ -44,10 +44,12 @@ class OpenAiParams(V1Params):
     )
     stream_options: StreamOptions = StreamOptions()
     response_format: dict[str, Any] = Field(
-        {}, description="Structured output, with the type text, json_object or json_schema."
+        default_factory=dict,
+        description="Structured output, with the type text, json_object or json_schema.",
     )
     structured_outputs: dict[str, Any] = Field(
-        {}, description="vLLM's form of structured output: json, regex, choice or grammar."
+        default_factory=dict,
+        description="vLLM's form of structured output: json, regex, choice or grammar.",
     )
     guided_json: dict[str, Any] | str | None = Field(
         None, description="A JSON schema that the output must fit."

@@ -86,11 +86,15 @@ class ResponsesParams(ConversationParams):
     thinking_token_budget: fields.Count | None = Field(
         None, description="The most tokens that the reasoning may take."
     )
-    include: list[Any] = Field([], description="Extra output. Log probabilities are refused.")
+    include: list[Any] = Field(
+        default_factory=list, description="Extra output. Log probabilities are refused."
+    )
     truncation: Literal["auto", "disabled"] = Field(
         "disabled", description="With either value, a prompt that is too long is an error."
     )
-    metadata: dict[str, Any] = Field({}, description="Labels that the response repeats.")
+    metadata: dict[str, Any] = Field(
+        default_factory=dict, description="Labels that the response repeats."
+    )
 
     @classmethod
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:

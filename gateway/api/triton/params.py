@@ -39,7 +39,8 @@ class TritonParams(GenerationParams):
         None, description="The schema, regex or grammar. It needs guided_decoding_guide_type."
     )
     structured_outputs: dict[str, Any] = Field(
-        {}, description="vLLM's form of structured output: json, regex, choice or grammar."
+        default_factory=dict,
+        description="vLLM's form of structured output: json, regex, choice or grammar.",
     )
 
     def to_request(self, model: Model) -> GenerateRequest:

@@ -46,7 +46,8 @@ class ConversationParams(V1Params):
         description="Tools that the model may call. Those that a server would run are skipped.",
     )
     chat_template_kwargs: dict[str, Any] = Field(
-        {}, description="Variables to pass to the chat template, such as enable_thinking."
+        default_factory=dict,
+        description="Variables to pass to the chat template, such as enable_thinking.",
     )
     include_reasoning: bool = Field(
         True, description="If false, the model may still reason, but the reply leaves that out."

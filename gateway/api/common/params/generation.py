@@ -44,11 +44,14 @@ class GenerationParams(Params):
     )
     ignore_eos: bool = Field(False, description="Keep generating after an EOS token.")
     stop: fields.Words = Field(
-        [], description="Strings that end the output wherever they occur, however it is tokenized."
+        default_factory=list,
+        description="Strings that end the output wherever they occur, however it is tokenized.",
     )
-    stop_token_ids: fields.StopIds = Field([], description="Token ids that each end the output.")
+    stop_token_ids: fields.StopIds = Field(
+        default_factory=list, description="Token ids that each end the output."
+    )
     stop_token_sequences: fields.StopSequences = Field(
-        [], description="Exact sequences of token ids that each end the output."
+        default_factory=list, description="Exact sequences of token ids that each end the output."
     )
     include_stop: bool = Field(False, description="Keep the matched stop at the end of the text.")
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the text.")
@@ -81,7 +84,8 @@ class GenerationParams(Params):
         None, description="The only token ids that the model may generate."
     )
     bad_words: fields.Words = Field(
-        [], description="Words that the model may not generate, with or without a leading space."
+        default_factory=list,
+        description="Words that the model may not generate, with or without a leading space.",
     )
     prompt_cache_key: str | None = Field(
         None, description="Requests with the same key go to the same replica, to use its KV cache."
