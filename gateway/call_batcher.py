@@ -1,7 +1,7 @@
 """Deferring function calls, so that the same step runs for many streams back to back.
 
 An engine produces a token for all its streams at once. Carrying one token at a time from gRPC to
-the client's socket finds the CPU caches cold at every step, and takes about a quarter more CPU.
+the client's socket finds the CPU caches cold at every step, and takes about a sixth more CPU.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 BATCH_SIZE = 24
 # A worker is overloaded once it has used FULL_CORE of one CPU core for LOAD_WINDOW_S.
 FULL_CORE, LOAD_WINDOW_S = 0.95, 1.0
-# How long an overloaded worker delays Triton's responses in order to batch them. It is long enough
+# How long an overloaded worker delays its writes in order to join them. It is long enough
 # to gather several tokens, and short enough that a stream still reads smoothly.
 OVERLOAD_WAIT_S = 0.1
 
@@ -25,7 +25,7 @@ class CallBatcher:
     """Queues calls until `BATCH_SIZE` are waiting, or until the event loop's next iteration.
 
     With `waits_if_overloaded`, calls queue for `OVERLOAD_WAIT_S` while the worker is overloaded, so
-    that several responses of a stream share one write to its socket.
+    that several tokens of a stream share one write to its socket.
     """
 
     def __init__(self, *, waits_if_overloaded: bool = False) -> None:

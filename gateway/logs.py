@@ -9,8 +9,6 @@ from gateway import request_context
 
 
 def configure(log_format: str = "text") -> None:
-    # No log format shows a record's thread or process, so logging need not look them up.
-    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler()
     handler.setFormatter(_Json() if log_format == "json" else _Text())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)

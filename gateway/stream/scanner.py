@@ -60,8 +60,6 @@ class Scanner(Generic[Pattern]):
         With `first`, the input after the first match is not read.
         """
         root, state, matches = self._root, self._state, []
-        if state is root and root.onward.keys().isdisjoint(symbols):
-            return []
         for end, symbol in enumerate(symbols, 1):
             if state is not root or symbol in root.onward:
                 state = self._after(state, symbol)

@@ -15,6 +15,10 @@ import tokenizers
 IS_VERSION_1 = not tokenizers.__version__.startswith("0.")
 TOKEN_FLAGS = ("special", "lstrip", "rstrip", "normalized", "single_word")
 
+if IS_VERSION_1:
+    # By default it spreads a long text over every core, which takes half as much CPU again.
+    tokenizers.set_max_threads(1)
+
 
 class Encoder:
     """A tokenizer.json, ready to encode and decode. Threads may share one."""

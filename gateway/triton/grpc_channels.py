@@ -18,9 +18,6 @@ OPTIONS = [
     # Share no connections between channels, so that a new channel connects at once and does not
     # inherit another's reconnect back-off for the same address.
     ("grpc.use_local_subchannel_pool", 1),
-    # channelz statistics cost CPU on every token. gRPC's retries stay on, because they hide a
-    # proxy's recycling of a connection.
-    ("grpc.enable_channelz", 0),
     # Backpressure: fix each stream's receive window at 256 kB. gRPC's bandwidth probe would raise
     # it to megabytes.
     ("grpc.http2.bdp_probe", 0),

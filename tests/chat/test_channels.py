@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.stream import Rules, Stream
 from tests.chat.families import ARGUMENTS, CALLS
-from tests.chat.test_parsers import drawn_split, model_for, prepared, reply
+from tests.chat.test_parsers import drawn_split, model_for, prepared, reply, reply_with_no_shortcuts
 from tests.support.properties import examples
 
 pytestmark = pytest.mark.slow
@@ -56,5 +56,5 @@ def test_no_split_into_tokens_changes_the_reply(data):
     fragments = [THOUGHT, FINAL, PREAMBLE, CALL, RECIPIENT_FIRST, NEXT, NEXT, "<|", " ", "END"]
     text = "".join(data.draw(st.lists(st.sampled_from(fragments), max_size=6)))
     stop = data.draw(st.sampled_from([[], ["END"]]))
-    whole = reply(model, model.tokenizer.encode(text), stop=stop, streamed=False)
+    whole = reply_with_no_shortcuts(model, model.tokenizer.encode(text), stop=stop, streamed=False)
     assert reply(model, drawn_split(data, model, text), stop=stop)[1:] == whole[1:]

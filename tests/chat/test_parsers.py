@@ -10,10 +10,12 @@ from hypothesis import strategies as st
 
 from gateway.chat.reply.parser import ReplyParser
 from gateway.chat.reply.parts import Reasoning, Text, ToolCall
+from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.request import ChatRequest, Message
 from gateway.config.settings import Settings
 from gateway.model.model import Model
 from gateway.stream import Rules, Stream, Tokenizer
+from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.events import Marker
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, SPECIAL_TOKENS, TOOLS, agent_folder
 from tests.support.gateway import shared_tokenizer
@@ -67,6 +69,14 @@ def reply(model, token_ids, parallel_tool_calls=True, streamed=True, template=No
     return *texts, calls, steps[-1].ending.reason
 
 
+def reply_with_no_shortcuts(*arguments, **fields):
+    with (
+        patch.object(Detokenizer, "release_if_plain", return_value=None),
+        patch.object(ToolCallParser, "feed_if_plain", return_value=None),
+    ):
+        return reply(*arguments, **fields)
+
+
 def read(parser, text, **fields):
     return reply(model_for(parser), model_for(parser).tokenizer.encode(text), **fields)
 
@@ -96,7 +106,9 @@ def test_no_split_into_tokens_changes_the_reply(parser, data):
     )
     fields = {"stop": data.draw(st.sampled_from([[], ["END"], ["\n\n", " [x"]]))}
     split = drawn_split(data, model, text)
-    assert reply(model, split, **fields) == reply(model, model.tokenizer.encode(text), **fields)
+    assert reply(model, split, **fields) == reply_with_no_shortcuts(
+        model, model.tokenizer.encode(text), **fields
+    )
 
 
 @pytest.mark.slow

@@ -1,11 +1,13 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise, product
+from unittest.mock import patch
 
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from gateway.stream import Next, Rules, StopOverrun, Stream
+from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.scanner import Scanner
 from tests.stream.oracle import Oracle
 from tests.support.properties import examples
@@ -160,6 +162,24 @@ def test_no_grouping_of_tokens_changes_the_result(case):
     one_by_one = play(vocab, prompt, rules, [[i] for i in ids])
     for responses in groupings(ids):
         assert play(vocab, prompt, rules, responses) == one_by_one
+
+
+@examples(500)
+@given(any_cases)
+def test_a_plain_token_is_in_every_field_what_the_scanners_would_make_of_it(case):
+    vocab, prompt, rules, ids = case
+    with patch.object(Detokenizer, "release_if_plain", return_value=None):
+        expected = play(vocab, prompt, rules, [ids])
+    assert play(vocab, prompt, rules, [ids]) == expected
+
+
+def test_ordinary_words_skip_the_scanners_in_reasoning_and_in_the_answer():
+    vocab = tokenizer("smollm2")
+    rules = Rules(max_new_tokens=999, stop=("\nUser:", " 8"), thinking="may_open")
+    ids = vocab.encode("<think>" + " one café" * 50 + "</think>" + " two" * 100)
+    with patch.object(Detokenizer, "add", autospec=True, side_effect=Detokenizer.add) as add:
+        play(vocab, [5], rules, [ids])
+    assert add.call_count < len(ids) / 10
 
 
 @examples(300)

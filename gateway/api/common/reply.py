@@ -10,7 +10,6 @@ from abc import ABC, abstractmethod
 from contextlib import closing
 from dataclasses import replace
 from time import monotonic
-from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -70,7 +69,6 @@ class Reply(Response, ABC):
         self._done: asyncio.Future[None] = asyncio.Future()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._envelope = envelope_for(scope)
         leaving = watch_for_disconnect(scope)
         if leaving.done():
             raise ClientDisconnect
@@ -154,7 +152,7 @@ class UnstreamedReply(Reply):
         self._raise_if_client_left()
         if self._error:
             text = next(result.text for result in results if result.ending is self._error)
-            response = self._envelope.response(self._error, text)
+            response = envelope_for(scope).response(self._error, text)
         elif sum(len(r.tokens) + len(r.prompt_scores) for r in results) <= RENDERED_INLINE_TOKENS:
             response = self._render()
         else:
@@ -176,23 +174,23 @@ class StreamedReply(Reply):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         writer: ChunkWriter = scope[CHUNK_WRITER]
-        responder = self._responder
+        self._scope, responder = scope, self._responder
         self._backlog_limit = BACKLOG_BYTES_PER_STREAM * self._batch.size
         self._has_tokens = False
         self._finishes: dict[int, Finish] = {}
         self._early_events = bytearray()  # The events that are ready before the headers are sent.
-        self._first_write: asyncio.Future[Any] = asyncio.Future()
+        self._can_start: asyncio.Future[None] = asyncio.Future()
+        self._done.add_done_callback(self._start)
         self._writer: ChunkWriter | None = None
         self._keep_alive = Watchdog(KEEP_ALIVE_AFTER_S, lambda: self._write(responder.keep_alive()))
         try:
             with self._running():
                 # The headers wait for the first event, so an early error gets its own HTTP status.
-                first = [self._first_write, self._done]
-                await asyncio.wait(first, return_when=asyncio.FIRST_COMPLETED)
+                await self._can_start
                 self._raise_if_client_left()
                 error = self._error
                 if error and not (self._has_tokens or responder.streams_early_error(error)):
-                    await self._envelope.response(error)(scope, receive, send)
+                    await envelope_for(scope).response(error)(scope, receive, send)
                     return
                 headers = RAW_HEADERS + writer.framing_headers()
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -202,6 +200,7 @@ class StreamedReply(Reply):
                 await self._done
         finally:
             self._keep_alive.cancel()
+            self._done.remove_done_callback(self._start)
         self._raise_if_client_left()
         await send({"type": "http.response.body", "body": writer.take_waiting()})
 
@@ -239,13 +238,18 @@ class StreamedReply(Reply):
             events, ending = b"", InternalError()
             self._on_ending(position, Update(ending=ending))
         assert ending
-        return events + responder.error_event(position, self._envelope.body(ending))
+        return events + responder.error_event(position, envelope_for(self._scope).body(ending))
 
     def _write(self, events: bytes) -> int:
         """Queue events for the client, and return how many bytes are waiting to be sent."""
         if self._writer:
             return self._writer.write(events)
-        if (events or self._has_tokens) and not self._first_write.done():
-            self._first_write.set_result(None)
+        if events or self._has_tokens:
+            self._start()
         self._early_events += events
         return len(self._early_events)
+
+    def _start(self, *_: object) -> None:
+        """Let the response begin, because it has an event or has ended."""
+        if not self._can_start.done():
+            self._can_start.set_result(None)

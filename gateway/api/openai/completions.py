@@ -56,7 +56,7 @@ class CompletionParams(OpenAiParams):
 
     def requests(self, model: Model, *, only_scores: bool) -> list[GenerateRequest]:
         grammar, logprobs = self.grammar(), self.logprobs is not False
-        top = 0 if only_scores else self._top_logprobs(model)
+        top = self._top_logprobs(model) if self.logprobs and not only_scores else 0
         return [
             self.request_for(model, prompt, grammar=grammar, logprobs=logprobs, top_logprobs=top)
             for prompt in self.prompt
