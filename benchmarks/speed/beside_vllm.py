@@ -18,8 +18,9 @@ async def cost(server: Gateway, roots: list[psutil.Process]) -> float:
     """The µs of CPU a token of these processes and their children, except the engine's own."""
 
     def seconds() -> float:
-        family = (each for root in roots for each in (root, *root.children(recursive=True)))
-        return sum(sum(p.cpu_times()[:2]) for p in family if not p.name().startswith("VLLM::"))
+        family = [each for root in roots for each in (root, *root.children(recursive=True))]
+        [engine] = [process for process in family if process.name().startswith("VLLM::Engine")]
+        return sum(sum(process.cpu_times()[:2]) for process in family if process != engine)
 
     before = seconds()
     if not all(await asyncio.gather(*(stream(server, n) for n in range(LOAD.streams)))):
@@ -28,9 +29,10 @@ async def cost(server: Gateway, roots: list[psutil.Process]) -> float:
 
 
 async def stream(server: Gateway, number: int) -> bool:
-    body = LOAD.body(number) | {"ignore_eos": True, "temperature": 0}
-    client = await server.post(LOAD.route, json.dumps(body))
-    return b'"length"' in b"".join(data for _, data in client.reads)
+    """Run one stream, and return whether it had all its tokens."""
+    options = {"ignore_eos": True, "temperature": 0, "stream_options": {"include_usage": True}}
+    client = await server.post(LOAD.route, json.dumps(LOAD.body(number) | options))
+    return b'"completion_tokens":%d' % LOAD.tokens in b"".join(data for _, data in client.reads)
 
 
 async def until_serving(server: Gateway) -> None:

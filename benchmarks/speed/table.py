@@ -40,7 +40,13 @@ VLLM_ROWS = [
     ("", "delay_p50_ms", "ours", "smg", ""),
     ("", "delay_p99_ms", "ours", "smg", "at most 3"),
     ("the same, as chats with tools", "cpu_us_per_token", "ours tools", "smg tools", "at most 1.4"),
-    ("no pause between steps", "tokens_per_s", "flat out", "a response a token", "at least 4"),
+    (
+        "no pause between steps",
+        "tokens_per_s",
+        "flat out",
+        "ours, a response a token",
+        "at least 4",
+    ),
     ("long chats", "cpu_ms_per_turn", "ours chats", "smg chats", "at most 0.85"),
     ("short requests", "cpu_us_per_request", "ours short", "smg short", "at most 1.5"),
 ]
@@ -63,10 +69,10 @@ ENGINE_ROWS = [
     ("", "delay_p99_ms", "ours", "smg", "at most 8"),
     ("", "tokens_per_s", "ours", "smg", "at least 0.97"),
     ("a bare relay in our place", "cpu_us_per_token", "relay", "smg", ""),
-    ("`/generate`", "cpu_us_per_token", "generate", "completions", "within 15%"),
-    ("chat", "cpu_us_per_token", "chat", "completions", "within 15%"),
-    ("Responses", "cpu_us_per_token", "responses", "chat", "within 25%"),
-    ("Messages", "cpu_us_per_token", "messages", "chat", "within 25%"),
+    ("`/generate`", "cpu_us_per_token", "generate", "completions", "at most 1.15"),
+    ("chat", "cpu_us_per_token", "chat", "completions", "at most 1.15"),
+    ("Responses", "cpu_us_per_token", "responses", "chat", "at most 1.25"),
+    ("Messages", "cpu_us_per_token", "messages", "chat", "at most 1.25"),
     ("streams of 8,000 tokens", "cpu_us_per_token", "8,000 tokens", "256 tokens", "at most 1.1"),
     ("64 stops", "cpu_us_per_token", "64 stops", "no stops", "at most 1.2"),
     ("twice a saturating load", "tokens_per_s", "overloaded", "saturated", "at least 1"),
@@ -108,7 +114,7 @@ async def on_our_model(executable: str, order: int) -> Run:
         for name, load in [("", Load()), (" tools", WITH_TOOLS), (" short", SHORT)]:
             for side, gateway in [("ours", ours), ("smg", smg)][::order]:
                 run[side + name] = asdict(await gateway.measure(load))
-    for name, is_per_token in [("flat out", False), ("a response a token", True)][::order]:
+    for name, is_per_token in [("flat out", False), ("ours, a response a token", True)][::order]:
         source = partial(paced_triton, step_s=0, response_per_token=is_per_token)
         async with running(executable, kinds=[source]) as ours:
             run[name] = asdict(await ours.measure(FLAT_OUT))
@@ -166,11 +172,21 @@ def median(runs: list[Run], name: str, figure: str) -> float:
     return statistics.median(run[name][figure] for run in runs)
 
 
+def verdict(bound: str, ours: float, ratio: float) -> str:
+    """A row's bound, marked if it is missed. It is on the ratio, unless it starts with "ours"."""
+    if not bound:
+        return ""
+    value, limit = ours if bound.startswith("ours") else ratio, float(bound.split()[-1])
+    holds = value <= limit if "at most" in bound else value >= limit
+    return bound if holds else f"{bound}: **missed**"
+
+
 def print_table(rows: list[tuple[str, ...]], runs: list[Run]) -> None:
     print("\n| work | figure | ours | against | ratio | bound |\n|---|---|---|---|---|---|")
     for work, figure, ours, other, bound in rows:
         ratios = [run[ours][figure] / run[other][figure] for run in runs]
         ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        bound = verdict(bound, median(runs, ours, figure), statistics.median(ratios))
         against = "smg" if other.startswith("smg") else other
         cells = f"{median(runs, ours, figure):,.1f} | {median(runs, other, figure):,.1f}"
         print(f"| {work} | {UNITS[figure]} | {cells} ({against}) | {ratio} | {bound} |", flush=True)
@@ -192,9 +208,9 @@ def main() -> None:
     print(f"| 1,000 streams at 5 a second | memory a stream, kB | {memory:.0f} | | | under 200 |")
     if args.chart:
         bars = {
-            "smg (Rust)": (paced, "smg"),
+            "smg, on the bare pacer": (paced, "smg"),
             "gateway, on vllm_tokens": (paced, "ours"),
-            "gateway, on the engine": (engine, "ours"),
+            "gateway, on the bare pacer": (engine, "ours"),
             "Triton, model and gateway": (real, "on vLLM"),
             "vllm serve": (real, "vllm serve"),
         }

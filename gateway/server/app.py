@@ -71,8 +71,6 @@ def create_app(
         # `include_router` would match each request against a router's routes several times.
         app.router.routes += router.routes
     _add_docs_page(app)
-    # Routes are tried in order, so those that generate go first.
-    app.router.routes.sort(key=lambda route: getattr(route, "methods", None) != {"POST"})
     document = app.openapi
     app.openapi = lambda: with_security(document()) if context.keyring else document()  # type: ignore[method-assign]
     return app

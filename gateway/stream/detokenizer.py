@@ -20,8 +20,8 @@ class Detokenizer:
     matcher and the text buffer. The matcher says how much of the buffer must be held back.
 
     Most tokens are plain: whole characters that can start no stop or tag, and that come while
-    nothing is held back. Those three would pass such a token on unchanged, so `release_if_plain`
-    skips them.
+    nothing is held back. The splitter, matcher and buffer would pass such a token on unchanged, so
+    `release_if_plain` skips them. Their byte offsets leave plain tokens out, and so stay in step.
     """
 
     def __init__(self, tokenizer: Tokenizer, rules: Rules) -> None:
@@ -75,7 +75,7 @@ class Detokenizer:
         return text
 
     def release_if_plain(self, token_id: int, logprob: float | None) -> Token | None:
-        """What `add` and `release` would give for a plain token. Any other is left for them."""
+        """What `add` and `release` would give for a plain token. None if the token is not plain."""
         watched, data = self._watched_bytes, self._tokenizer.piece(token_id)
         if watched is None or watched.search(data) or token_id in self._watched_ids:
             return None

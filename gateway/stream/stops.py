@@ -12,7 +12,7 @@ from gateway.tokenizer import Tokenizer
 
 
 class Match(NamedTuple):
-    """A stop that matched, with its span as byte offsets into the generated answer."""
+    """A stop that matched, with its span as offsets into the bytes that were scanned."""
 
     start: int
     end: int

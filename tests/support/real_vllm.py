@@ -41,7 +41,7 @@ ENGINE_OPTIONS = {
     "max_model_len": 1024,
     "max_num_seqs": 128,
     # No prefill may be cut into chunks: on the CPU, a seeded one then kills vLLM 0.24.
-    "max_num_batched_tokens": 16384,
+    "max_num_batched_tokens": 4096,
     "kv_cache_memory_bytes": 2**29,
     "gpu_memory_utilization": 0.1,
     "distributed_executor_backend": "uni",

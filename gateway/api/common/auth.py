@@ -27,9 +27,10 @@ class KeyedRoute(APIRoute):
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         # An endpoint that takes only the request, and returns its own response, is called directly.
-        # FastAPI would find nothing to resolve or serialize, in a tenth of a short request's time.
-        is_plain = self.endpoint.__annotations__ == {"request": Request, "return": Response}
-        handle = self.endpoint if is_plain else super().get_route_handler()
+        # FastAPI's handler would spend time to find that it has nothing to resolve or serialize.
+        needs_nothing = self.endpoint.__annotations__ == {"request": Request, "return": Response}
+        is_direct = needs_nothing and not self.dependencies
+        handle = self.endpoint if is_direct else super().get_route_handler()
 
         async def check_key_and_handle(request: Request) -> Response:
             authenticate(request)

@@ -34,17 +34,15 @@ class ChunkWriter:
         if data:
             self._waiting.append(data)
             if len(self._waiting) == 1:
-                self._writes.add(self._flush)
+                self._writes.add(self.flush)
         return self._transport.get_write_buffer_size()
 
-    def take_waiting(self) -> bytes:
-        """Remove the queued bytes, so that the reply's last ASGI `send` can carry them."""
-        data, self._waiting = b"".join(self._waiting), []
-        return data
+    def flush(self) -> None:
+        """Write the queued bytes as one HTTP chunk, so that no ASGI `send` can overtake them.
 
-    def _flush(self) -> None:
-        """Write the queued bytes as one HTTP chunk."""
-        data = self.take_waiting()
+        Call this before each `send`.
+        """
+        data, self._waiting = b"".join(self._waiting), []
         if data and not self._transport.is_closing():
             is_chunked = self.http_1_0_cycle is None
             self._transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)

@@ -202,7 +202,8 @@ class StreamedReply(Reply):
             self._keep_alive.cancel()
             self._done.remove_done_callback(self._start)
         self._raise_if_client_left()
-        await send({"type": "http.response.body", "body": writer.take_waiting()})
+        writer.flush()
+        await send({"type": "http.response.body"})
 
     def _on_update(self, position: int, update: Update) -> None:
         if self._done.done():

@@ -40,9 +40,9 @@ class ChoiceRenderer(ABC):
 
     @abstractmethod
     def lone_text(self, update: Update) -> Text | Reasoning | None:
-        """The update's text, if its one chunk would differ from the last of its kind only in that.
+        """The update's one piece of answer or reasoning, if its chunk would carry nothing else.
 
-        That is so for most tokens, whose events therefore come from a template.
+        Most tokens are like that. Their events differ only in the text, and come from a template.
         """
 
     @abstractmethod

@@ -48,8 +48,8 @@ def _shows_each_in_order(conversation: Conversation, prompt: str) -> bool:
     end = 0
     for message in filter(_must_be_kept, conversation):
         text = message["content"].strip()
-        start = prompt.find(text[:64], end)  # A search for all of a long text is far slower.
-        if start < 0 or not prompt.startswith(text, start):
+        start = prompt.find(text, end)
+        if start < 0:
             return False
         end = start + len(text)
     return True
