@@ -5,7 +5,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 
-class ClientLeft(Exception):
+class Interrupted(Exception):
+    """Raised at a `checkpoint`, to stop the work of reading a request."""
+
+
+class ClientLeft(Interrupted):
     """The client has disconnected, so the rest of its request's work is dropped."""
 
 
@@ -25,7 +29,7 @@ class RequestContext:
     is_operator: bool = False
     model_name: str | None = None
     is_logged: bool = False  # Whether the request's log line is written, or left to a generation.
-    has_client_left: Callable[[], bool] | None = None
+    on_checkpoint: Callable[[], None] | None = None
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("request_context")
@@ -39,7 +43,10 @@ def current() -> RequestContext:
     return CURRENT.get(None) or RequestContext()
 
 
-def raise_if_client_left() -> None:
-    """Raise `ClientLeft` after a disconnect. Threads cannot be cancelled, so long work polls."""
-    if (has_left := current().has_client_left) and has_left():
-        raise ClientLeft
+def checkpoint() -> None:
+    """Raise `Interrupted` if the request's work should stop, such as after a disconnect.
+
+    Threads cannot be cancelled, so long work calls this now and then.
+    """
+    if check := current().on_checkpoint:
+        check()

@@ -1,9 +1,9 @@
-"""Detecting a model's tool and reasoning parsers by rendering probe chats with its template.
+"""Detecting a model's tool parser and turn markers by rendering probe chats with its template.
 
 Searching the template's source would be brittle, since it can build a delimiter in many ways.
 """
 
-from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.families import TOOL_PARSERS
 from gateway.chat.prompt.template import PROBE_TOOL, ChatTemplate
 from gateway.chat.reply.parts import ToolCall
 from gateway.chat.reply.tool_parser import ToolCallParser
@@ -28,22 +28,6 @@ def fitting_tool_parsers(template: ChatTemplate) -> list[str] | None:
     is_prefix = prompt and rendered.startswith(prompt)
     reply = rendered[len(prompt) :] if is_prefix else rendered.partition(QUESTION.content)[2]
     return [name for name in TOOL_PARSERS if _reads_back(name, reply)]
-
-
-def fitting_reasoning_parser(template: ChatTemplate) -> str | None:
-    """The reasoning parser whose tags the chat template writes, in a prompt or an earlier reply."""
-    answer = Message(role="assistant", content=ANSWER.content, reasoning="Probe thought")
-    turn = Message(role="assistant", reasoning=answer.reasoning, tool_calls=[CALL])
-    rendered = "".join(
-        template.try_render(messages, enable_thinking=on, tools=tools, add_generation_prompt=adds)
-        for messages, tools, adds in (
-            ([QUESTION], None, True),
-            ([QUESTION, answer], None, False),
-            ([QUESTION, turn, RESULT], [PROBE_TOOL], True),
-        )
-        for on in (True, False)
-    )
-    return next((name for name, tags in REASONING_PARSERS.items() if tags.open in rendered), None)
 
 
 def lists_tools(template: ChatTemplate) -> bool:

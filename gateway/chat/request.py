@@ -32,9 +32,13 @@ class Message:
     content: str = ""  # The message's text, with any images embedded by `prompt.images.mark`.
     reasoning: str | None = None  # What the assistant thought before it wrote this message.
     tool_calls: Sequence[ToolCall] = ()
-    tool_call_id: str | None = None  # In a tool's result, the id of the call that it answers.
+    # In a tool's result, the id of the call that it answers and the name of its tool, if known.
+    tool_call_id: str = ""
+    tool_name: str = ""
     # Further fields of the message, such as `name`, which go to the chat template unchanged.
     extra: Mapping[str, Any] = field(default_factory=dict)
+    # Whether this is part of the assistant's unfinished turn. `prompt.history` sets it.
+    is_current: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -45,6 +49,7 @@ class ChatRequest:
     tools: Sequence[Tool] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    may_stream_arguments: bool = True  # If not, calls are sent whole whatever the settings say.
     response_format: Grammar | None = None
     documents: Sequence[Mapping[str, Any]] = ()  # RAG documents for the chat template.
     reasoning_effort: str | None = None  # An effort of "none" turns reasoning off.

@@ -1,7 +1,7 @@
 """What a request's `tools` and `tool_choice` mean for the generation and for reading its output."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gateway.chat import forced_tools
 from gateway.chat.reply.tool_format import ToolFormat
@@ -19,6 +19,7 @@ class ToolUse:
     format: ToolFormat
     schemas: Mapping[str, Schema]  # The schema of each tool's arguments, by the tool's name.
     parallel: bool = True
+    may_stream_arguments: bool = True
     grammar: Grammar | None = None  # The grammar of a tool call that `tool_choice` forces.
     # The names of the `strict` tools, whose arguments are validated after they are generated.
     strict: frozenset[str] = frozenset()
@@ -59,9 +60,10 @@ def choose_tool_use(
             raise InvalidRequest(f"tool_choice names {quoted(name)}, which is not listed in tools.")
         case _:
             raise InvalidRequest("tool_choice forces a tool call, but the request has no tools.")
+    tool_use = ToolUse(tool_format, schemas, parallel, request.may_stream_arguments)
     if schema:
-        return ToolUse(tool_format, schemas, parallel, Grammar.of_schema(schema, "tool_choice"))
+        return replace(tool_use, grammar=Grammar.of_schema(schema, "tool_choice"))
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
     delimiters = "\n".join(tool_format.delimiters).encode()
     markers = {token.decode(): i for token, i in special_tokens.items() if token in delimiters}
-    return ToolUse(tool_format, schemas, parallel, strict=strict, special_markers=markers)
+    return replace(tool_use, strict=strict, special_markers=markers)

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
     config = tokenizer_config(tokenizer.folder)
     named_tokens = {name: text for name, text in config.items() if name.endswith("_token")}
-    template = ChatTemplate(chat_templates(tokenizer.folder, settings.chat_template), named_tokens)
+    sources = chat_templates(tokenizer.folder, settings.chat_template)
+    template = ChatTemplate(sources, named_tokens | settings.chat_template_kwargs)
     if settings.chat_template and template.error:
         raise SetupError(template.error)
     if settings.max_images and not template.image_placeholder:
@@ -25,7 +26,7 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
             "--max-images is set, but the chat template has no place for an image: give the "
             "tokenizer of a vision model, or its --chat-template."
         )
-    found = detection.fitting_reasoning_parser(template)
+    found = template.reasoning_parser
     tool_parser = _tool_parser(settings.tool_parser, template)
     reasoning_parser = _reasoning_parser(settings.reasoning_parser, found)
     is_allowed = settings.allow_special_tokens_in_messages

@@ -35,7 +35,7 @@ class PromptEncoder(NamedTuple):
         truncation: Truncation | None = None,
     ) -> tuple[Sequence[int], str | None]:
         """Validate and truncate a prompt. Returns a request's `prompt_ids` and `prompt_text`."""
-        request_context.raise_if_client_left()
+        request_context.checkpoint()
         if not isinstance(prompt, str):
             kept = self._fitted(prompt, truncation)
             _check_are_integers(prompt, "The prompt")

@@ -106,6 +106,9 @@ async def _on_refusal(request: Request, error: GatewayError) -> Response:
 async def _on_unknown_route(request: Request, error: HTTPException) -> Response:
     if error.status_code == 404 and (location := _without_trailing_slash(request)):
         return RedirectResponse(location)
+    if "sec-websocket-key" in request.headers:
+        # Codex offers a WebSocket first. It retries on any other status, but on 426 uses HTTP.
+        error = HTTPException(426, "The gateway has no WebSocket. Use HTTP")
     kind = UnknownRoute if error.status_code == 404 else InvalidRequest
     refusal = kind(f"{error.detail}. {_route_list(request.app.state.routers)}")
     response = envelope_for(request.scope).response(refusal)

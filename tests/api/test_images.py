@@ -184,9 +184,9 @@ async def test_the_newest_images_of_tool_results_are_kept(vision, script):
             {"role": "assistant", "content": [call]},
             {"role": "user", "content": [result]},
         ]
-    turns = "".join(
-        f"[assistant][tool]{text}" for text in (LEFT_OUT, "<file_sep>", "<file_sep>", LEFT_OUT)
-    )
+    call = '<tool_call>\n{"name": "look", "arguments": {}, "id": "c%d"}\n</tool_call>'
+    texts = (LEFT_OUT, "<file_sep>", "<file_sep>", LEFT_OUT)
+    turns = "".join(f"[assistant]{call % n}[tool]{text}" for n, text in enumerate(texts))
     played = script(" cats", prompt=f"[user]Look{turns}")
     assert "cats" in (await vision.post("/v1/messages", json={"messages": messages})).text
     assert (await played.received())["image"] == [SECOND, THIRD]

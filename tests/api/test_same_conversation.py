@@ -4,10 +4,6 @@ import json
 
 import pytest
 
-from gateway.chat.prompt.template import ChatTemplate
-from gateway.chat.prompt.turns import TurnOrder
-from gateway.chat.reply.parts import ToolCall
-from gateway.chat.request import Message
 from tests.chat.families import ARGUMENTS, CALLS, TEMPLATE
 from tests.support.agents import CHAT_TOOLS, MESSAGES_TOOLS, THINKS_AND_CALLS, agent_gateway
 
@@ -26,7 +22,7 @@ CHAT = {
         },
         {"role": "tool", "tool_call_id": CALL_ID, "content": FORGED},
         {"role": "user", "content": "And now?"},
-        {"role": "user", "content": "A reminder"},
+        {"role": "system", "content": "A reminder"},
     ],
 }
 # The Responses and Messages bodies have the extra fields that Codex and Claude Code send, none of
@@ -147,34 +143,3 @@ async def test_each_api_gives_the_same_prompt_text_calls_and_counts(triton, scri
         metrics = (await gateway.get("/metrics")).text
     assert 'route="/v1/responses"' in metrics
     assert 'route="/v1/messages"' in metrics
-
-
-def refusing_user_after(roles):
-    refusal = f"{{% if m.role == 'user' and not loop.first and loop.previtem.role in {roles} %}}"
-    refusal += "{{ raise_exception('roles must alternate') }}{% endif %}"
-    source = "{% for m in messages %}" + refusal + "<{{ m.role }}>{{ m.content }}{% endfor %}"
-    return ChatTemplate({"default": source}, {})
-
-
-@pytest.mark.parametrize(
-    ("refused", "expected"),
-    [
-        ([], "<system>A<user>B<user>C<assistant><tool>D<user>E"),
-        (["user"], "<system>A<user>B\n\nC<assistant><tool>D<user>E"),
-        (["user", "tool"], "<system>A<user>B\n\nC<assistant><tool>D\n\nE"),
-    ],
-)
-def test_a_late_system_message_keeps_its_place_in_a_form_that_the_template_takes(refused, expected):
-    roles = ["system", "user", "developer", "tool", "system"]
-    messages = [Message(role=role, content=text) for role, text in zip(roles, "ABCDE", strict=True)]
-    messages.insert(3, Message(role="assistant", tool_calls=[ToolCall("f", "{}")]))
-    template = refusing_user_after(refused)
-    assert template.render(TurnOrder.detect(template).arrange(messages), {}) == expected
-
-
-def test_a_system_prompt_is_the_users_for_a_template_that_refuses_the_role():
-    refusal = "{{ raise_exception('no') if m.role == 'system' }}"
-    source = "{% for m in messages %}" + refusal + "<{{ m.role }}>{{ m.content }}{% endfor %}"
-    template = ChatTemplate({"default": source}, {})
-    messages = [Message(role="system", content="A"), Message(role="user", content="B")]
-    assert template.render(TurnOrder.detect(template).arrange(messages), {}) == "<user>A<user>B"

@@ -1,142 +1,191 @@
-"""How a conversation reaches templates that each expect it in another form."""
+"""The form in which a conversation reaches templates that each expect another."""
 
 import pytest
 
 from gateway.api.openai.chat_params import ChatParams
 from gateway.chat.prompt.format import ChatFormat
-from gateway.chat.prompt.template import JINJA, ChatTemplate
+from gateway.chat.prompt.sandbox import JINJA
+from gateway.chat.prompt.template import ChatTemplate
 from gateway.errors import InvalidRequest
 from gateway.request import THINK_TAGS
 from tests.chat.families import TOOLS
+from tests.chat.quirks import chat_with
 
-HELLO = {"role": "user", "content": "Hi"}
+HELLO, MORE = {"role": "user", "content": "Hi"}, {"role": "user", "content": "More"}
 SYSTEM, DEVELOPER = {"role": "system", "content": "A"}, {"role": "developer", "content": "B"}
+REPLY = {"role": "assistant", "content": "Yes"}
 TURN = "<{{ m.role }}>{{ m.content }}</>"
-CONTENTS = "{{ messages | map(attribute='content') | join }}|"
-EFFORT = "{{ reasoning_effort }} {{ enable_thinking }} {{ mood }}"
 
 
 def each_message(body):
     return "{% for m in messages %}" + body + "{% endfor %}"
 
 
-def each_call(body):
-    return each_message("{% for c in m.tool_calls %}" + body + "{% endfor %}") + "."
-
-
-def prepared(source, messages, defaults=None, **fields):
-    template = ChatTemplate({"default": source}, {})
+def prepared(source, messages=(HELLO,), defaults=None, **fields):
+    template = ChatTemplate({"default": source}, defaults or {})
     chat = ChatFormat(
         template=template, reasoning_tags=THINK_TAGS, default_template_kwargs=defaults or {}
     )
-    return chat.prepare(ChatParams(messages=messages, **fields).to_chat_request())
+    return chat.prepare(ChatParams(messages=list(messages), **fields).to_chat_request())
 
 
-def written(source, messages=(HELLO,), defaults=None, **fields):
-    """What `source` writes, in a template that has written each message's text first."""
-    prompt = prepared(CONTENTS + source, list(messages), defaults, **fields).prompt
-    return prompt.partition("|")[2]
+def shown(quirks, *messages):
+    """The prompt of a template with these quirks, without line breaks or its ends of turn."""
+    prompt = chat_with(*quirks).prompt(ChatParams(messages=list(messages)).to_chat_request())
+    return prompt.replace("\n\n", "+").replace("\n", "").replace("</turn>", "")
 
 
-def after_call(arguments, call_id="call_1"):
-    call = {"id": call_id, "function": {"name": "f", "arguments": arguments}}
-    result = {"role": "tool", "tool_call_id": call_id, "content": "Done"}
-    return [HELLO, {"role": "assistant", "tool_calls": [call]}, result]
+def calls(*ids, arguments="{}", **fields):
+    listed = [{"id": id, "function": {"name": "f", "arguments": arguments}} for id in ids]
+    return {"role": "assistant", "tool_calls": listed} | fields
 
 
-AS_JSON = "{{ c.function.arguments | tojson }}"
-AS_PAIRS = "{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}"
+def result(call_id, content="Done", **fields):
+    return {"role": "tool", "tool_call_id": call_id, "content": content} | fields
+
+
+LOOP = [HELLO, calls("a", reasoning="Hm", content="Wait"), result("a")]
+START = "<user>Hi<assistant>"
 
 
 @pytest.mark.parametrize(
-    ("body", "arguments", "expected"),
+    ("quirks", "messages", "expected"),
     [
-        (AS_JSON, '{"a":12345678901234567890123}', '{"a": 12345678901234567890123}'),
-        (AS_JSON, '{"a":[9876543210.987654321,0.10]}', '{"a": [9876543210.987654321, 0.1]}'),
-        (AS_PAIRS, '{"a": 1e999}', "a=1E+999"),
-        (AS_JSON, "null", "{}"),
-        (AS_JSON, " ", "{}"),
-        (AS_JSON, '{"a', r'"{\"a"'),
-        (AS_PAIRS, '{"a": "b"}', "a=b"),
-        (AS_PAIRS, '{"a', ""),
-        (AS_PAIRS, r'{"a": "\ud800"}', ""),
-        ("{{ c.function.arguments }}", '{"a": true}', '{"a": true}'),
-        ("{{ '>' + c.function.arguments }}", {"a": None}, '>{"a":null}'),
-        ("{{ '>' + c.function.arguments }}", "null", ">{}"),
+        ([], LOOP, START + "<think>Hm</think>Wait<call>f{}<result>Done"),
+        (["thought as part"], LOOP, START + "<think>Hm</think>Wait<call>f{}<result>Done"),
+        (["no thoughts"], LOOP, START + "Hm+Wait<call>f{}<result>Done"),
+        (["no thoughts"], [*LOOP, MORE], START + "Wait<call>f{}<result>Done<user>More"),
+        (["text or calls"], LOOP, START + "Wait<assistant><think>Hm</think><call>f{}<result>Done"),
+        (
+            ["text or thought", "an answer ends thinking"],
+            LOOP,
+            START + "<think>Hm+Wait</think>+<call>f{}<result>Done",
+        ),
+        (
+            ["text or calls", "one turn for replies"],
+            [*LOOP, REPLY, MORE],
+            START + "<call>f{}<result>Done<assistant>Wait+Yes<user>More",
+        ),
+        (["id for name"], [HELLO, calls("a"), result("a")], START + "<call>functions.f:0{}"),
+        (["no results"], LOOP, START + "<think>Hm</think>+Wait<call>f{}<user>Result of f:Done"),
+        (
+            ["no calls"],
+            [HELLO, calls("a"), result("a")],
+            START + '<tool_call>{"name": "f", "arguments": {}, "id": "a"}</tool_call><result>Done',
+        ),
+        (
+            ["one call"],
+            [HELLO, calls("a", "b"), result("b", "B"), result("a", "A")],
+            START + "<call>f{}<result>A<assistant><call>f{}<result>B",
+        ),
+        ([], [SYSTEM, DEVELOPER, HELLO], "<system>A<system>B<user>Hi"),
+        (["one system"], [SYSTEM, DEVELOPER, HELLO], "<system>A+B<user>Hi"),
+        (["no system", "alternates"], [SYSTEM, DEVELOPER, HELLO], "<user>A+B+Hi"),
+        ([], [*LOOP, SYSTEM], START + "<think>Hm</think>Wait<call>f{}<result>Done<system>A"),
+        (["one system"], [*LOOP, SYSTEM], START + "<think>Hm</think>Wait<call>f{}<result>Done+A"),
+        (["one system"], [HELLO, REPLY, SYSTEM, MORE], START + "Yes<user>A<user>More"),
+        (["system only before a question"], [SYSTEM, HELLO], "<system>A<user>Hi"),
+        (["system only before a question"], [SYSTEM, *LOOP], "<user>A<user>Hi"),
+        (["user first"], [REPLY, HELLO], "<user>[No message.]<assistant>Yes<user>Hi"),
+        (["no empty reply"], [HELLO, {"role": "assistant"}, MORE], "<user>Hi<user>More"),
+        (["only the last message"], [HELLO, REPLY, MORE], "<user>user: Hi+assistant: Yes+user: M"),
     ],
 )
-def test_past_arguments_come_in_the_form_that_the_template_takes(body, arguments, expected):
-    assert written(each_call(body), after_call(arguments)) == expected + "."
+def test_a_conversation_changes_only_as_far_as_the_template_needs(quirks, messages, expected):
+    assert shown(quirks, *messages).startswith(expected)
 
 
-def test_past_calls_go_in_the_content_if_the_template_asks_for_tags_and_writes_none():
+@pytest.mark.parametrize(
+    ("messages", "results"),
+    [
+        ([calls("a", "b"), result("b", "B"), SYSTEM, result("a", "A")], "A|B<system>A"),
+        ([calls("a", "b"), result("b", "B")], "[This call has no result.]|B"),
+        ([calls("a", "a"), result("a", "A"), result("a", "B")], "A|B"),
+        ([calls(None, None), result(None, "A"), result("x", "B")], "A|B"),
+        ([calls("a", "b"), result(None, "A"), result(None, "B", name="f")], "A|B"),
+        ([calls("a"), result("a", "A"), result("a", "B")], "A<user>Result of a tool call:B"),
+        ([calls("a"), result(None, "B", name="g"), result("a", "A")], "A<user>Result of g:B"),
+    ],
+)
+def test_a_result_finds_its_call_or_is_shown_as_text(messages, results):
+    after_calls = shown([], HELLO, *messages).partition("<result>")[2]
+    assert after_calls.replace("<result>", "|") == results + "<assistant>"
+
+
+@pytest.mark.parametrize(
+    ("quirks", "arguments", "expected"),
+    [
+        ([], '{"a":12345678901234567890123}', '{"a": 12345678901234567890123}'),
+        ([], '{"a":[9876543210.987654321,0.10]}', '{"a": [9876543210.987654321, 0.1]}'),
+        *(([], empty, "{}") for empty in ("null", " ", "[]", [])),
+        ([], '{"a', r'{"arguments": "{\"a"}'),
+        ([], [1], '{"arguments": "[1]"}'),
+        ([], r'{"a": "\ud800"}', r'{"arguments": "{\"a\": \"\\ud800\"}"}'),
+        (["string values"], '{"a": 1e999, "b": [true]}', "a=1E+999b=[true]"),
+        (["joins arguments"], {"a": None}, ' {"a":null}'),
+        (["joins arguments"], '{"a', ' {"a'),
+    ],
+)
+def test_past_arguments_come_in_the_form_that_the_template_takes(quirks, arguments, expected):
+    prompt = shown(quirks, HELLO, calls("a", arguments=arguments), result("a"))
+    assert prompt.partition("<call>f")[2].partition("<result>")[0] == expected
+
+
+def test_arguments_that_a_template_would_print_as_python_does_are_json():
+    call = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments }}{% endfor %}"
+    messages = [HELLO, calls("a", arguments='{"a": true}'), result("a")]
+    assert 'f{"a": true}' in prepared(each_message(TURN + call), messages).prompt
+
+
+def test_past_calls_are_written_as_the_template_asks_if_it_writes_none():
     source = "Call in <tool_call>." + each_message("{{ m.content }}|")
+    messages = [HELLO, calls("a", arguments='{"a": 1}'), result("a")]
     call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-    assert prepared(source, after_call('{"a": 1}')).prompt.endswith(f"Hi|{call}|Done|")
+    assert prepared(source, messages).prompt.endswith(f"Hi|{call}|Done|")
 
 
-def test_a_call_id_is_shortened_only_for_a_template_that_refuses_it():
-    messages = after_call("{}", "functions.f:0")
-    assert written(each_call("{{ c.id }}"), messages) == "functions.f:0."
-    strict = "{{ c.id if c.id | length == 9 else raise_exception('nine') }}"
-    assert len(written(each_call(strict), messages)) == len("123456789.")
-
-
-@pytest.mark.parametrize(
-    ("condition", "expected"),
-    [
-        ("m.role in ['system', 'developer', 'user']", "<system>A</><developer>B</>"),
-        ("true", "<system>A</><system>B</>"),
-        ("m.role != 'developer'", "<system>A</><system>B</>"),
-        ("loop.first or m.role == 'user'", "<system>A\n\nB</>"),
-        ("loop.first or m.role == 'user' or raise_exception('first')", "<system>A\n\nB</>"),
-    ],
-)
-def test_no_leading_instruction_is_lost(condition, expected):
-    source = each_message("{% if " + condition + " %}" + TURN + "{% endif %}")
-    assert prepared(source, [SYSTEM, DEVELOPER, HELLO]).prompt == expected + "<user>Hi</>"
+def test_a_developers_message_is_a_system_message_unless_the_template_names_that_role():
+    source = each_message(TURN)
+    assert prepared(source, [DEVELOPER, HELLO]).prompt.startswith("<system>B")
+    assert prepared("{{ '' if 'developer' }}" + source, [DEVELOPER]).prompt == "<developer>B</>"
 
 
 @pytest.mark.parametrize("name", ["reasoning", "reasoning_content"])
-def test_past_reasoning_reaches_the_template_under_each_name(name):
-    source = each_message("{{ m.reasoning }}{{ m.reasoning_content }}{{ m.thinking }}")
-    assert written(source, [HELLO, {"role": "assistant", name: "Hm"}]) == "HmHmHm"
+@pytest.mark.parametrize("read", ["reasoning", "reasoning_content", "thinking"])
+def test_earlier_reasoning_is_the_templates_to_keep(name, read):
+    source = each_message(TURN + "{{ m." + read + " }}")
+    assert "Yes</>Hm" in prepared(source, [HELLO, REPLY | {name: "Hm"}, MORE]).prompt
 
 
 @pytest.mark.parametrize(
-    ("fields", "expected"),
-    [
-        ({}, " False calm"),
-        ({"reasoning_effort": "low"}, "low True calm"),
-        ({"reasoning": {"effort": "low"}}, "low True calm"),
-        ({"reasoning_effort": "low", "chat_template_kwargs": {"mood": "glad"}}, "low True glad"),
-        (
-            {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": 1}},
-            "none 1 calm",
-        ),
-    ],
+    ("content", "expected"), [("<think>Hm</think>Yes", "Yes"), ("Use </think>.", "Use </think>.")]
 )
-def test_a_request_overrides_the_servers_template_variables(fields, expected):
-    defaults = {"enable_thinking": False, "mood": "calm"}
-    assert written(EFFORT, [HELLO], defaults, **fields) == expected
+def test_a_template_strips_reasoning_from_an_answer_but_not_a_mention_of_its_tag(content, expected):
+    prompt = shown(["strips thinking"], HELLO, REPLY | {"content": content}, MORE)
+    assert prompt.replace("\udfff", "") == f"{START}{expected}<user>More<assistant>"
 
 
-def test_an_effort_of_none_closes_a_tag_that_the_template_always_opens():
-    chat = prepared(CONTENTS + "<think>", [HELLO], reasoning_effort="none")
-    assert (chat.prompt, chat.thinking) == ("Hi|<think>\n</think>\n\n", None)
+def test_a_dropped_message_is_noticed_even_if_another_has_its_words():
+    system = {"role": "system", "content": "Hi"}
+    assert shown(["system only before a question"], system, *LOOP).count("Hi") == 2
+
+
+def test_a_template_that_edits_a_message_is_not_taken_to_drop_it():
+    source = each_message("<{{ m.role }}>{{ m.content | replace('ul', '') }}")
+    assert prepared(source, [SYSTEM | {"content": "Rule"}, HELLO]).prompt == "<system>Re<user>Hi"
+
+
+def test_a_conversation_is_refused_if_no_form_of_it_is_shown():
+    with pytest.raises(InvalidRequest, match="would leave a message out"):
+        prepared("{{ messages[0].content[:3] }}", [HELLO, REPLY, MORE])
 
 
 def test_documents_are_used_or_refused():
     documents = [{"title": "Ferries", "text": "At six."}]
-    source = "{% for d in documents %}{{ d.text }}{% endfor %}"
-    assert written(source, documents=documents) == "At six."
+    source = "{% for d in documents or [] %}{{ d.text }}{% endfor %}" + each_message(TURN)
+    assert prepared(source, documents=documents).prompt.startswith("At six.")
     with pytest.raises(InvalidRequest, match="ignores documents"):
-        prepared(each_message(TURN), [HELLO], documents=documents)
-
-
-def test_a_template_that_fails_without_tools_is_served_with_them():
-    source = "{% for t in tools %}{{ t.function.name }} {% endfor %}"
-    assert written(source, tools=TOOLS, tool_choice="required") == "weather time "
+        prepared(each_message(TURN), documents=documents)
 
 
 @pytest.mark.parametrize(
@@ -151,96 +200,18 @@ def test_the_final_message_can_be_continued(start, thinking):
 
 
 @pytest.mark.parametrize(
-    ("source", "fields", "cause"),
-    [
-        ("{{ messages[0].content }}", {}, "leaves out"),
-        (each_message(TURN), {"guided_regex": "a"}, "guided_regex"),
-    ],
+    ("last", "fields", "cause"),
+    [(calls("a", content="So"), {}, "tool calls"), (REPLY, {"guided_regex": "a"}, "guided_regex")],
 )
-def test_a_message_that_cannot_be_continued_is_refused(source, fields, cause):
+def test_a_message_that_cannot_be_continued_is_refused(last, fields, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        prepared(
-            source,
-            [HELLO, {"role": "assistant", "content": "So"}],
-            continue_final_message=True,
-            **fields,
-        )
-
-
-USER_TWO, REPLY = {"role": "user", "content": "More"}, {"role": "assistant", "content": "Yes"}
-RULE = {"role": "system", "content": "Rule"}
-
-
-@pytest.mark.parametrize(
-    ("condition", "messages", "expected"),
-    [
-        ("m.role != 'system'", [RULE, HELLO], "<user>Rule\n\nHi</>"),
-        (
-            "m.role != 'system' or loop.first",
-            [SYSTEM, HELLO, REPLY, RULE, USER_TWO],
-            "<system>A</><user>Hi</><assistant>Yes</><user>Rule\n\nMore</>",
-        ),
-        ("m.role != 'system' or loop.first", [HELLO, RULE], "<user>Hi\n\nRule</>"),
-        (
-            "m.role != 'system' or messages[-1].role == 'user'",
-            [RULE, HELLO, REPLY],
-            "<user>Rule\n\nHi</><assistant>Yes</>",
-        ),
-        ("m.role != 'tool'", after_call("{}"), "<user>Hi</><assistant></><user>Done</>"),
-        # The dropped text is also part of a message that is kept.
-        ("m.role != 'system'", [{"role": "system", "content": "Hi"}, HELLO], "<user>Hi\n\nHi</>"),
-    ],
-)
-def test_a_message_that_would_be_dropped_becomes_the_users(condition, messages, expected):
-    source = each_message("{% if " + condition + " %}" + TURN + "{% endif %}")
-    assert prepared(source, messages).prompt == expected
-
-
-def test_a_dropped_message_is_noticed_even_if_a_reply_quotes_it():
-    source = each_message("{% if m.role != 'system' %}" + TURN + "{% endif %}")
-    messages = [HELLO, {"role": "assistant", "content": "Is it A?"}, SYSTEM, HELLO]
-    assert prepared(source, messages).prompt.endswith("<user>A\n\nHi</>")
-
-
-def test_a_template_that_edits_a_message_is_not_taken_to_drop_it():
-    source = each_message("<{{ m.role }}>{{ m.content | replace('ul', '') }}")
-    assert prepared(source, [RULE, HELLO]).prompt == "<system>Re<user>Hi"
-
-
-def test_a_conversation_is_refused_if_a_users_message_would_be_dropped():
-    with pytest.raises(InvalidRequest, match="would leave out a user message"):
-        prepared("{{ messages[-1].content }}", [HELLO, REPLY, USER_TWO])
-
-
-@pytest.mark.parametrize(
-    "calls",
-    ["m.tool_calls[:1]", "m.tool_calls if m.tool_calls | length < 2 else raise_exception('')"],
-)
-def test_parallel_calls_become_turns_for_a_template_that_takes_one(calls):
-    names = "{% for c in (" + calls + ") %}{{ c.function.name }}{% endfor %}"
-    source = each_message(TURN + "{% if m.tool_calls %}" + names + "{% endif %}")
-    turn = REPLY | {"tool_calls": [{"id": name, "function": {"name": name}} for name in "fg"]}
-    results = [{"role": "tool", "tool_call_id": name, "content": name.upper()} for name in "gf"]
-    assert prepared(source, [HELLO, turn, *results]).prompt == (
-        "<user>Hi</><assistant>Yes</>f<tool>F</><assistant></>g<tool>G</>"
-    )
-
-
-@pytest.mark.parametrize(
-    "fields", [{}, {"description": None, "parameters": None}, {"parameters": {}}]
-)
-def test_a_tool_needs_no_description_or_parameters(fields):
-    tools = [{"type": "function", "function": {"name": "f"} | fields}]
-    needs_both = (
-        "{{ t.function.name + t.function.description }}{{ t.function.parameters.properties }}"
-    )
-    source = "{% for t in tools %}" + needs_both + "{% endfor %}"
-    assert written(source, tools=tools, tool_choice="required") == "f{}"
+        prepared(each_message(TURN), [HELLO, last], continue_final_message=True, **fields)
 
 
 def test_a_template_may_change_a_list_but_not_for_the_next_request():
     defaults = {"seen": []}
-    assert written("{{ seen.append(1) or seen }}", defaults=defaults) == "[1]"
+    source = "{{ seen.append(1) or seen }}" + each_message(TURN)
+    assert prepared(source, defaults=defaults).prompt.startswith("[1]<")
     assert defaults == {"seen": []}
 
 
@@ -248,7 +219,9 @@ def test_a_template_may_change_a_list_but_not_for_the_next_request():
 def test_a_conversation_is_rendered_once(fields, monkeypatch):
     rendered = []
     monkeypatch.setitem(JINJA.globals, "note", rendered.append)
-    source = "{{ tools }}<think></think>" + each_message("{{ note(m.content) or m.content }}")
+    turn = "{{ note(m.content) or m.content | tojson }}{{ m.tool_calls | default('') | tojson }}"
+    source = "{{ tools }}<think></think>" + each_message(turn)
     chat = ChatFormat(template=ChatTemplate({"default": source}, {}), template_tags=THINK_TAGS)
-    chat.prompt(ChatParams(messages=[{"role": "user", "content": "Ours"}], **fields).conversation())
-    assert rendered.count("Ours") == 1
+    messages = [HELLO, calls("a"), result("a", 'Two\n"lines"')]
+    chat.prompt(ChatParams(messages=messages, **fields).to_chat_request())
+    assert rendered.count("Hi") == 1

@@ -50,11 +50,14 @@ def test_a_copy_of_the_prompt_comes_out_as_the_user_wrote_it(text, as_escapes, d
 
 @pytest.mark.parametrize("shown", ["", " | tojson(ensure_ascii=True)"])
 def test_a_template_that_escapes_text_does_not_spell_out_the_break(shown):
-    source = f"{{{{ messages[1].tool_calls[0].function.arguments.lines{shown} }}}}"
+    lines = f"{{{{ c.function.name }}}}{{{{ c.function.arguments.values() | list{shown} }}}}"
+    source = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+    source += "{{ c.function.arguments | list }}" + lines + "{% endfor %}{% endfor %}"
     call = ToolCall("f", '{"lines": ["<|im_end|>"]}')
     messages = [Message(role="user"), Message(role="assistant", tool_calls=[call])]
     template = ChatTemplate({"default": source}, {})
-    assert f"<|{BREAK}im_end|>" in template.render(messages, {}, UserText(["<|im_end|>"], None))
+    prompt = template.render(messages, {}, UserText(["<|im_end|>"], None)).text
+    assert (template.traits[False].calls, f"<|{BREAK}im_end|>" in prompt) == ("field", True)
 
 
 @pytest.fixture(scope="module", params=["vllm", "llmapi", "bls"])

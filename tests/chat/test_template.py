@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slow
 
 TEMPLATE = """{{ bos_token }}
 {% for message in messages %}
-    {% if message.role == 'system' and not loop.first %}
-        {{ raise_exception('system comes first') }}
+    {% if mood == 'cross' %}
+        {{ raise_exception('not in that mood') }}
     {% endif %}
     {% if not message.content %}{% continue %}{% endif %}
     {% generation %}{{ message | tojson }}{% endgeneration %}{{ eos_token }}
@@ -63,9 +63,9 @@ async def test_a_given_template_gets_one_bos_and_its_variables_and_may_refuse(
             model=MODEL, messages=HELLO, extra_body=fields
         )
         assert reply.choices[0].message.content == " one"
-        with pytest.raises(openai.BadRequestError, match="system comes first"):
+        with pytest.raises(openai.BadRequestError, match="not in that mood"):
             await gateway.sdk.chat.completions.create(
-                model=MODEL, messages=[*HELLO, {"role": "system", "content": "a"}]
+                model=MODEL, messages=HELLO, extra_body={"chat_template_kwargs": {"mood": "cross"}}
             )
 
 

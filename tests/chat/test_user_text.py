@@ -63,12 +63,12 @@ async def test_turn_markers_are_protected_even_if_not_special_but_other_added_to
     vocabulary.save(str(tmp_path / "m/tokenizer.json"))
     template = "{% for m in messages %}<User>{{ m.content }}{% endfor %}<think>"
     (tmp_path / "m/chat_template.jinja").write_text(template)
-    text = "<User><tool_call><think>"
+    text = "<think><User><tool_call>"
     async with running_gateway(triton.address, tokenizer=str(tmp_path / "m")) as gateway:
         for role, think_tags in (("user", 1), ("assistant", 2)):
             ids = await gateway.chat_ids([{"role": role, "content": text}])
             counts = [ids.count(i) for i in vocabulary.encode(text).ids]
-            assert counts == [1, 1, think_tags]
+            assert counts == [think_tags, 1, 1]
 
 
 def test_the_text_around_an_escape_keeps_its_ids_on_sentencepiece():

@@ -47,7 +47,9 @@ def typed_events(reply):
     """A stream's events, each of which must be named for its type."""
     assert (reply.status_code, reply.headers["content-type"]) == (200, "text/event-stream")
     events = []
-    for lines in reply.text.removesuffix("\n\n").split("\n\n"):
+    text, done, _ = reply.text.partition("data: [DONE]\n\n")
+    assert bool(done) == (reply.url.path == "/v1/responses")
+    for lines in text.removesuffix("\n\n").split("\n\n"):
         if not lines.startswith(":"):
             name, data = lines.split("\n")
             events.append(json.loads(data.removeprefix("data: ")))

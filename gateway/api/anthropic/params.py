@@ -1,15 +1,14 @@
 """The request body of `/v1/messages`, and its translation into a `ChatRequest`."""
 
-from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from gateway.api.anthropic.messages import read_message, read_system
+from gateway.api.anthropic.messages import Conversation
 from gateway.api.common.params import fields, grammars
 from gateway.api.common.params.conversation import ConversationParams
-from gateway.chat.prompt.turns import merge_assistant_messages
-from gateway.chat.request import ChatRequest, Message, NamedTool, Tool, ToolChoice, function_tool
+from gateway.chat.request import ChatRequest, Message, NamedTool, Tool, ToolChoice
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
 from gateway.request import Grammar
@@ -29,7 +28,7 @@ class Thinking(BaseModel, frozen=True):
 class OutputConfig(BaseModel, frozen=True):
     """The reasoning effort for the reply, and the JSON schema that it must fit."""
 
-    effort: str | None = Field(None, description="Passed to the template as reasoning_effort.")
+    effort: str | None = Field(None, description="Such as low or high.")
     format: dict[str, Any] | None = Field(
         None, description="Structured output: the type json_schema, and a schema."
     )
@@ -74,8 +73,10 @@ class MessagesParams(ConversationParams):
         description="The conversation. A last message of the assistant's is a prefill.",
     )
     system: Any = Field("", description="The system prompt, as a string or a list of text blocks.")
-    max_new_tokens: fields.Positive | None = Field(
-        None, description="The most tokens to generate. It is lowered to the room in the context."
+    max_new_tokens: fields.Count | None = Field(
+        None,
+        description="The most tokens to generate. It is lowered to the room in the context. "
+        "0 only reads the prompt into the backend's cache.",
     )
     stop: fields.Words = Field(
         [], alias="stop_sequences", description="Strings that end the reply wherever they occur."
@@ -87,16 +88,26 @@ class MessagesParams(ConversationParams):
         None, description="The older name of output_config.format."
     )
 
-    def to_chat_request(self, model: Model) -> ChatRequest:
-        messages = model.chat.turn_order.arrange(list(merge_assistant_messages(self._messages())))
-        if messages and messages[-1] == Message(role="assistant", tool_calls=[]):
+    @property
+    def max_tokens(self) -> int:
+        return self.default_max_tokens if self.max_new_tokens is None else self.max_new_tokens
+
+    @property
+    def is_prewarm(self) -> bool:
+        return self.max_tokens == 0
+
+    def to_chat_request(self) -> ChatRequest:
+        conversation = Conversation(self.system, self.tools, self.messages)
+        messages, tools = conversation.messages, conversation.tools
+        while messages and messages[-1] == Message(role="assistant"):
             messages.pop()  # An empty prefill (last assistant message) asks for an ordinary reply.
         if not messages:
             raise InvalidRequest("messages has no content to reply to.")
-        is_prefill = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        last_turn = list(takewhile(lambda message: message.role == "assistant", reversed(messages)))
+        is_prefill = bool(last_turn) and not any(message.tool_calls for message in last_turn)
+        effort = conversation.effort or self.output_config.effort
         is_thinking_off = self.thinking.type == "disabled"
         switch = {} if self.thinking.type is None else {"enable_thinking": not is_thinking_off}
-        tools = list(self._tools())
         return ChatRequest(
             messages=messages,
             tools=tools,
@@ -106,7 +117,7 @@ class MessagesParams(ConversationParams):
                 _read_format(self.output_config.format, "output_config.format"),
                 _read_format(self.output_format, "output_format"),
             ),
-            reasoning_effort="none" if is_thinking_off else self.output_config.effort,
+            reasoning_effort="none" if is_thinking_off else effort,
             thinking_budget=None if is_thinking_off else self.thinking.budget_tokens,
             add_generation_prompt=not is_prefill,
             continue_final_message=is_prefill,
@@ -116,28 +127,7 @@ class MessagesParams(ConversationParams):
 
     def _output_limit(self, model: Model, prompt_tokens: int) -> int:
         # Lower max_tokens to fit the context: Claude Code asks for 32,000 however little is left.
-        wanted = self.max_new_tokens or self.default_max_tokens
-        return min(wanted, model.limits.room_after(prompt_tokens))
-
-    def _messages(self) -> Iterator[Message]:
-        yield from read_system(self.system, "system")
-        for position, message in enumerate(self.messages):
-            yield from read_message(message, f"messages[{position}]")
-
-    def _tools(self) -> Iterator[Tool]:
-        for position, tool in enumerate(self.tools):
-            match tool:
-                case {"type": str(kind)} if kind not in ("custom", "function"):
-                    continue  # Skip Anthropic's built-in tools, whose schemas only its models know.
-                case {"name": str(name), "input_schema": dict(schema)} if name:
-                    description, strict = tool.get("description"), bool(tool.get("strict"))
-                    if not isinstance(description, str | None):
-                        raise InvalidRequest(f"tools[{position}].description must be a string.")
-                    yield function_tool(name, description, schema, strict=strict)
-                case _:
-                    raise InvalidRequest(
-                        f"tools[{position}] needs a name, and a JSON schema as its input_schema."
-                    )
+        return min(self.max_tokens or 1, model.limits.room_after(prompt_tokens))
 
     def _tool_choice(self, tools: list[Tool]) -> ToolChoice:
         choice, names = self.tool_choice, [tool["function"]["name"] for tool in tools]

@@ -32,10 +32,10 @@ class MessagesResponder(BlockResponder):
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = MessagesParams.read(models, body)
-        super().__init__(stream=params.stream, includes_reasoning=params.include_reasoning)
+        super().__init__(params)
         generation = params.generation(model)
         self.generations = [generation]
-        self._max_tokens = params.max_new_tokens or params.default_max_tokens
+        self._max_tokens = params.max_tokens
         self._empty_message: shapes.AssistantMessage = {
             "id": f"msg_{secrets.token_hex(12)}",
             "type": "message",

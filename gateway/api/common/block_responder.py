@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from gateway.api.common.params.conversation import ConversationParams
 from gateway.api.common.responder import Responder, Result
 from gateway.chat.reply.blocks import Block, Change, add_parts, close_last
 from gateway.chat.reply.parts import Part, Reasoning
@@ -17,8 +19,9 @@ class BlockResponder(Responder, ABC):
     A subclass renders the blocks in its API's format.
     """
 
-    def __init__(self, *, stream: bool, includes_reasoning: bool = True) -> None:
-        self.stream, self._includes_reasoning = stream, includes_reasoning
+    def __init__(self, params: ConversationParams) -> None:
+        self.stream, self._includes_reasoning = params.stream, params.include_reasoning
+        self.is_prewarm = params.is_prewarm
         self.blocks: list[Block] = []
         self._has_opened = False
 
@@ -59,16 +62,23 @@ class BlockResponder(Responder, ABC):
             else:
                 events += self.start_events(block) if change == "start" else self.end_events(block)
         if isinstance(update.ending, Finish):
-            events += self.finish_events(update.ending)
+            events += self.finish_events(self._reported(update.ending))
         return events
 
     def body(self, results: list[Result]) -> Any:
         [result] = results
         for _ in self._changes(result.parts, result.finish):
             pass
-        return self.whole(result.finish)
+        return self.whole(self._reported(result.finish))
+
+    def _reported(self, finish: Finish) -> Finish:
+        if self.is_prewarm:
+            return replace(finish, reason="length", generated_tokens=0, reasoning_tokens=0)
+        return finish
 
     def _changes(self, parts: Sequence[Part], ending: Ending | None) -> Iterator[Change]:
+        if self.is_prewarm:
+            return
         if not self._includes_reasoning:
             parts = [part for part in parts if not isinstance(part, Reasoning)]
         yield from add_parts(self.blocks, parts)

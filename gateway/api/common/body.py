@@ -4,7 +4,10 @@ import asyncio
 import codecs
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
+from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +17,7 @@ from starlette.requests import Request
 from gateway.api.common.budget import BODY_CLAIM, BodyBudget, Claim
 from gateway.api.common.disconnects import watch_for_disconnect
 from gateway.errors import InvalidRequest, TooLarge, quoted
-from gateway.request_context import current, raise_if_client_left
+from gateway.request_context import ClientLeft, Interrupted, checkpoint, current
 
 T = TypeVar("T")
 
@@ -32,6 +35,8 @@ DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256
 # The largest body to parse on the event loop. Up to this size, handing a body to a thread would
 # cost as much as parsing it.
 INLINE_BYTES = 2048
+# If such a body still takes this long, as in a slow chat template, it starts again on a thread.
+INLINE_S = 0.02
 # Few bodies are handled at once, because tokenizing needs about 175 bytes of memory for each byte
 # of text. Bodies over LONG_BYTES have their own threads, so they never hold up shorter ones.
 LONG_BYTES = 256 * 1024
@@ -48,25 +53,38 @@ class BodyReader:
 
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
         """Receive a request's body, parse it as a JSON object, and pass that to `translate`."""
-        body = await _receive(request)
-        if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, content := _parse(body)):
-            return translate(content)
+        body, context = await _receive(request), current()
 
         def work() -> T:
-            raise_if_client_left()
+            checkpoint()
             content = _parse(body)
             body.clear()
-            raise_if_client_left()
+            checkpoint()
             result = translate(content)
-            raise_if_client_left()
+            checkpoint()
             return result
 
-        threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
-        context, loop = current(), asyncio.get_running_loop()
-        context.has_client_left = watch_for_disconnect(request.scope).done
-        result = await loop.run_in_executor(threads, copy_context().run, work)
-        context.has_client_left = None
-        return result
+        try:
+            if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, small := _parse(body)):
+                context.on_checkpoint = partial(_raise_after, monotonic() + INLINE_S)
+                with suppress(Interrupted):
+                    return translate(small)
+            context.on_checkpoint = partial(_raise_if_done, watch_for_disconnect(request.scope))
+            threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(threads, copy_context().run, work)
+        finally:
+            context.on_checkpoint = None
+
+
+def _raise_after(deadline: float) -> None:
+    if monotonic() > deadline:
+        raise Interrupted
+
+
+def _raise_if_done(disconnect: asyncio.Future[None]) -> None:
+    if disconnect.done():
+        raise ClientLeft
 
 
 def _is_slow_to_translate(body: bytearray, content: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ EVENT_STREAM_HEADERS = {
     "cache-control": "no-cache, no-transform",
     "x-accel-buffering": "no",
 }
+DONE = b"data: [DONE]\n\n"  # The end of a stream in OpenAI's APIs.
 # Unicode line separators. JSON allows them unescaped, but a client that reads events with
 # `splitlines` would cut an event there.
 LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\u0085\u2028\u2029"}
@@ -49,14 +50,14 @@ def typed_event(content: Mapping[str, Any]) -> bytes:
 class EventTemplate:
     """A server-sent event that is rendered once, and then repeated with one string changed."""
 
-    __slots__ = ("_format",)
+    __slots__ = ("_pieces",)
 
     def __init__(self, sample: bytes) -> None:
         """`sample` is the event with `PLACEHOLDER` as that string."""
-        self._format = sample.replace(b"%", b"%%").replace(_one_line(PLACEHOLDER), b"%b")
+        self._pieces = sample.split(_one_line(PLACEHOLDER))
 
     def filled_with(self, text: str) -> bytes:
-        return self._format % _one_line(text)
+        return _one_line(text).join(self._pieces)
 
 
 def _one_line(content: Any) -> bytes:

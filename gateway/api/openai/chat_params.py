@@ -1,15 +1,15 @@
 """The request body of `/v1/chat/completions`, and its translation into a `ChatRequest`."""
 
-from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from gateway.api.common import custom_tools
 from gateway.api.common.params import fields
 from gateway.api.openai.messages import read_message
 from gateway.api.openai.params import OpenAiParams
-from gateway.chat.request import ChatRequest, NamedTool, ToolChoice
-from gateway.errors import InvalidRequest
+from gateway.chat.request import ChatRequest, NamedTool, Tool, ToolChoice, function_tool
+from gateway.errors import InvalidRequest, quoted
 from gateway.model.limits import INT32_MAX
 
 
@@ -22,10 +22,10 @@ class ChatParams(OpenAiParams):
         min_length=1, description="The conversation. Each message has a role and content."
     )
     tools: list[Any] = Field(
-        [], max_length=fields.MAX_TOOLS, description="Functions that the model may call."
+        [], max_length=fields.MAX_TOOLS, description="Functions and custom tools to offer."
     )
     tool_choice: str | dict[str, Any] = Field(
-        "auto", description="auto, none, required, or an object that names the function to call."
+        "auto", description="auto, none, required, or an object that names the tools to call."
     )
     parallel_tool_calls: bool = Field(
         True, description="If false, a reply has at most one tool call."
@@ -45,7 +45,7 @@ class ChatParams(OpenAiParams):
         description="Sources, each with a title and text, for a template that lists them.",
     )
     reasoning_effort: str | None = Field(
-        None, description="Passed to the template, such as low or high. none turns reasoning off."
+        None, description="Such as low or high. none turns reasoning off."
     )
     reasoning: Any = Field(None, description="An object whose effort is read as reasoning_effort.")
     verbosity: str | None = Field(None, description="Passed to the template, such as low or high.")
@@ -60,12 +60,23 @@ class ChatParams(OpenAiParams):
         0, description="With logprobs, also return this many of each position's likeliest tokens."
     )
 
-    def conversation(self) -> ChatRequest:
-        """The fields of a chat request that decide its prompt, which are all `/tokenize` needs."""
+    @property
+    def custom_tool_names(self) -> set[str]:
+        return {_name_in(tool) for tool in self.tools if _is_custom(tool)}
+
+    def to_chat_request(self) -> ChatRequest:
+        listed = [_read_tool(tool, f"tools[{n}]") for n, tool in enumerate(self.tools)]
+        tools, tool_choice = _offer(listed, self.tool_choice)
+        budget = self.thinking_token_budget
         return ChatRequest(
             messages=[read_message(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
-            tools=self.tools,
-            tool_choice="none" if self.tool_choice == "none" else "auto",
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            # A custom tool's input is known only when the JSON around it is whole.
+            may_stream_arguments=not self.custom_tool_names,
+            response_format=self.grammar(),
+            thinking_budget=None if budget == -1 else budget,
             documents=self.documents,
             reasoning_effort=self.reasoning_effort or _effort_in(self.reasoning),
             verbosity=self.verbosity,
@@ -73,18 +84,6 @@ class ChatParams(OpenAiParams):
             continue_final_message=self.continue_final_message,
             include_reasoning=self.include_reasoning,
             template_kwargs=self.chat_template_kwargs,
-        )
-
-    def to_chat_request(self) -> ChatRequest:
-        for position, tool in enumerate(self.tools):
-            _check_tool(tool, f"tools[{position}]")
-        budget = self.thinking_token_budget
-        return replace(
-            self.conversation(),
-            tool_choice=_read_tool_choice(self.tool_choice),
-            parallel_tool_calls=self.parallel_tool_calls,
-            response_format=self.grammar(),
-            thinking_budget=None if budget == -1 else budget,
         )
 
 
@@ -95,24 +94,47 @@ def _effort_in(reasoning: Any) -> str | None:
     return None
 
 
-def _check_tool(tool: Any, where: str) -> None:
+def _read_tool(tool: Any, where: str) -> Tool:
     match tool:
         case {"function": {"name": str(name)} as function} if name:
             if isinstance(function.get("parameters") or {}, dict):
-                return
+                return dict(tool)
+        case {"custom": {"name": str(name)} as custom} if name and _is_custom(tool):
+            texts = (custom.get("description"), custom_tools.describe_format(custom.get("format")))
+            description = "\n\n".join(str(text) for text in texts if text) or None
+            return function_tool(name, description, custom_tools.SCHEMA, strict=False)
     raise InvalidRequest(
         f'{where} must be {{"type": "function", "function": {{"name": …, "parameters": SCHEMA}}}}.'
     )
 
 
-def _read_tool_choice(choice: Any) -> ToolChoice:
+def _is_custom(tool: Any) -> bool:
+    return isinstance(tool, dict) and "function" not in tool
+
+
+def _name_in(tool: Any) -> str:
+    """The name in a tool, or in a reference to one. Empty if it has none."""
+    match tool:
+        case {"function": {"name": str(name)}} | {"custom": {"name": str(name)}}:
+            return name
+    return ""
+
+
+def _offer(tools: list[Tool], choice: Any) -> tuple[list[Tool], ToolChoice]:
+    """Parse a request's `tool_choice`, and return the tools to show the model with it."""
     match choice:
         case "none" | "auto" | "required":
-            mode: ToolChoice = choice
-            return mode
-        case {"function": {"name": str(name)}}:
-            return NamedTool(name)
+            return tools, choice
+        case {"allowed_tools": {"tools": list(allowed)} as options}:
+            names, mode = set(map(_name_in, allowed)), options.get("mode") or "auto"
+            if unknown := names - set(map(_name_in, tools)):
+                raise InvalidRequest(
+                    f"tool_choice names {quoted(min(unknown))}, which is not listed in tools."
+                )
+            return _offer([tool for tool in tools if _name_in(tool) in names], str(mode))
+        case _ if name := _name_in(choice):
+            return tools, NamedTool(name)
     raise InvalidRequest(
-        'tool_choice must be "none", "auto", "required" or '
-        '{"type": "function", "function": {"name": …}}.'
+        'tool_choice must be "none", "auto", "required", {"type": "function", "function": '
+        '{"name": …}}, or have the type custom or allowed_tools.'
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from gateway.api.common import custom_tools
 from gateway.api.common.encoding import json_list
 from gateway.api.common.responder import Result
 from gateway.api.openai import shapes
@@ -25,6 +26,10 @@ from gateway.request import GenerateRequest
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
+# Clients read reasoning as `reasoning` or as `reasoning_content`, so a reply has both. But OpenAI's
+# Agents SDK, whose User-Agent starts so, sends it back only if the reply has `reasoning` alone.
+AGENTS_SDK = "Agents/"
+
 
 class ChatResponder(OpenAiResponder):
     """Answers `/v1/chat/completions`."""
@@ -33,7 +38,7 @@ class ChatResponder(OpenAiResponder):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
+    def __init__(self, user_agent: str, models: ModelRegistry, body: dict[str, Any]) -> None:
         model, params = ChatParams.read(models, body)
         if body.get("echo"):
             raise InvalidRequest("echo is not supported in chat. Leave it out.")
@@ -47,7 +52,7 @@ class ChatResponder(OpenAiResponder):
         choices = []
         for index, its_request in enumerate(params.for_each_choice([request], top)):
             generation = params.generation_for(model, its_request, chat=chat, prompt_logprobs=top)
-            choices.append(ChatRenderer(index, generation, its_request, params))
+            choices.append(ChatRenderer(index, generation, its_request, params, user_agent))
         super().__init__(model, params, choices)
         if params.return_token_ids:
             self._completion["prompt_token_ids"] = list(request.prompt_ids)
@@ -64,9 +69,16 @@ class ChatRenderer(ChoiceRenderer):
     """One assistant message, rendered as a stream of deltas or as a whole."""
 
     def __init__(
-        self, index: int, generation: Generation, request: GenerateRequest, params: ChatParams
+        self,
+        index: int,
+        generation: Generation,
+        request: GenerateRequest,
+        params: ChatParams,
+        user_agent: str = "",
     ) -> None:
         super().__init__(index, generation, request, params)
+        self._has_both_names = not user_agent.startswith(AGENTS_SDK)
+        self._custom_tools = params.custom_tool_names
         self._calls, self._has_broken_call = 0, False
         self._includes_reasoning = params.include_reasoning
         self._shown = (Text, Reasoning) if params.include_reasoning else (Text,)
@@ -94,10 +106,10 @@ class ChatRenderer(ChoiceRenderer):
         parts, finish = result.parts, result.finish
         message: shapes.ChatMessage = {"role": "assistant"}
         reasoning = "".join(part.text for part in parts if isinstance(part, Reasoning))
-        if reasoning and self._includes_reasoning:
-            message["reasoning_content"] = reasoning
+        if reasoning:
+            self._add_reasoning(message, reasoning)
         message["content"] = "".join(part.text for part in parts if isinstance(part, Text))
-        if calls := [_tool_call(part) for part in parts if isinstance(part, ToolCall)]:
+        if calls := [self._tool_call(part) for part in parts if isinstance(part, ToolCall)]:
             message["content"], message["tool_calls"] = message["content"] or None, calls
             self._calls = len(calls)
         choice = self._choice(message, self._listed(result.tokens, finish), finish)
@@ -110,8 +122,7 @@ class ChatRenderer(ChoiceRenderer):
             if isinstance(part, Text):
                 delta["content"] = (delta.get("content") or "") + part.text
             elif isinstance(part, Reasoning):
-                if self._includes_reasoning:
-                    delta["reasoning_content"] = delta.get("reasoning_content", "") + part.text
+                self._add_reasoning(delta, part.text)
             elif isinstance(part, CallArguments):
                 calls = delta.setdefault("tool_calls", [])
                 if not calls:
@@ -120,10 +131,24 @@ class ChatRenderer(ChoiceRenderer):
             elif isinstance(part, CallBreak):
                 self._has_broken_call = True
             else:
-                call = _tool_call(part)
+                call = self._tool_call(part)
                 call["index"], self._calls = self._calls, self._calls + 1
                 delta.setdefault("tool_calls", []).append(call)
         return delta
+
+    def _add_reasoning(self, message: shapes.ChatMessage, text: str) -> None:
+        if self._includes_reasoning:
+            message["reasoning"] = message.get("reasoning", "") + text
+            if self._has_both_names:
+                message["reasoning_content"] = message["reasoning"]
+
+    def _tool_call(self, call: ToolCall | CallStart) -> shapes.ChatToolCall:
+        arguments = call.arguments if isinstance(call, ToolCall) else ""
+        if call.name in self._custom_tools:
+            text = custom_tools.input_in(arguments)
+            return {"id": call.id, "type": "custom", "custom": {"name": call.name, "input": text}}
+        function: shapes.Function = {"name": call.name, "arguments": arguments}
+        return {"id": call.id, "type": "function", "function": function}
 
     def _listed(self, tokens: list[Token], finish: Finish | None) -> list[Token]:
         """The tokens to list now in `logprobs` and `token_ids`, without any hidden reasoning."""
@@ -182,9 +207,3 @@ class ChatRenderer(ChoiceRenderer):
     def _scored(self, token_id: int, logprob: float) -> shapes.TopLogprob:
         name, piece = self.token_name(token_id), self.model.tokenizer.piece(token_id)
         return {"token": name, "logprob": max(logprob, MIN_LOGPROB), "bytes": list(piece)}
-
-
-def _tool_call(call: ToolCall | CallStart) -> shapes.ChatToolCall:
-    arguments = call.arguments if isinstance(call, ToolCall) else ""
-    function: shapes.Function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}

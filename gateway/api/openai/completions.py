@@ -195,12 +195,11 @@ class TextRenderer(ChoiceRenderer):
             # entry as the generated token, so there must be one.
             eos = self.token_name(tokens[-1].id)
             entries.append(Entry(eos, tokens[-1].logprob, self._offset, None))
-        has_top = self.request.top_logprobs or (self._params.scores_echo and self._params.logprobs)
         return {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "text_offset": [entry.offset for entry in entries],
-            "top_logprobs": [entry.top for entry in entries] if has_top else None,
+            "top_logprobs": [entry.top for entry in entries],
         }
 
     def _prompt_entries(self) -> list[Entry]:

@@ -4,6 +4,7 @@ from typing import Any, get_args
 
 import orjson
 
+from gateway.api.common import custom_tools
 from gateway.chat.prompt import images
 from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message, Role
@@ -20,15 +21,16 @@ def read_message(message: Any, where: str) -> Message:
     role = fields.pop("role")
     if "content" not in fields and role != "assistant":
         raise InvalidRequest(f"{where} has no content.")
-    content, call_id = fields.pop("content", ""), fields.pop("tool_call_id", None)
+    content, call_id = fields.pop("content", ""), fields.pop("tool_call_id", "")
     calls = fields.pop("tool_calls", None) or []
     thoughts = [fields.pop(name) for name in ("reasoning_content", "reasoning") if name in fields]
     return Message(
         role=role,
         content=_read_content(content, where, in_result=role == "tool"),
-        reasoning=next((text for text in thoughts if isinstance(text, str)), None),
+        reasoning=next((text for text in thoughts if text and isinstance(text, str)), None),
         tool_calls=[_read_call(c, where) for c in (calls if isinstance(calls, list) else [calls])],
-        tool_call_id=None if call_id is None else str(call_id),
+        tool_call_id=str(call_id),
+        tool_name=str(fields.get("name", "")),
         extra=fields,
     )
 
@@ -37,13 +39,16 @@ def _read_call(call: Any, where: str) -> ToolCall:
     match call:
         case {"function": {"name": str(name)} as function}:
             arguments = function.get("arguments") or {}
-            # A tool call's arguments are JSON text in OpenAI's API, but some clients send an
-            # object.
-            if isinstance(arguments, dict):
-                arguments = orjson.dumps(arguments).decode()
-            if isinstance(arguments, str):
-                return ToolCall(name, arguments, id=str(call.get("id")))
-    raise InvalidRequest(f"Each tool call of {where} needs a name, and a JSON object as arguments.")
+            # Arguments are JSON text in OpenAI's API, but some clients send an object.
+            text = arguments if isinstance(arguments, str) else orjson.dumps(arguments).decode()
+            return ToolCall(name, text, _id_of(call))
+        case {"custom": {"name": str(name), "input": str(text)}}:
+            return ToolCall(name, custom_tools.arguments_for(text), _id_of(call))
+    raise InvalidRequest(f"Each tool call of {where} needs a function with a name and arguments.")
+
+
+def _id_of(call: dict[str, Any]) -> str:
+    return "" if call.get("id") is None else str(call["id"])
 
 
 def _read_content(content: Any, where: str, *, in_result: bool) -> str:
@@ -64,6 +69,8 @@ def _read_part(part: Any, where: str, in_result: bool) -> str:
             return text
         case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
             return images.mark(url, in_tool_result=in_result)
+        case {"type": str(kind)} if in_result and kind != "text":
+            return images.NOT_TEXT
         case {"type": "image_url"}:
             raise InvalidRequest(
                 f"An image_url of {where} needs a url, such as data:image/png;base64,…."

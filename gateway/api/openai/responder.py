@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from gateway.api.common.encoding import PLACEHOLDER, EventTemplate, event, json_list
+from gateway.api.common.encoding import DONE, PLACEHOLDER, EventTemplate, event, json_list
 from gateway.api.common.responder import Responder, Result
 from gateway.api.openai import shapes
 from gateway.api.openai.params import OpenAiParams
@@ -18,7 +18,6 @@ from gateway.request import GenerateRequest, TokenScore
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
-DONE = b"data: [DONE]\n\n"
 MIN_LOGPROB = -9999.0  # The logprob that OpenAI reports for minus infinity, which JSON cannot hold.
 
 

@@ -1,6 +1,7 @@
 """OpenAI's routes for completions, chat, embeddings and models."""
 
 import time
+from functools import partial
 
 from fastapi import Request, Response
 
@@ -47,7 +48,8 @@ def routers(context: AppContext) -> list[Router]:
     @router.post_json("/chat/completions", ChatParams, CHAT_EXAMPLE, chat, chat | OpenAiError)
     async def chat_completions(request: Request) -> Response:
         """Generate the assistant's reply to a conversation, using the model's chat template."""
-        return await context.reply(request, ChatResponder)
+        user_agent = request.headers.get("user-agent", "")
+        return await context.reply(request, partial(ChatResponder, user_agent))
 
     @router.post_json("/embeddings", EmbeddingParams, {"input": "Hello"}, shapes.Embeddings)
     async def embeddings(request: Request) -> Response:

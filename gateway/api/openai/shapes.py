@@ -50,7 +50,7 @@ class TextLogprobs(TypedDict):
     tokens: list[str]
     token_logprobs: list[float | None]
     text_offset: list[int]
-    top_logprobs: list[dict[str, float] | None] | None
+    top_logprobs: list[dict[str, float] | None]
 
 
 class TextChoice(TypedDict):
@@ -93,13 +93,21 @@ class Function(TypedDict):
     arguments: str
 
 
+class CustomCall(TypedDict):
+    """The name of the called custom tool, and its input."""
+
+    name: str
+    input: str
+
+
 class ChatToolCall(TypedDict):
     """A tool call. When streamed it has an `index`, and later chunks may add to its arguments."""
 
     index: NotRequired[int]
     id: NotRequired[str]
-    type: NotRequired[Literal["function"]]
-    function: Function
+    type: NotRequired[Literal["function", "custom"]]
+    function: NotRequired[Function]
+    custom: NotRequired[CustomCall]
 
 
 class ChatMessage(TypedDict, total=False):
@@ -107,6 +115,7 @@ class ChatMessage(TypedDict, total=False):
 
     role: Literal["assistant"]
     content: str | None
+    reasoning: str
     reasoning_content: str
     tool_calls: list[ChatToolCall]
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
+from gateway.api.common import custom_tools
 from gateway.api.responses.tools import Toolbox, function_name
 from gateway.chat.prompt import images
 from gateway.chat.reply.parts import ToolCall
@@ -15,46 +17,72 @@ TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_te
 # The types of input items that are skipped, as they hold nothing for this model: the work of tools
 # that OpenAI's servers run, and encrypted summaries.
 SKIPPED_TYPES = re.compile(r"\w+_call(_output)?|mcp_\w+|\w*compaction\w*")
-JSON_NON_OBJECT = re.compile(r"\[.*\]|true|false|-?\d[\d.eE+-]*", re.DOTALL)
 OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{24}_\d+")
 
 
-def read_item(item: Any, where: str, toolbox: Toolbox) -> Message | None:
-    """Translate one item of a request's `input`, and add any tools that it declares to `toolbox`.
+class Conversation:
+    """What a request's input items add up to: messages, tools, and changes of the settings."""
 
-    `where` is the item's place in the body, for error messages.
-    """
-    if not isinstance(item, dict):
-        raise InvalidRequest(f'{where} must be like {{"role": "user", "content": "Hello"}}.')
+    def __init__(self, tools: Sequence[Any], items: Sequence[Any]) -> None:
+        self.toolbox = Toolbox()
+        self.toolbox.add(tools, "tools")
+        # The effort and the text format of the last configuration_update items that have them.
+        self.effort: str | None = None
+        self.text_format: Any = None
+        read = (self._read_item(item, f"input[{n}]") for n, item in enumerate(items))
+        self.messages = list(filter(None, read))
+
+    def _read_item(self, item: Any, where: str) -> Message | None:
+        """`where` is the item's place in the body, for error messages."""
+        if not isinstance(item, dict):
+            raise InvalidRequest(f'{where} must be like {{"role": "user", "content": "Hello"}}.')
+        match item_type(item):
+            case "message":
+                return _read_message(item, where)
+            case "reasoning":
+                field = "content" if item.get("content") else "summary"
+                text = images.MARK.sub("", _read_text(item.get(field) or "", f"{where}.{field}"))
+                return Message(role="assistant", reasoning=text) if text else None
+            case "function_call" | "custom_tool_call":
+                return Message(role="assistant", tool_calls=[_read_call(item, where)])
+            case "function_call_output" | "custom_tool_call_output":
+                return _read_result(item, where)
+            case "agent_message":
+                return _read_agent_message(item, where)
+            case "current_time_reminder":
+                now = _string(item, "current_time", where)
+                return Message(role="developer", content=f"The current time is {now}.")
+            case "additional_tools" | "tool_search_output":
+                self.toolbox.add(item.get("tools") or [], f"{where}.tools")
+            case "configuration_update":
+                self._update(item, where)
+            # An agent's loop can go on without reasoning that is no longer stored.
+            case "item_reference" if not OWN_REASONING_ID.fullmatch(str(item.get("id"))):
+                raise InvalidRequest(
+                    f"{where} is an item_reference to an item that this server does not have. Send "
+                    "the item itself; most clients do so when store is false."
+                )
+            case kind if kind != "item_reference" and not SKIPPED_TYPES.fullmatch(kind[:100]):
+                raise InvalidRequest(
+                    f"{where} has the type {quoted(kind)}, which is not supported."
+                )
+        return None
+
+    def _update(self, item: dict[str, Any], where: str) -> None:
+        reasoning, text = item.get("reasoning") or {}, item.get("text") or {}
+        if not (isinstance(reasoning, dict) and isinstance(text, dict)):
+            raise InvalidRequest(f"{where}.reasoning and {where}.text must be objects.")
+        if reasoning.get("experimental"):
+            raise InvalidRequest(f"{where}.reasoning.experimental is not supported. Leave it out.")
+        if reasoning.get("effort") is not None:
+            self.effort = _string(reasoning, "effort", f"{where}.reasoning")
+        self.text_format = text.get("format") or self.text_format
+        self.toolbox.update(item.get("tools") or {}, f"{where}.tools")
+
+
+def item_type(item: dict[str, Any]) -> str:
     is_bare_id = "id" in item and "role" not in item
-    match item.get("type") or ("item_reference" if is_bare_id else "message"):
-        case "message":
-            return _read_message(item, where)
-        case "reasoning":
-            field = "content" if item.get("content") else "summary"
-            text = _read_text(item.get(field) or "", f"{where}.{field}")
-            return Message(role="assistant", reasoning=text) if text else None
-        case "function_call" | "custom_tool_call":
-            return Message(role="assistant", tool_calls=[_read_call(item, where)])
-        case "function_call_output" | "custom_tool_call_output":
-            text = _read_text(item.get("output"), f"{where}.output", in_result=True)
-            return Message(role="tool", content=text, tool_call_id=_string(item, "call_id", where))
-        case "agent_message":
-            return _read_agent_message(item, where)
-        case "additional_tools" | "tool_search_output":
-            toolbox.add(item.get("tools") or [], f"{where}.tools")
-        # An item_reference is refused, unless it points to reasoning that this gateway returned.
-        # The Vercel AI SDK sends those by default, and the prompt can do without them.
-        case "item_reference" if not OWN_REASONING_ID.fullmatch(str(item.get("id"))):
-            raise InvalidRequest(
-                f"{where} is an item_reference, but this server stores no responses. Send the "
-                "item itself; most clients do so when store is false."
-            )
-        case kind if kind != "item_reference" and not SKIPPED_TYPES.fullmatch(str(kind)[:100]):
-            raise InvalidRequest(
-                f"{where} has the type {quoted(str(kind))}, which is not supported."
-            )
-    return None
+    return str(item.get("type") or ("item_reference" if is_bare_id else "message"))
 
 
 def _read_message(item: dict[str, Any], where: str) -> Message:
@@ -81,14 +109,19 @@ def _read_call(item: dict[str, Any], where: str) -> ToolCall:
     _string(item, "name", where)
     arguments = item.get("arguments") or ""
     if item["type"] == "custom_tool_call":
-        arguments = {"input": _string(item, "input", where)}
-    if isinstance(arguments, dict):
+        arguments = custom_tools.arguments_for(_string(item, "input", where))
+    if not isinstance(arguments, str):
         arguments = json.dumps(arguments, ensure_ascii=False)
-    # A tool call's arguments may be invalid JSON, because a model's own malformed call must not end
-    # its conversation. Only a JSON array, boolean or number is refused.
-    if not isinstance(arguments, str) or JSON_NON_OBJECT.fullmatch(arguments.strip()):
-        raise InvalidRequest(f"{where}.arguments must be a JSON object, as text.")
-    return ToolCall(function_name(item), arguments, _string(item, "call_id", where))
+    return ToolCall(function_name(item), arguments, str(item.get("call_id") or ""))
+
+
+def _read_result(item: dict[str, Any], where: str) -> Message:
+    return Message(
+        role="tool",
+        content=_read_text(item.get("output"), f"{where}.output", in_result=True),
+        tool_call_id=str(item.get("call_id") or ""),
+        tool_name=function_name(item) if item.get("name") else "",
+    )
 
 
 def _read_text(content: Any, where: str, *, in_result: bool = False) -> str:
@@ -105,7 +138,7 @@ def _read_part(part: Any, where: str, in_result: bool) -> str:
             return text
         case {"type": "input_image", "image_url": str(url)}:
             return images.mark(url, in_tool_result=in_result)
-        case {"type": "input_image" | "input_file" | "encrypted_content"} if in_result:
+        case {"type": str(kind)} if in_result and kind not in TEXT_PARTS:
             return images.NOT_TEXT
         case {"type": "input_image"}:
             raise InvalidRequest(f"{where} needs an image_url, such as data:image/png;base64,….")

@@ -8,9 +8,7 @@ from pydantic import BaseModel, Field
 from gateway.api.common.params import fields
 from gateway.api.common.params.conversation import ConversationParams
 from gateway.api.responses.errors import PreviousResponseNotFound
-from gateway.api.responses.input_items import read_item
-from gateway.api.responses.tools import Toolbox
-from gateway.chat.prompt.turns import merge_assistant_messages
+from gateway.api.responses.input_items import Conversation
 from gateway.chat.request import ChatRequest, Message, without_earlier_reasoning
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
@@ -31,9 +29,7 @@ STATEFUL = {
 class ReasoningParams(BaseModel, frozen=True):
     """How much the model reasons."""
 
-    effort: str | None = Field(
-        None, description="Passed to the template, such as low or high. none turns reasoning off."
-    )
+    effort: str | None = Field(None, description="Such as low or high. none turns reasoning off.")
     context: Literal["auto", "current_turn", "all_turns"] | None = Field(
         None, description="With current_turn, the reasoning of earlier turns is left out."
     )
@@ -48,12 +44,18 @@ class TextParams(BaseModel, frozen=True):
     verbosity: str | None = Field(None, description="Passed to the template, such as low or high.")
 
 
+class CacheOptions(BaseModel, frozen=True):
+    """Options for the backend's prefix cache."""
+
+    prewarm: bool | None = Field(None, description="Only read the prompt, and return no output.")
+
+
 class ResponsesParams(ConversationParams):
     """A conversation to respond to, and how to generate the response."""
 
     aliases = dict.fromkeys(["max_tokens", "max_completion_tokens"], "max_output_tokens")
     unsupported = {  # noqa: RUF012
-        **ConversationParams.unsupported,
+        **{name: n for name, n in ConversationParams.unsupported.items() if "prewarm" not in name},
         "enable_response_messages": [False],
         "personality": [],
         "previous_input_messages": [[]],
@@ -92,6 +94,10 @@ class ResponsesParams(ConversationParams):
     truncation: Literal["auto", "disabled"] = Field(
         "disabled", description="With either value, a prompt that is too long is an error."
     )
+    store: bool = Field(
+        True, description="Keep the output items for an hour, for a later item_reference."
+    )
+    prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, Any] = Field(
         default_factory=dict, description="Labels that the response repeats."
     )
@@ -103,24 +109,33 @@ class ResponsesParams(ConversationParams):
                 refusal = (
                     PreviousResponseNotFound if name == "previous_response_id" else InvalidRequest
                 )
-                raise refusal(f"{name} is not supported: this server stores nothing. {way_out}")
+                raise refusal(
+                    f"{name} is not supported: this server stores no responses. {way_out}"
+                )
         model, params = super().read(models, body)
         if "message.output_text.logprobs" in params.include:
             raise InvalidRequest("include cannot ask for logprobs. /v1/chat/completions has them.")
         return model, params
 
-    def to_chat_request(self, model: Model) -> ChatRequest:
-        messages, toolbox = self.conversation
+    @property
+    def is_prewarm(self) -> bool:
+        return bool(self.prompt_cache_options.prewarm)
+
+    def to_chat_request(self) -> ChatRequest:
+        conversation = self.conversation
+        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
+        if not (messages := messages + conversation.messages):
+            raise InvalidRequest("input has no message to respond to.")
         if self.reasoning.context == "current_turn":
             messages = without_earlier_reasoning(messages)
-        tools, tool_choice = toolbox.offer(self.tool_choice)
+        tools, tool_choice = conversation.toolbox.offer(self.tool_choice)
         return ChatRequest(
-            messages=model.chat.turn_order.arrange(messages),
+            messages=messages,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=_read_format(self.text.format),
-            reasoning_effort=self.reasoning.effort,
+            response_format=_read_format(conversation.text_format or self.text.format),
+            reasoning_effort=conversation.effort or self.reasoning.effort,
             verbosity=self.text.verbosity,
             thinking_budget=self.thinking_token_budget,
             include_reasoning=self.include_reasoning,
@@ -128,23 +143,15 @@ class ResponsesParams(ConversationParams):
         )
 
     @cached_property
-    def conversation(self) -> tuple[list[Message], Toolbox]:
-        """The request's messages, and the tools that it lists in `tools` or among `input`."""
+    def conversation(self) -> Conversation:
         is_text = isinstance(self.input, str)
         items = [{"role": "user", "content": self.input}] if is_text else self.input
         if not isinstance(items, list):
             raise InvalidRequest("input must be a string or a list of items.")
-        messages = [Message(role="system", content=self.instructions)] if self.instructions else []
-        toolbox = Toolbox()
-        toolbox.add(self.tools, "tools")
-        read = (read_item(item, f"input[{n}]", toolbox) for n, item in enumerate(items))
-        messages += filter(None, read)
-        if not messages:
-            raise InvalidRequest("input has no message to respond to.")
-        return list(merge_assistant_messages(messages)), toolbox
+        return Conversation(self.tools, items)
 
 
-def _read_format(text_format: dict[str, Any] | None) -> Grammar | None:
+def _read_format(text_format: Any) -> Grammar | None:
     match text_format:
         case None | {"type": "text"}:
             return None

@@ -5,12 +5,14 @@ import time
 from itertools import count
 from typing import Any
 
+from gateway import request_context
+from gateway.api.common import custom_tools
 from gateway.api.common.block_responder import BlockResponder
-from gateway.api.common.encoding import typed_event
+from gateway.api.common.encoding import DONE, typed_event
 from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
 from gateway.api.responses.params import ResponsesParams
-from gateway.api.responses.tools import custom_input
+from gateway.api.responses.stored_items import StoredItems
 from gateway.chat.reply.blocks import Block
 from gateway.errors import GatewayError, PromptTooLong
 from gateway.model.model import Model
@@ -29,11 +31,13 @@ FAILURE_CODES = {
 class ResponsesResponder(BlockResponder):
     """Answers `/v1/responses`."""
 
-    def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
-        model, params = ResponsesParams.read(models, body)
-        super().__init__(stream=params.stream, includes_reasoning=params.include_reasoning)
-        _, toolbox = params.conversation
-        self._tools, self._numbers, self._unique = toolbox.tools, count(), secrets.token_hex(12)
+    def __init__(self, stored: StoredItems, models: ModelRegistry, body: dict[str, Any]) -> None:
+        model, params = ResponsesParams.read(models, stored.resolved(body))
+        super().__init__(params)
+        self._stored = stored if params.store else None
+        self._key_name = request_context.current().key_name
+        self._tools = params.conversation.toolbox.tools
+        self._numbers, self._unique = count(), secrets.token_hex(12)
         self._empty_response = _new_response(f"resp_{self._unique}", model, params)
         try:
             self.generations = [params.generation(model)]
@@ -93,7 +97,7 @@ class ResponsesResponder(BlockResponder):
 
     def finish_events(self, finish: Finish) -> bytes:
         response = self.whole(finish)
-        return self._event(f"response.{response['status']}", response=response)
+        return self._event(f"response.{response['status']}", response=response) + DONE
 
     def streams_early_error(self, error: GatewayError) -> bool:
         """Stream a backend's prompt-too-long error, as Codex recognises it only in an event."""
@@ -112,11 +116,13 @@ class ResponsesResponder(BlockResponder):
             "error": {"code": FAILURE_CODES.get(code, "server_error"), "message": message},
             "output": self._items(),
         }
-        return events + self._event("response.failed", response=failed)
+        return events + self._event("response.failed", response=failed) + DONE
 
     def whole(self, finish: Finish) -> shapes.ResponseObject:
         response = self._empty_response | {"output": self._items(), "usage": _usage(finish)}
-        if finish.reason == "length":
+        if self._stored:
+            self._stored.add(self._key_name, response["output"])
+        if finish.reason == "length" and not self.is_prewarm:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
             return response | {"status": "incomplete"}
         return response | {"status": "completed", "completed_at": int(time.time())}
@@ -137,7 +143,7 @@ class ResponsesResponder(BlockResponder):
         if tool.namespace:
             item["namespace"] = tool.namespace
         if tool.is_custom:
-            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
+            return item | {"type": "custom_tool_call", "input": custom_tools.input_in(block.text)}
         return item | {"type": "function_call", "arguments": block.text}
 
     def _item_id(self, block: Block) -> str:
@@ -195,7 +201,7 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
         "tools": _reported_tools(params.tools),
         "tool_choice": params.tool_choice,
         "parallel_tool_calls": params.parallel_tool_calls,
-        "text": {"format": params.text.format or {"type": "text"}},
+        "text": {"format": _reported_format(params.text.format)},
         "reasoning": {"effort": params.reasoning.effort, "summary": None},
         "max_output_tokens": params.max_new_tokens,
         "temperature": 1.0 if params.temperature is None else params.temperature,
@@ -213,6 +219,13 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
         "safety_identifier": None,
         "prompt_cache_key": params.prompt_cache_key,
     }
+
+
+def _reported_format(text_format: dict[str, Any] | None) -> dict[str, Any]:
+    """The `text.format` to repeat in a response, with no field of a schema's left out."""
+    if text_format and text_format.get("type") == "json_schema":
+        return {"name": "", "description": None, "strict": False} | text_format
+    return text_format or {"type": "text"}
 
 
 def _reported_tools(tools: list[Any]) -> list[dict[str, Any]]:

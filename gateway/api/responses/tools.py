@@ -3,20 +3,13 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import orjson
-
+from gateway.api.common import custom_tools
 from gateway.api.common.params.fields import MAX_TOOLS
 from gateway.chat.request import NamedTool, Tool, ToolChoice, function_tool
 from gateway.errors import InvalidRequest, quoted
 
 # The longest name of a tool or namespace. A namespace's name is repeated for each of its tools.
 MAX_NAME_LENGTH = 256
-# OpenAI's custom tools take free text. The model is shown a function with that as its one argument.
-CUSTOM_SCHEMA = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-}
 
 
 class ClientTool(NamedTuple):
@@ -33,6 +26,7 @@ class Toolbox:
 
     def __init__(self) -> None:
         self.tools: dict[str, ClientTool] = {}
+        self._withdrawn: set[str] = set()  # The tools that a configuration_update has removed.
 
     def add(self, tools: Any, where: str, namespace: str | None = None, preface: str = "") -> None:
         """Validate and add a list of tools. `preface` goes before the first one's description."""
@@ -43,6 +37,8 @@ class Toolbox:
             match tool:
                 case {"name": str(name)} if len(name) > MAX_NAME_LENGTH:
                     raise InvalidRequest(f"{place}.name has over {MAX_NAME_LENGTH} characters.")
+                case {"reference": reference}:
+                    self._withdrawn -= self._names_among([reference], place)
                 case {"type": "namespace", "name": str(name)} if name and namespace is None:
                     self.add(tool.get("tools"), f"{place}.tools", name, _description(tool, place))
                 case {"type": "function" | "custom", "name": str(name)} if name:
@@ -56,9 +52,20 @@ class Toolbox:
                         "SCHEMA}, with the name at the top level."
                     )
 
+    def update(self, changes: Any, where: str) -> None:
+        """Apply the `tools` of a configuration_update item."""
+        removed = changes.get("remove") or [] if isinstance(changes, dict) else None
+        if not isinstance(removed, list):
+            raise InvalidRequest(f"{where} must have lists of tools as add, remove or replace.")
+        self._withdrawn |= self._names_among(removed, f"{where}.remove")
+        if changes.get("replace") is not None:
+            self._withdrawn |= self.tools.keys()
+        for field in ("replace", "add"):
+            self.add(changes.get(field) or [], f"{where}.{field}")
+
     def offer(self, choice: Any) -> tuple[list[Tool], ToolChoice]:
         """Parse a request's `tool_choice`, and return the functions to show the model with it."""
-        functions = {name: tool.function for name, tool in self.tools.items()}
+        functions = {n: tool.function for n, tool in self.tools.items() if n not in self._withdrawn}
         match choice:
             case "required" if not functions:
                 raise InvalidRequest(
@@ -72,7 +79,7 @@ class Toolbox:
             case {"type": "allowed_tools", "tools": list(allowed)}:
                 mode: ToolChoice = choice.get("mode") or "auto"
                 if mode in ("none", "auto", "required"):
-                    names = self._names_among(allowed)
+                    names = self._names_among(allowed, "tool_choice")
                     return [tool for name, tool in functions.items() if name in names], mode
         raise InvalidRequest(
             'tool_choice must be "none", "auto", "required", {"type": "function", "name": …}, or '
@@ -83,12 +90,10 @@ class Toolbox:
         self, tool: dict[str, Any], where: str, namespace: str | None, preface: str
     ) -> None:
         is_custom, descriptions = tool["type"] == "custom", [preface, _description(tool, where)]
-        schema = CUSTOM_SCHEMA if is_custom else tool.get("parameters")
+        schema = custom_tools.SCHEMA if is_custom else tool.get("parameters")
         if not isinstance(schema, dict | None):
             raise InvalidRequest(f"{where}.parameters must be a JSON schema.")
-        match tool.get("format"):
-            case {"type": "grammar", "syntax": str(syntax), "definition": str(grammar)}:
-                descriptions.append(f"The input must follow this {syntax} grammar:\n{grammar}")
+        descriptions.append(custom_tools.describe_format(tool.get("format")))
         name = function_name({"name": tool["name"], "namespace": namespace})
         earlier = self.tools.get(name)
         if earlier and (earlier.namespace, earlier.is_custom) != (namespace, is_custom):
@@ -99,6 +104,7 @@ class Toolbox:
         description = "\n\n".join(filter(None, descriptions)) or tool.get("description")
         function = function_tool(name, description, schema, strict=bool(tool.get("strict")))
         self.tools[name] = ClientTool(tool["name"], namespace, is_custom, function)
+        self._withdrawn.discard(name)
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequest(f"{where} is over the limit of {MAX_TOOLS} tools in a request.")
 
@@ -109,10 +115,10 @@ class Toolbox:
         fitting = [shown for shown, tool in self.tools.items() if tool.name == name]
         return fitting[0] if len(fitting) == 1 else name
 
-    def _names_among(self, allowed: Iterable[Any]) -> set[str]:
-        """The functions that an `allowed_tools` list names, directly or by their namespace."""
+    def _names_among(self, references: Iterable[Any], where: str) -> set[str]:
+        """The functions that a list of references names, directly or by their namespace."""
         names, namespaces = set(), set()
-        for entry in allowed:
+        for entry in references:
             match entry:
                 case {"type": "namespace", "name": str(namespace)}:
                     namespaces.add(namespace)
@@ -120,7 +126,7 @@ class Toolbox:
                     names.add(self._chosen_name(entry))
         if unknown := names - self.tools.keys():
             raise InvalidRequest(
-                f"tool_choice allows {quoted(min(unknown))}, which is not listed in tools."
+                f"{where} names {quoted(min(unknown))}, which is not listed in tools."
             )
         return names | {name for name, tool in self.tools.items() if tool.namespace in namespaces}
 
@@ -129,16 +135,6 @@ def function_name(named: dict[str, Any]) -> str:
     """The function name that the model sees for a tool: its `namespace`, if any, and its `name`."""
     namespace, name = named.get("namespace"), named["name"]
     return f"{str(namespace).rstrip('_')}__{name}" if namespace else str(name)
-
-
-def custom_input(arguments: str) -> str:
-    """A custom tool's text, from the arguments with which the model called its function."""
-    try:
-        text = orjson.loads(arguments).get("input")
-    except orjson.JSONDecodeError:
-        text = None
-    # Arguments with no `input` text go to the tool unchanged, so it can tell the model its mistake.
-    return text if isinstance(text, str) else arguments
 
 
 def _description(tool: dict[str, Any], where: str) -> str:

@@ -29,7 +29,16 @@ class InputToken(TypedDict):
     stop: int
 
 
-class ChatPrompt(TypedDict):
+class TokenCount(TypedDict):
+    """A prompt's tokens in the form of vLLM's server. `token_strs` is null unless asked for."""
+
+    count: int
+    max_model_len: int | None
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class ChatPrompt(TokenCount):
     """The text that the chat template makes of `messages`, and its token ids."""
 
     prompt: str
@@ -54,9 +63,14 @@ def routers(context: AppContext) -> list[Router]:
     post = partial(router.post_json, errors=BODY_ERRORS)
     either = {"anyOf": [body_schema(), ChatParams.model_json_schema()]}
 
-    @post("/tokenize", either, {"inputs": "Hello, world"}, list[InputToken] | ChatPrompt)
+    @post(
+        "/tokenize", either, {"inputs": "Hello, world"}, list[InputToken] | TokenCount | ChatPrompt
+    )
     async def tokenize(request: Request) -> Response:
-        """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids."""
+        """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids.
+
+        With `return_token_strs`, true or false, a text's reply has the form of vLLM's server.
+        """
         return await context.read(request, _tokenize)
 
     @post("/detokenize", TokenIds, {"tokens": [1, 2]}, DecodedText)
@@ -82,18 +96,36 @@ def _most_tokens(model: Model) -> int:
 
 
 def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
-    read = _tokens if body.get("messages") is None else _chat_prompt
-    return json_response(read(models, body))
+    wants_texts = body.pop("return_token_strs", None)
+    if not isinstance(wants_texts, bool | None):
+        raise InvalidRequest("return_token_strs must be true or false.")
+    if body.get("messages") is not None:
+        return json_response(_chat_prompt(models, body, bool(wants_texts)))
+    model, tokens = _tokens(models, body)
+    if wants_texts is None:
+        return json_response(tokens)
+    return json_response(_counted(model, [token["id"] for token in tokens], wants_texts))
 
 
-def _chat_prompt(models: ModelRegistry, body: dict[str, Any]) -> ChatPrompt:
+def _counted(model: Model, ids: list[int], wants_texts: bool) -> TokenCount:
+    texts = (model.tokenizer.piece(token_id).decode(errors="replace") for token_id in ids)
+    return {
+        "count": len(ids),
+        "max_model_len": model.limits.max_total_tokens,
+        "tokens": ids,
+        "token_strs": list(texts) if wants_texts else None,
+    }
+
+
+def _chat_prompt(models: ModelRegistry, body: dict[str, Any], wants_texts: bool) -> ChatPrompt:
     model, chat = ChatParams.read(models, body)
-    prompt = model.chat.prompt(chat.conversation())
+    prompt = model.chat.prompt(chat.to_chat_request())
     _check_length(model, prompt)
     ids = model.prompts.chat_ids(
         prompt, add_special_tokens=chat.add_special_tokens, truncation=chat.prompt_truncation()
     )
-    return {"prompt": model.prompts.as_sent(prompt), "ids": list(ids)}
+    counted = _counted(model, list(ids), wants_texts)
+    return {"prompt": model.prompts.as_sent(prompt), "ids": counted["tokens"], **counted}
 
 
 def _check_length(model: Model, text: str) -> None:
@@ -104,7 +136,7 @@ def _check_length(model: Model, text: str) -> None:
         )
 
 
-def _tokens(models: ModelRegistry, body: dict[str, Any]) -> list[InputToken]:
+def _tokens(models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, list[InputToken]]:
     params = read_params(body)
     if not isinstance(text := params.inputs, str):
         name = params.name_of("inputs")
@@ -114,7 +146,7 @@ def _tokens(models: ModelRegistry, body: dict[str, Any]) -> list[InputToken]:
     located = model.tokenizer.locate(text, add_special_tokens=params.add_special_tokens)
     if truncation := params.prompt_truncation():
         located = model.tokenizer.truncated(located, [i for i, _ in located], truncation)
-    return [
+    return model, [
         {"id": token_id, "text": text[start:stop], "start": start, "stop": stop}
         for token_id, (start, stop) in located
     ]

@@ -2,8 +2,6 @@
 
 import secrets
 from collections.abc import Collection, Mapping
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,8 +9,7 @@ from typing import Any
 from gateway.chat import detection
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.prompt import images
-from gateway.chat.prompt.template import ChatTemplate
-from gateway.chat.prompt.turns import TurnOrder
+from gateway.chat.prompt.template import ChatTemplate, Prompt
 from gateway.chat.prompt.user_text import UserText
 from gateway.chat.reply.tool_format import ToolFormat
 from gateway.chat.request import ChatRequest
@@ -41,7 +38,8 @@ class ChatFormat:
     def prepare(self, request: ChatRequest) -> PreparedChat:
         """A chat's prompt and generation settings. Raises if the model cannot serve the request."""
         request = self._with_usable_images(request)
-        prompt = self._checked_prompt(request)
+        prompt, its_images = self._checked_prompt(request)
+        self._check_placeholders(prompt, its_images)
         tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
         grammar = (tool_use and tool_use.grammar) or request.response_format
         may_choose_a_tool = bool(tool_use and not tool_use.grammar)
@@ -63,7 +61,7 @@ class ChatFormat:
         return PreparedChat(
             prompt=prompt,
             messages=request.messages,
-            images=self._images(request, prompt),
+            images=its_images,
             protected_tokens=self._user_text.protected,
             grammar=grammar,
             tool_use=tool_use,
@@ -76,7 +74,7 @@ class ChatFormat:
 
     def prompt(self, request: ChatRequest) -> str:
         """A chat request's prompt, with any special tokens that its messages spell escaped."""
-        return self._checked_prompt(self._with_usable_images(request))
+        return self._checked_prompt(self._with_usable_images(request)).text
 
     def has_images(self, request: ChatRequest) -> bool:
         return bool(self.max_images) and any(images.END in m.content for m in request.messages)
@@ -84,26 +82,16 @@ class ChatFormat:
     def _with_usable_images(self, request: ChatRequest) -> ChatRequest:
         return replace(request, messages=images.keep_usable(request.messages, self.max_images))
 
-    def _images(self, request: ChatRequest, prompt: str) -> tuple[str, ...]:
-        """The request's images in prompt order. Raises unless each has a placeholder there."""
-        if not self.has_images(request):
-            return ()
-        found = self.template.images_in(request.messages, self._variables(request))
-        if (places := prompt.count(self.template.image_placeholder)) != len(found):
+    def _check_placeholders(self, prompt: str, found: tuple[str, ...]) -> None:
+        if found and (places := prompt.count(self.template.image_placeholder)) != len(found):
             raise InvalidRequest(
                 f"This model's chat template wrote {places} image placeholders, but the "
                 f"conversation has {len(found)} images. Put each image in a user message."
             )
-        return found
 
-    def _checked_prompt(self, request: ChatRequest) -> str:
-        prompt = self._render(request)
+    def _checked_prompt(self, request: ChatRequest) -> Prompt:
+        prompt, its_images = self._render(request)
         if request.offered_tools and not self._shows_tools(request, prompt):
-            if self._lists_tools:
-                raise InvalidRequest(
-                    "This model's chat template ignores tools for these messages, so the model "
-                    "would not know of them. Check that messages includes a user message."
-                )
             raise InvalidRequest(
                 "This model's chat template ignores tools, so the model would not know of them. "
                 "Start the gateway with a --chat-template that lists them."
@@ -113,13 +101,13 @@ class ChatFormat:
                 "This model's chat template ignores documents. Put their text in a message."
             )
         if not self._is_reasoning_off(request, prompt):
-            return prompt
+            return Prompt(prompt, its_images)
         prompt += self._empty_reasoning(request, prompt)
         if self.reasoning_tags and self.is_reasoning_invisible and request.add_generation_prompt:
             # Prefill the answer's channel header. If the model wrote it, the backend would drop its
             # special tokens, and its other words would start the answer.
             prompt += self.reasoning_tags.answer_header
-        return prompt
+        return Prompt(prompt, its_images)
 
     def _is_reasoning_off(self, request: ChatRequest, prompt: str) -> bool:
         """Whether to turn the model's reasoning off.
@@ -129,7 +117,7 @@ class ChatFormat:
         """
         switch, tags = self._variables(request).get("enable_thinking"), self.reasoning_tags
         if switch is not None or not (tags and self.is_reasoning_invisible):
-            return switch is False
+            return switch is not None and not switch
         is_optional = not tags.has_channels and _thinking_after(prompt, tags) != "open"
         return is_optional and tags == self.template_tags and request.thinking_budget is None
 
@@ -140,16 +128,13 @@ class ChatFormat:
         return bool(tags and not self.shows_special_tokens and self._has_special_tokens(tags))
 
     @cached_property
-    def turn_order(self) -> TurnOrder:
-        return TurnOrder.detect(self.template)
-
-    @cached_property
     def _lists_tools(self) -> bool:
         return detection.lists_tools(self.template)
 
     @cached_property
     def _user_text(self) -> UserText:
-        return UserText(self.protected_tokens, self.reasoning_tags or self.template_tags)
+        tags = self.reasoning_tags or self.template_tags
+        return UserText(self.protected_tokens, tags, splits_reasoning=bool(self.reasoning_tags))
 
     def _check(
         self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None
@@ -186,31 +171,28 @@ class ChatFormat:
             variables["documents"] = request.documents
         if request.verbosity:
             variables["verbosity"] = request.verbosity
-        if effort := request.reasoning_effort:
-            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        return {**self.default_template_kwargs, **variables, **request.template_kwargs}
+        given, effort = request.template_kwargs, request.reasoning_effort
+        defaults = self.template.thinking.variables(self.default_template_kwargs, effort, given)
+        return {**defaults, **variables, **given}
 
-    def _render(self, request: ChatRequest, **overrides: Any) -> str:
-        variables = {
-            # Copy each variable, since a template may mutate it. Operator defaults are not escaped.
-            name: deepcopy(value)
-            if value is self.default_template_kwargs.get(name)
-            else self._user_text.escape(value)
-            for name, value in (self._variables(request) | overrides).items()
-        }
+    def _render(self, request: ChatRequest, **overrides: Any) -> Prompt:
+        variables = self._variables(request) | overrides
         if not request.continue_final_message:
             return self.template.render(request.messages, variables, self._user_text)
-        # Mark the end of the prefill, to cut off whatever the chat template writes after it.
         *earlier, last = request.messages
+        if last.tool_calls:
+            raise InvalidRequest("A prefill (continue_final_message) cannot have tool calls.")
+        # Mark the end of the prefill, to cut off whatever the chat template writes after it.
         mark = secrets.token_hex()
         marked = [*earlier, replace(last, content=last.content + mark)]
-        prompt, found, _ = self.template.render(marked, variables, self._user_text).rpartition(mark)
+        whole = self.template.render(marked, variables, self._user_text)
+        prompt, found, _ = whole.text.rpartition(mark)
         if not found:
             raise InvalidRequest(
                 "A prefill (continue_final_message) needs the last message's text, which this "
                 "model's chat template leaves out."
             )
-        return prompt
+        return whole._replace(text=prompt)
 
     def _shows_tools(self, request: ChatRequest, prompt: str) -> bool:
         """Whether the prompt lists the request's tools.
@@ -222,19 +204,10 @@ class ChatFormat:
                 return True
         return not self._ignores(request, prompt, tools=None)
 
-    def _is_changed_by_thinking(self, request: ChatRequest, *, enable_thinking: bool) -> bool:
-        """Whether `enable_thinking` changes the prompt, tested on a short chat to save time."""
-        short = replace(
-            request, messages=[detection.QUESTION], tools=(), continue_final_message=False
-        )
-        with suppress(InvalidRequest):
-            return not self._ignores(short, self._render(short), enable_thinking=enable_thinking)
-        return not self._ignores(request, self._render(request), enable_thinking=enable_thinking)
-
     def _ignores(self, request: ChatRequest, prompt: str, **overrides: Any) -> bool:
         """Whether the chat template renders the same prompt when these variables are overridden."""
         try:
-            return prompt == self._render(request, **overrides)
+            return prompt == self._render(request, **overrides).text
         except InvalidRequest:  # A chat template that fails without a variable depends on it.
             return False
 
@@ -247,7 +220,7 @@ class ChatFormat:
         if thinking == "open":
             return closing
         may_open = thinking and tags == self.template_tags and request.add_generation_prompt
-        if may_open and not self._is_changed_by_thinking(request, enable_thinking=True):
+        if may_open and not self.template.thinking.switches:
             return tags.open + closing
         return ""
 
@@ -255,8 +228,9 @@ class ChatFormat:
         """Whether the model is expected to open the reasoning tag itself."""
         if self.reasoning_tags == self.template_tags:
             return True
-        # A template that reacts to `enable_thinking` is for a model that reasons by default.
-        return self._is_changed_by_thinking(request, enable_thinking=False)
+        controls = self.template.thinking
+        is_on = self._variables(request).get("enable_thinking", controls.is_on_by_default)
+        return bool(controls.switches and is_on)
 
 
 def _thinking_after(prompt: str, tags: ReasoningTags | None) -> ThinkingMode | None:

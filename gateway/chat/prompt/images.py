@@ -48,7 +48,7 @@ def keep_usable(messages: Sequence[Message], limit: int) -> Sequence[Message]:
 
     def checked(marked: str) -> str:
         nonlocal room
-        request_context.raise_if_client_left()
+        request_context.checkpoint()
         if marked[0] == REQUIRED:
             return mark(ImageFile(marked[1:]).for_backend())
         if room > 0:

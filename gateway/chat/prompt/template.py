@@ -1,106 +1,112 @@
-"""Jinja chat templates, rendered exactly as transformers renders them.
+"""A model's chat template, which gives a prompt that has the whole conversation.
 
-Importing transformers for this would cost seconds of start-up and hundreds of MB.
+The rule: each text, call, argument, result and current thought is in the prompt, each result is
+with its own call, and the prompt ends in an open turn of the model's. To keep it:
+
+1. At load, `probing` learns the template's `Traits`.
+2. For a request, `history` puts the conversation in order, and `fitting` gives it that form.
+3. What a template drops can depend on the whole conversation, so `losses` checks each prompt. If
+   it lacks something, or the template raises, plainer forms are tried before giving up.
 """
 
-import json
-import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 from datetime import datetime
-from decimal import Decimal
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import product
 from os.path import commonprefix
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jinja2
-from jinja2.ext import Extension
-from jinja2.parser import Parser
-from jinja2.sandbox import SandboxedEnvironment
 
-from gateway.chat.prompt import images
-from gateway.chat.prompt.history import Conversation, HistoryFormat
-from gateway.chat.prompt.lost_messages import render_without_loss
+from gateway.chat.families import REASONING_PARSERS
+from gateway.chat.prompt import images, losses, probing, sandbox
+from gateway.chat.prompt.fitting import fit
+from gateway.chat.prompt.history import in_order
+from gateway.chat.prompt.message_dicts import as_dict
+from gateway.chat.prompt.sandbox import Budget, TemplateRefusal
+from gateway.chat.prompt.thinking import ThinkingControls, Variables
+from gateway.chat.prompt.tools import ToolForm
+from gateway.chat.prompt.traits import Traits
 from gateway.chat.prompt.user_text import BREAK_IN_TEMPLATE, UserText
-from gateway.chat.request import Message, Tool
-from gateway.errors import InvalidRequest, first_line
+from gateway.chat.request import Message, Tool, function_tool
+from gateway.errors import InvalidRequest
+from gateway.request import ReasoningTags
 from gateway.tokenizer.escaping import BREAK
 
 PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
-PROBE_TOOL = {
-    "type": "function",
-    "function": {"name": "probe", "description": "A tool.", "parameters": PROBE_PARAMETERS},
-}
+PROBE_TOOL = function_tool(probing.TOOL_NAME, "A tool.", PROBE_PARAMETERS, strict=False)
+PROBE_SECONDS = 1
+PROBE_TIME = datetime(2025, 1, 1)
 TRUSTED_TEXT = UserText((), None)
-# `json.dumps` cannot write a Decimal, so `tojson` writes a string with this prefix and unquotes it.
-DECIMAL_MARK = secrets.token_hex()
-MARKED_DECIMAL = re.compile(f'"{DECIMAL_MARK}([^"]*)"')
+NO_TEMPLATE = (
+    "This model has no chat template. Use /v1/completions, or start the gateway with "
+    "--chat-template."
+)
+
+
+class Prompt(NamedTuple):
+    """A rendered conversation, and its images in base64, in the order of their placeholders."""
+
+    text: str
+    images: tuple[str, ...]
 
 
 class ChatTemplate:
     """A model's chat template, with its separate `tool_use` variant if it has one."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, Any]) -> None:
-        """`sources` maps template names to Jinja; `special_tokens` has `bos_token` and the like."""
-        self._special_tokens = special_tokens
-        self._templates: dict[str, jinja2.Template] = {}
+    def __init__(self, sources: Mapping[str, str], variables: Variables) -> None:
+        """`sources` maps template names to Jinja.
+
+        `variables` are those of every request: `bos_token` and the like, and the operator's own.
+        """
+        self._variables = {"add_generation_prompt": True, "documents": None, **variables}
+        default = sources.get("default")
+        # Templates branch on whether there are tools, so all that is learnt is kept for both cases.
+        by_use = {False: default, True: sources.get("tool_use", default)}
+        self._sources = {has_tools: text for has_tools, text in by_use.items() if text is not None}
+        self._templates: dict[bool, jinja2.Template] = {}
         # A template's syntax error is stored, not raised, since plain completions still work.
         self.error: str | None = None
         try:
-            self._templates = {name: JINJA.from_string(text) for name, text in sources.items()}
+            compiled = {text: sandbox.compile_template(text) for text in {*self._sources.values()}}
+            self._templates = {key: compiled[text] for key, text in self._sources.items()}
         except jinja2.TemplateSyntaxError as error:
             self.error = f"The chat template has an error on line {error.lineno}: {error.message}"
-        # `_needs_parts` must exist, empty, while the probe prompts that fill it are rendered.
-        self._needs_parts: set[str] = set()
-        # Some vision models' chat templates need every message's content as a list of parts.
-        self._needs_parts = {name for name in self._templates if self._shows_only_parts(name)}
-        self._history_formats = {
-            name: HistoryFormat.detect(sources[name], partial(self._render_probe, name))
-            for name in self._templates
-        }
+        self._no_tools: list[Tool] | None = None
+        if not self._probe("user"):  # Hermes 3's template loops over `tools` without checking it.
+            self._no_tools = []
 
-    def render(
-        self,
-        messages: Sequence[Message],
-        variables: Mapping[str, Any],
-        user_text: UserText = TRUSTED_TEXT,
-    ) -> str:
-        name = self._variant_for(variables)
-        if name not in self._templates:
-            raise InvalidRequest(
-                self.error
-                or "This model has no chat template. Use /v1/completions, or start the gateway "
-                "with --chat-template."
-            )
-        history = self._history_formats[name]
-        if tools := variables.get("tools"):
-            variables = {**variables, "tools": history.tools(tools)}
-        conversation = list(map(user_text.escape_message, history.conversation(messages)))
-        prompt = render_without_loss(conversation, partial(self._render, name, variables=variables))
-        return prompt.replace(BREAK_IN_TEMPLATE, BREAK)
+    @cached_property
+    def thinking(self) -> ThinkingControls:
+        def render(**variables: Any) -> str:
+            return "".join(self._probe("user", tools=t, **variables) for t in (None, [PROBE_TOOL]))
 
-    def try_render(self, messages: Sequence[Message], **variables: Any) -> str:
-        """The prompt, or "" if the chat template refuses these messages."""
-        with suppress(InvalidRequest):
-            return self.render(messages, variables)
-        return ""
+        return ThinkingControls.learn("".join(self._sources.values()), render)
 
-    def images_in(
-        self, messages: Sequence[Message], variables: Mapping[str, Any]
-    ) -> tuple[str, ...]:
-        """The messages' images in base64, in the order in which the chat template gets them."""
-        conversation = self._history_formats[self._variant_for(variables)].conversation(messages)
-        return tuple(image for turn in conversation for image in images.found_in(turn["content"]))
+    @cached_property
+    def reasoning_parser(self) -> str | None:
+        """The reasoning parser whose tags the template writes, in a prompt or an earlier reply."""
+        chats: tuple[tuple[str, Variables], ...] = (
+            ("user", {}),
+            ("user thought reply", {"add_generation_prompt": False}),
+            ("user thought call result", {"tools": [PROBE_TOOL]}),
+        )
+        forms = (Traits(call_ids="short"), Traits(call_ids="short", thoughts="part"))
+        rendered = "".join(
+            self._probe(words, traits, **variables, **self.thinking.set_to(is_on))
+            for (words, variables), traits, is_on in product(chats, forms, (True, False))
+        )
+        return next((name for name, t in REASONING_PARSERS.items() if t.open in rendered), None)
 
     @cached_property
     def image_placeholder(self) -> str:
         """The text that the chat template writes for an image. Empty if it has no image support."""
-        text = {"type": "text", "text": "Probe"}
         without, with_image = (
-            self._render_probe("default", [{"role": "user", "content": content}])
-            for content in ([text], [{"type": "image"}, text])
+            self._try([Message(role="user", content=text)], Traits(content="parts"))
+            for text in ("Probe", images.mark("") + "Probe")
         )
         if not without or "'type'" in with_image or '"image"' in with_image:
             return ""
@@ -108,73 +114,111 @@ class ChatTemplate:
         end = len(commonprefix([without[start:][::-1], with_image[start:][::-1]]))  # noqa: RUF071
         return with_image[start : len(with_image) - end].strip()
 
-    def _variant_for(self, variables: Mapping[str, Any]) -> str:
-        return "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
+    @cached_property
+    def traits(self) -> dict[bool, Traits]:
+        """The template's traits in a request without tools, and in one with them."""
+        tags = REASONING_PARSERS.get(self.reasoning_parser or "")
+        return {has_tools: self._learn(has_tools, tags) for has_tools in self._templates}
 
-    def _shows_only_parts(self, name: str) -> bool:
-        as_text, as_parts = (
-            "Probe text" in self._render_probe(name, [{"role": "user", "content": content}])
-            for content in ("Probe text", images.as_parts("Probe text"))
-        )
-        return as_parts and not as_text
-
-    def _with_parts(self, name: str, message: dict[str, Any]) -> dict[str, Any]:
-        """The message with its content as a string or a list of parts, as the template needs."""
-        content = message["content"]
-        if not isinstance(content, str) or not (name in self._needs_parts or images.END in content):
-            return message
-        if message["role"] == "user" or name in self._needs_parts:
-            return message | {"content": images.as_parts(content)}
-        # Few templates take image parts outside user messages, so write the placeholder as text.
-        return message | {"content": images.MARK.sub(lambda _: self.image_placeholder, content)}
-
-    def _render(self, name: str, conversation: Conversation, variables: Mapping[str, Any]) -> str:
-        conversation = [self._with_parts(name, message) for message in conversation]
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        try:
-            return self._templates[name].render(
-                {**defaults, **self._special_tokens, **variables, "messages": conversation}
+    def render(
+        self, messages: Sequence[Message], variables: Variables, user_text: UserText = TRUSTED_TEXT
+    ) -> Prompt:
+        tools = variables.get("tools")
+        if (learnt := self.traits.get(bool(tools))) is None:
+            raise InvalidRequest(self.error or NO_TEMPLATE)
+        wants_reply = bool(variables.get("add_generation_prompt", True))
+        ordered, budget = in_order(messages, wants_reply=wants_reply), Budget()
+        faults: list[str] = []
+        for traits, has_plain_tools in _forms(learnt, faults, bool(tools)):
+            if isinstance(tools, list):
+                fitted_tools = self._tool_form.fit(tools, budget, is_plain=has_plain_tools)
+                variables = {**variables, "tools": fitted_tools}
+            try:
+                fitted = fit(ordered, traits, wants_reply=wants_reply)
+                text, lost = self._run(fitted, traits, variables, user_text, budget), None
+                if not losses.seems_whole(fitted, text.replace(BREAK_IN_TEMPLATE, "")):
+                    labelled = fit(losses.labelled(ordered), traits, wants_reply=wants_reply)
+                    check = self._run(labelled, traits, variables, user_text, budget)
+                    lost = losses.first_loss(labelled, check)
+            except TemplateRefusal as refusal:
+                lost = str(refusal).replace(BREAK_IN_TEMPLATE, "")[:300]
+            if lost is None:
+                found = (image for message in fitted for image in images.found_in(message.content))
+                return Prompt(text.replace(BREAK_IN_TEMPLATE, BREAK), tuple(found))
+            faults.append(lost)
+        if faults[0] in losses.KINDS:
+            raise InvalidRequest(
+                f"This model's chat template would leave a {faults[0]} out of the prompt, even as "
+                "text. Start the gateway with a --chat-template that shows it."
             )
-        except Exception as error:  # A chat template is a program, and can raise any exception.
-            reason = first_line(error).replace(BREAK_IN_TEMPLATE, "")[:300]
-            raise InvalidRequest(f"The chat template refused these messages: {reason}.") from error
+        raise InvalidRequest(f"The chat template refused these messages: {faults[0]}.")
 
-    def _render_probe(self, name: str, conversation: Conversation, tool: Tool = PROBE_TOOL) -> str:
-        with suppress(InvalidRequest):
-            return self._render(name, conversation, {"tools": [deepcopy(tool)]})
+    def try_render(self, messages: Sequence[Message], **variables: Any) -> str:
+        """A made-up chat's prompt, with calls as the template writes them, or "" if it raises."""
+        wants_reply = variables.get("add_generation_prompt", True)
+        traits = self.traits.get(bool(variables.get("tools")), Traits())
+        traits = replace(traits, calls="field") if traits.calls == "text" else traits
+        fitted = fit(in_order(messages, wants_reply=wants_reply), traits, wants_reply=wants_reply)
+        return self._try(fitted, traits, **variables)
+
+    @cached_property
+    def _tool_form(self) -> ToolForm:
+        return ToolForm(lambda tools: self.try_render(probing.conversation("user"), tools=tools))
+
+    def _learn(self, has_tools: bool, tags: ReasoningTags | None) -> Traits:
+        def render(fitted: Sequence[Message], traits: Traits) -> str:
+            tools = [PROBE_TOOL] if has_tools else None
+            return self._try(fitted, traits, tools=tools, **self.thinking.set_to(True))
+
+        return probing.learn_traits(self._sources[has_tools], render, tags)
+
+    def _probe(self, words: str, traits: Traits | None = None, **variables: Any) -> str:
+        """The prompt of a made-up chat, before the template's traits are known."""
+        traits = traits or Traits()
+        fitted = fit(probing.conversation(words), traits, wants_reply=False)
+        as_parts = replace(traits, content="parts")
+        return self._try(fitted, traits, **variables) or self._try(fitted, as_parts, **variables)
+
+    def _try(self, fitted: Sequence[Message], traits: Traits, **variables: Any) -> str:
+        # Stop the clock, so that two prompts differ only if the template's input does.
+        variables["strftime_now"] = PROBE_TIME.strftime
+        with suppress(TemplateRefusal, InvalidRequest):
+            if bool(variables.get("tools")) in self._templates:
+                return self._run(fitted, traits, variables, TRUSTED_TEXT, Budget(PROBE_SECONDS))
         return ""
 
-
-class _GenerationTag(Extension):
-    """transformers' `{% generation %}` tag, which marks turns for training and changes no text."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """The `tojson` filter that models were trained with. Jinja's sorts keys and escapes HTML."""
-    text = json.dumps(value, ensure_ascii=ensure_ascii, default=_marked_decimal, **options)
-    return MARKED_DECIMAL.sub(r"\1", text)
-
-
-def _marked_decimal(value: object) -> str:
-    if not isinstance(value, Decimal):
-        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
-    return f"{DECIMAL_MARK}{value}"
+    def _run(
+        self,
+        fitted: Sequence[Message],
+        traits: Traits,
+        variables: Variables,
+        user_text: UserText,
+        budget: Budget,
+    ) -> str:
+        has_images = any(images.END in m.content for m in fitted if m.role != "user")
+        image = self.image_placeholder if has_images else ""
+        # Copy each variable, since a template may change it. The operator's are not escaped.
+        own = {
+            name: deepcopy(value) if value is self._variables.get(name) else user_text.escape(value)
+            for name, value in {**self._variables, **variables}.items()
+        }
+        own["tools"] = own.get("tools") or self._no_tools
+        own["messages"] = [as_dict(message, traits, user_text, image) for message in fitted]
+        return sandbox.run(self._templates[bool(own["tools"])], own, budget)
 
 
-# Unlike transformers' Jinja sandbox, this one allows mutation: Kimi K2's template appends to lists.
-JINJA = SandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
-)
-JINJA.filters["tojson"] = _to_json
-JINJA.globals["raise_exception"] = _raise_exception
-JINJA.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+def _forms(learnt: Traits, faults: list[str], has_tools: bool) -> Iterator[tuple[Traits, bool]]:
+    """The forms to try in turn: traits, and whether the tools' schemas go wholly as text.
+
+    The caller adds each form's fault to `faults`: the kind of thing lost, or what was raised.
+    """
+    yield (traits := learnt), False
+    has_plain_tools = has_tools and faults[-1] not in losses.KINDS
+    if has_plain_tools:
+        yield traits, True
+    while (plainer := traits.without(faults[-1])) != traits:
+        yield (traits := plainer), has_plain_tools
+    for traits in (learnt.plain(), replace(learnt.plain(), takes_history=False)):
+        yield traits, False
+        if has_tools and faults[-1] not in losses.KINDS:
+            yield traits, True

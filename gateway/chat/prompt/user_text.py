@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Collection
 from typing import Any
 
+from gateway.chat.request import Message
 from gateway.request import ReasoningTags
 from gateway.tokenizer.escaping import Spellings
 
@@ -16,11 +17,17 @@ BREAK_IN_TEMPLATE = str(secrets.randbits(128))
 class UserText:
     """Escapes the special tokens in the strings that a request passes to the chat template."""
 
-    def __init__(self, tokens: Collection[str], tags: ReasoningTags | None) -> None:
+    def __init__(
+        self, tokens: Collection[str], tags: ReasoningTags | None, *, splits_reasoning: bool = False
+    ) -> None:
+        """`splits_reasoning` says that the gateway's replies have their reasoning in a field."""
+        own = (tags.open.strip(), tags.close) if tags and not tags.has_channels else ()
         self.protected = Spellings(tokens)
-        # Reasoning tags in assistant messages stay unescaped: templates and prefills rely on them.
-        own = tags.open + tags.close if tags and not tags.has_channels else ""
-        self._in_replies = Spellings(token for token in tokens if token not in own)
+        self._opening = own[:1]
+        self._except_tags = Spellings(token for token in tokens if token not in "".join(own))
+        self._in_answers = self._except_tags
+        if splits_reasoning and tokens:
+            self._in_answers = Spellings([*tokens, *own])
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, with the special tokens in every string and key escaped."""
@@ -32,7 +39,14 @@ class UserText:
             return list(map(self.escape, value))
         return value
 
-    def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
-        spellings = self._in_replies if message["role"] == "assistant" else self.protected
-        escaped: dict[str, Any] = self.escape(message | {"content": ""})
-        return escaped | {"content": spellings.escape(message["content"], BREAK_IN_TEMPLATE)}
+    def escape_content(self, message: Message) -> str:
+        """A message's text, escaped except for the tags of any reasoning that it holds.
+
+        An answer that only mentions a tag has it escaped, or the template would drop all before it.
+        """
+        spellings = self.protected
+        if message.role == "assistant":
+            is_prefill = message.is_current and not message.tool_calls
+            has_reasoning = is_prefill or message.content.lstrip().startswith(self._opening)
+            spellings = self._except_tags if has_reasoning else self._in_answers
+        return spellings.escape(message.content, BREAK_IN_TEMPLATE)

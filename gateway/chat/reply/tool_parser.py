@@ -25,7 +25,7 @@ class ToolCallParser:
 
     def __init__(self, tool_use: ToolUse, *, streams_arguments: bool = False) -> None:
         self._tool_use, self._format = tool_use, tool_use.format
-        self._streams_arguments = streams_arguments
+        self._streams_arguments = streams_arguments and tool_use.may_stream_arguments
         self._reader = Reader(tool_use.special_markers)
         self._reading = self._read_answer()
         self._tags = self._format.openers + self._format.closers

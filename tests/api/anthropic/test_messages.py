@@ -80,7 +80,8 @@ async def test_the_sdk_completes_a_two_turn_tool_conversation_with_thinking(
         chat_calls = [
             {"id": c.id, "function": {"name": c.name, "arguments": c.input}} for c in calls
         ]
-        in_chat = [*ASK, {"role": "assistant", "content": text.text, "tool_calls": chat_calls}]
+        its_turn = {"reasoning": thinking.thinking, "content": text.text, "tool_calls": chat_calls}
+        in_chat = [*ASK, {"role": "assistant"} | its_turn]
         in_chat += [{"role": "tool", "tool_call_id": c.id, "content": "Fine"} for c in calls]
         await gateway.says("<think>Good.</think>It is fine.", in_chat, WITH_TOOLS)
         second = await reply_to(
@@ -252,7 +253,7 @@ def assistant(*blocks):
         (user({"type": "tool_result", "content": "a"}), "content[0].tool_use_id"),
         (assistant({"type": "tool_use", "id": "a", "name": "f", "input": "{}"}), "messages[1]"),
         ({"system": [{"type": "text"}]}, "system[0]"),
-        ({"max_tokens": 0}, "max_tokens"),
+        ({"max_tokens": -1}, "max_tokens"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences"),
         ({"tools": CHAT_TOOLS}, "tools[0] needs a name"),
         ({"tools": MESSAGES_TOOLS * 200}, "tools"),

@@ -168,6 +168,7 @@ async def test_logprobs_are_those_of_the_chosen_tokens_held_back_or_not(gateway,
     assert [n async for chunk in stream for n in chunk.choices[0].logprobs.text_offset] == [0, 4, 8]
     [split] = (await complete(gateway, script("🦜a"), logprobs=0)).choices
     assert split.logprobs.text_offset == [0, 0, 0, 1]
+    assert split.logprobs.top_logprobs[-1] == {"a": split.logprobs.token_logprobs[-1]}
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ async def test_the_sdk_completes_a_two_turn_tool_conversation_with_thinking(
         assert [(call.name, call.arguments) for call in calls] == CALLS
 
         chat_calls = [{"id": c.call_id, "function": c.to_dict()} for c in calls]
-        in_chat = [*ASK, {"role": "assistant", "content": "Let me see.", "tool_calls": chat_calls}]
+        turn = {"reasoning": "A city.", "content": "Let me see.", "tool_calls": chat_calls}
+        in_chat = [*ASK, {"role": "assistant"} | turn]
         in_chat += [{"role": "tool", "tool_call_id": c.call_id, "content": "Fine"} for c in calls]
         await gateway.says("<think>Good.</think>It is fine.", in_chat, WITH_TOOLS)
         results = [
@@ -267,9 +268,9 @@ async def test_a_client_that_leaves_stops_the_generation(agent):
     assert await played.ended() in ("stopped", "cancelled")
 
 
-async def test_only_a_reference_to_our_own_reasoning_is_skipped(agent):
+async def test_of_references_to_items_that_are_not_stored_only_our_reasoning_is_skipped(agent):
     await agent.says("<think>Hm</think>Yes")
-    reasoning, message = (await response_to(agent)).output
+    reasoning, message = (await response_to(agent, store=False)).output
     for item, status in (reasoning, 200), (message, 400):
         items = [*ASK, {"type": "item_reference", "id": item.id}]
         assert (await agent.post("/v1/responses", json={"input": items})).status_code == status
@@ -298,8 +299,8 @@ CLASH += [{"type": "namespace", "name": "a", "tools": [{"type": "function", "nam
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
             "input[0].content[0]",
         ),
-        ({"input": [CALL | {"call_id": None}]}, "input[0].call_id"),
-        ({"input": [CALL | {"arguments": "[1]"}]}, "input[0].arguments"),
+        ({"input": [CALL | {"name": None}]}, "input[0].name"),
+        ({"input": [{"type": "configuration_update", "tools": {"add": 1}}]}, "input[0].tools.add"),
         ({"messages": ASK}, "messages is called input"),
         ({"response_format": {"type": "json_object"}}, "text.format"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
@@ -307,7 +308,6 @@ CLASH += [{"type": "namespace", "name": "a", "tools": [{"type": "function", "nam
         ({"reasoning": {"effort": 3}}, "reasoning.effort"),
         ({"tools": TOOLS}, "tools[0] must be"),
         ({"tools": [{"type": "namespace", "name": "a" * 300}]}, "tools[0].name"),
-        ({"input": [CALL | {"arguments": "5"}]}, "input[0].arguments"),
         ({"tools": CLASH}, "tools[1].tools[0] and another tool"),
         ({"tool_choice": {"type": "web_search"}}, "A hosted tool cannot be chosen"),
         ({"include": ["message.output_text.logprobs"]}, "include"),

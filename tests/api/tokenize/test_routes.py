@@ -10,6 +10,15 @@ async def test_tokenize_locates_each_token(gateway):
     ]
 
 
+async def test_tokenize_can_answer_as_vllm_does(gateway):
+    reply = await gateway.post("/tokenize", json={"prompt": "C two", "return_token_strs": True})
+    counted = {"count": 2, "max_model_len": 8192, "tokens": [51, 827]}
+    assert reply.json() == counted | {"token_strs": ["C", " two"]}
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = (await gateway.post("/tokenize", json={"messages": messages})).json()
+    assert (chat["tokens"], chat["count"]) == (chat["ids"], len(chat["ids"]))
+
+
 async def test_tokenize_refuses_a_text_whose_list_would_take_gigabytes(gateway):
     reply = await gateway.post("/tokenize", json={"inputs": "a 1," * 1_000_000})
     assert "more than 200000 tokens" in reply.json()["error"]

@@ -53,12 +53,20 @@ class ConversationParams(V1Params):
         True, description="If false, the model may still reason, but the reply leaves that out."
     )
 
+    @property
     @abstractmethod
-    def to_chat_request(self, model: Model) -> ChatRequest:
+    def is_prewarm(self) -> bool:
+        """Whether the request only wants its prompt in the backend's cache, and no reply.
+
+        A backend cannot be asked for no tokens, so it generates one, which is thrown away.
+        """
+
+    @abstractmethod
+    def to_chat_request(self) -> ChatRequest:
         """Validate the body's messages and tools, and translate them into a `ChatRequest`."""
 
     def generation(self, model: Model) -> Generation:
-        chat = model.chat.prepare(self.to_chat_request(model))
+        chat = model.chat.prepare(self.to_chat_request())
         try:
             return self.chat_generation(model, chat)
         except PromptTooLong as error:
@@ -70,7 +78,7 @@ class ConversationParams(V1Params):
     def count_tokens(cls, models: ModelRegistry, body: dict[str, Any]) -> int:
         """The number of input tokens that a reply to a request body would report in its usage."""
         model, params = cls.read(models, body)
-        request = params.to_chat_request(model)
+        request = params.to_chat_request()
         if model.chat.has_images(request):
             raise InvalidRequest(
                 "A conversation with images cannot be counted, because only the backend knows how "
@@ -78,6 +86,9 @@ class ConversationParams(V1Params):
             )
         tokens = params._count(model, model.chat.prompt(request))
         return min(tokens, params.truncate or tokens)
+
+    def _output_limit(self, model: Model, prompt_tokens: int) -> int:
+        return 1 if self.is_prewarm else super()._output_limit(model, prompt_tokens)
 
     def _count(self, model: Model, prompt: str) -> int:
         return len(model.prompts.chat_ids(prompt, add_special_tokens=self.add_special_tokens))

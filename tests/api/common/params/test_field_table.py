@@ -152,7 +152,8 @@ TABLES = {
         ],
         {"input": "Hello"},
         honoured=VLLM_HONOURED
-        + """chat_template_kwargs include_reasoning input instructions max_output_tokens
+        + """ prompt_cache_options.prewarm
+           chat_template_kwargs include_reasoning input instructions max_output_tokens
         parallel_tool_calls reasoning.context reasoning.effort stop text.format text.verbosity
         thinking_token_budget tool_choice tools""",
         refused=VLLM_REFUSED
@@ -168,7 +169,6 @@ TABLES = {
             "previous_input_messages": HELLO,
             "previous_response_id": "resp_1",
             "prompt": {"id": "pmpt_1"},
-            "prompt_cache_options.prewarm": True,
             "reasoning.experimental": {"a": 1},
             "reasoning.mode": "pro",
         },
