@@ -22,7 +22,8 @@ def fitting_tool_parsers(template: ChatTemplate) -> list[str] | None:
     turn = Message(role="assistant", tool_calls=[CALL])
     rendered = template.try_render([QUESTION, turn, RESULT], tools=[PROBE_TOOL])
     if "Probe value" not in rendered:
-        return None
+        asks_for_hermes = any(traits.calls == "hermes" for traits in template.traits.values())
+        return ["hermes"] if asks_for_hermes else None
     # Cut off the prompt, because a tool call with no opening tag is found only at a reply's start.
     prompt = template.try_render([QUESTION], tools=[PROBE_TOOL])
     is_prefix = prompt and rendered.startswith(prompt)

@@ -156,8 +156,7 @@ class ChatTemplate:
     def try_render(self, messages: Sequence[Message], **variables: Any) -> str:
         """A made-up chat's prompt, with calls as the template writes them, or "" if it raises."""
         wants_reply = variables.get("add_generation_prompt", True)
-        traits = self.traits.get(bool(variables.get("tools")), Traits())
-        traits = replace(traits, calls="field") if traits.calls == "text" else traits
+        traits = replace(self.traits.get(bool(variables.get("tools")), Traits()), calls="field")
         fitted = fit(in_order(messages, wants_reply=wants_reply), traits, wants_reply=wants_reply)
         return self._try(fitted, traits, **variables)
 

@@ -152,10 +152,9 @@ TABLES = {
         ],
         {"input": "Hello"},
         honoured=VLLM_HONOURED
-        + """ prompt_cache_options.prewarm
-           chat_template_kwargs include_reasoning input instructions max_output_tokens
+        + """ chat_template_kwargs include_reasoning input instructions max_output_tokens
         parallel_tool_calls reasoning.context reasoning.effort stop text.format text.verbosity
-        thinking_token_budget tool_choice tools""",
+        prompt_cache_options.prewarm thinking_token_budget tool_choice tools""",
         refused=VLLM_REFUSED
         | ONE_REPLY_REFUSED
         | {
