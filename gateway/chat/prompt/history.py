@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
 
+from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
 
 NO_RESULT = "[This call has no result.]"
@@ -86,8 +87,8 @@ class _Pairing:
         if not (given := message.tool_calls):
             self.messages.append(message)
             return
-        calls = [replace(call, id=self._unique(call.id)) for call in given]
-        self.messages.append(replace(message, tool_calls=calls))
+        calls = [ToolCall(call.name, call.arguments, self._unique(call.id)) for call in given]
+        self.messages.append(message if calls == given else replace(message, tool_calls=calls))
         # If an id is used again, its result is for the latest call that has it.
         self._by_id |= {call.id: deque() for call in given}
         for call, given_id in zip(calls, (call.id for call in given), strict=True):

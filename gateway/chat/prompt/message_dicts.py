@@ -1,6 +1,7 @@
 """A fitted `Message` as the dict that a chat template reads."""
 
 import json
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
@@ -27,15 +28,16 @@ DECODER = strict_json.decoder(strict=False, parse_float=_exact_number)
 
 def as_dict(message: Message, traits: Traits, user_text: UserText, image: str) -> dict[str, Any]:
     """`image` is the text that the template writes for an image."""
-    fields = dict(message.extra)
-    if message.reasoning is not None:
-        fields |= dict.fromkeys(THOUGHT_FIELDS, message.reasoning)
+    escape = user_text.escape
+    fields = escape(dict(message.extra)) if message.extra else {}
+    if thought := message.reasoning and escape(message.reasoning):
+        fields |= dict.fromkeys(THOUGHT_FIELDS, thought)
     if message.tool_calls:
-        fields["tool_calls"] = [_call(call, traits) for call in message.tool_calls]
+        fields["tool_calls"] = [_call(call, traits, escape) for call in message.tool_calls]
     if message.role == "tool":
-        fields["tool_call_id"] = message.tool_call_id
+        fields["tool_call_id"] = escape(message.tool_call_id)
         if traits.results == "named_tool":
-            fields["name"] = message.tool_name
+            fields["name"] = escape(message.tool_name)
     text = user_text.escape_content(message)
     content: Any = text or (traits.content_without_text if message.tool_calls else "")
     if traits.content == "parts" or (message.role == "user" and images.END in text):
@@ -43,26 +45,29 @@ def as_dict(message: Message, traits: Traits, user_text: UserText, image: str) -
     elif images.END in text:
         # Few templates take image parts outside user messages, so write the placeholder as text.
         content = images.MARK.sub(lambda _: image, text)
-    if message.reasoning and traits.thoughts == "part":
-        thought = {"type": "thinking", "thinking": user_text.escape(message.reasoning)}
-        content = [thought, *(images.as_parts(text) if text else ())]
-    return {"role": message.role, "content": content} | (user_text.escape(fields) if fields else {})
+    if thought and traits.thoughts == "part":
+        content = [
+            {"type": "thinking", "thinking": thought},
+            *(images.as_parts(text) if text else ()),
+        ]
+    return {"role": message.role, "content": content} | fields
 
 
-def _call(call: ToolCall, traits: Traits) -> dict[str, Any]:
+def _call(call: ToolCall, traits: Traits, escape: Callable[[Any], Any]) -> dict[str, Any]:
     text = "{}" if call.arguments.strip() in NO_ARGUMENTS else call.arguments
     arguments: Any = text if traits.arguments == "json" else _as_object(text)
     if traits.arguments == "strings":
         arguments = {key: _as_string(value) for key, value in arguments.items()}
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    function = {"name": escape(call.name), "arguments": escape(arguments)}
+    return {"id": escape(call.id), "type": "function", "function": function}
 
 
 def _as_object(text: str) -> dict[str, Any]:
     """Parse a call's arguments. If a model wrote no JSON object, its text becomes one argument."""
     try:
         arguments = DECODER.decode(text)  # Unlike orjson, DECODER keeps a number's every digit.
-        _as_string(arguments).encode()  # This raises on a lone surrogate, which is not valid UTF-8.
+        if "\\u" in text:
+            _as_string(arguments).encode()  # This raises on a lone surrogate, which is not UTF-8.
     except (ValueError, ArithmeticError, RecursionError):
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": text}

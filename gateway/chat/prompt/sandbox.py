@@ -20,7 +20,7 @@ import jinja2
 from jinja2 import nodes, pass_context
 from jinja2.ext import Extension
 from jinja2.parser import Parser
-from jinja2.runtime import Context
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import SandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -124,11 +124,14 @@ def _step(context: Context, value: Any) -> Any:
 def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter that models were trained with. Jinja's sorts keys and escapes HTML."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, default=_marked_decimal, **options)
-    # Indentation can make a deeply nested value a hundred times larger, so it is counted in pieces.
-    pieces = [encoder.encode(value)] if encoder.indent is None else encoder.iterencode(value)
-    text = StringIO()
-    text.writelines(map(context.parent[BUDGET].write, pieces))
-    return MARKED_DECIMAL.sub(r"\1", text.getvalue())
+    budget: Budget = context.parent[BUDGET]
+    if encoder.indent is None:
+        text = budget.write(encoder.encode(value))
+    else:  # Indentation can make a nested value a hundred times larger, so count it as it grows.
+        buffer = StringIO()
+        buffer.writelines(map(budget.write, encoder.iterencode(value)))
+        text = buffer.getvalue()
+    return MARKED_DECIMAL.sub(r"\1", text) if DECIMAL_MARK in text else text
 
 
 def _marked_decimal(value: object) -> str:
@@ -165,11 +168,17 @@ class _Sandbox(SandboxedEnvironment):
                 context.parent[BUDGET].step(len(repeated) * times)
         return left * right
 
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Jinja's own check tries many types, which takes most of the time of some templates.
-        if type(obj) in (Namespace, dict, list, str):
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """As Jinja's, but quick for the usual cases. Its checks take most of a template's time."""
+        kind = type(obj)
+        if kind is dict and not hasattr(dict, attribute):
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if kind in (Namespace, LoopContext) and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                return self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
 
 
 JINJA = _Sandbox(
