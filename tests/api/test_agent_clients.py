@@ -121,7 +121,10 @@ async def test_an_item_reference_stands_for_an_item_that_was_made_for_the_same_k
         assert await counted(gateway, references) > await counted(gateway, items[1:])
         async with as_team(gateway, "b") as other:
             assert "does not have" in await counted(other, references)
-        assert "does not have" in await counted(gateway, (await reply(store=False))[1])
+        (thought, answer), references = await reply(store=False)
+        assert "does not have" in await counted(gateway, references)
+        del thought["content"]  # The Vercel AI SDK then sends only its encrypted_content.
+        assert await counted(gateway, [thought, answer]) == await counted(gateway, items)
 
 
 async def test_messages_may_change_the_tools_and_the_effort(prompt_of):

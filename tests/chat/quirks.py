@@ -47,7 +47,12 @@ def conversation(random):
                 return random.choice(["", "null", "[]", "{}"])
             case 1:
                 return random.choice(['{"cut": "%s', '["%s"]']) % word()
-        return json.dumps({word(): text(), "more": [{"n": 0, "deep": word()}]})
+        return json.dumps(
+            {
+                word(): random.choice([text, text, lambda: None])(),
+                "more": [{"n": 0, "deep": word()}],
+            }
+        )
 
     def add_calls(message):
         # Adjacent replies are one turn, in which an id that is used twice would be ambiguous.
@@ -69,7 +74,7 @@ def conversation(random):
     kinds = ["system", "developer", "user", "user", "reply", "calls", "calls", "calls", "stray"]
     for kind in random.choices(kinds, k=random.randint(1, 8)):
         waiting, late[:] = late[:], []
-        if kind in ("user", "reply", "stray"):
+        if kind in ("user", "reply"):
             thoughts.clear()  # The turn is over, so its thinking is the template's to drop.
         if kind in ("reply", "calls"):
             message = {"role": "assistant", "content": text() if random.random() < 0.6 else None}

@@ -46,6 +46,7 @@ def result(call_id, content="Done", **fields):
 
 LOOP = [HELLO, calls("a", reasoning="Hm", content="Wait"), result("a")]
 START = "<user>Hi<assistant>"
+NOTE = "[End of the result. A system message follows.]A"
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,7 @@ START = "<user>Hi<assistant>"
     [
         ([], LOOP, START + "<think>Hm</think>Wait<call>f{}<result>Done"),
         (["thought as part"], LOOP, START + "<think>Hm</think>Wait<call>f{}<result>Done"),
-        (["no thoughts"], LOOP, START + "Hm+Wait<call>f{}<result>Done"),
+        (["no thoughts"], LOOP, START + "<think>Hm</think>+Wait<call>f{}<result>Done"),
         (["no thoughts"], [*LOOP, MORE], START + "Wait<call>f{}<result>Done<user>More"),
         (["text or calls"], LOOP, START + "Wait<assistant><think>Hm</think><call>f{}<result>Done"),
         (
@@ -82,7 +83,11 @@ START = "<user>Hi<assistant>"
         (["one system"], [SYSTEM, DEVELOPER, HELLO], "<system>A+B<user>Hi"),
         (["no system", "alternates"], [SYSTEM, DEVELOPER, HELLO], "<user>A+B+Hi"),
         ([], [*LOOP, SYSTEM], START + "<think>Hm</think>Wait<call>f{}<result>Done<system>A"),
-        (["one system"], [*LOOP, SYSTEM], START + "<think>Hm</think>Wait<call>f{}<result>Done+A"),
+        (
+            ["one system"],
+            [*LOOP, SYSTEM],
+            START + "<think>Hm</think>Wait<call>f{}<result>Done+" + NOTE,
+        ),
         (["one system"], [HELLO, REPLY, SYSTEM, MORE], START + "Yes<user>A<user>More"),
         (["system only before a question"], [SYSTEM, HELLO], "<system>A<user>Hi"),
         (["system only before a question"], [SYSTEM, *LOOP], "<user>A<user>Hi"),
@@ -103,7 +108,7 @@ def test_a_conversation_changes_only_as_far_as_the_template_needs(quirks, messag
         ([calls("a", "a"), result("a", "A"), result("a", "B")], "A|B"),
         ([calls(None, None), result(None, "A"), result("x", "B")], "A|B"),
         ([calls("a", "b"), result(None, "A"), result(None, "B", name="f")], "A|B"),
-        ([calls("a"), result("a", "A"), result("a", "B")], "A<user>Result of a tool call:B"),
+        ([calls("a"), result("a", "A"), result("a", "B")], "A<user>Result of f:B"),
         ([calls("a"), result(None, "B", name="g"), result("a", "A")], "A<user>Result of g:B"),
     ],
 )
@@ -158,7 +163,8 @@ def test_earlier_reasoning_is_the_templates_to_keep(name, read):
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"), [("<think>Hm</think>Yes", "Yes"), ("Use </think>.", "Use </think>.")]
+    ("content", "expected"),
+    [("Use </think>.", "Use </think>."), ("<think>Hm</think>Use </think>.", "Use </think>.")],
 )
 def test_a_template_strips_reasoning_from_an_answer_but_not_a_mention_of_its_tag(content, expected):
     prompt = shown(["strips thinking"], HELLO, REPLY | {"content": content}, MORE)

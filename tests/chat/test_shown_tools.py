@@ -61,7 +61,7 @@ def test_references_are_followed_and_what_the_template_cannot_show_is_json():
         {
             "properties": {
                 "stay": {"properties": {"berth": {"minimum": 1}}},
-                "unit": {"nullable": True},
+                "unit": {"type": ["string", "null"]},
                 "days": {"default": 1, "enum": [1, 7], "type": "integer"},
                 "description": {"title": "Description", "type": "string"},
             }
@@ -90,6 +90,12 @@ def test_a_template_that_prints_json_gets_the_schema_unchanged():
 )
 def test_what_cannot_be_simplified_or_trips_the_template_is_json(schema):
     assert shown(fields(a=schema))[1]["properties"]["a"] == schema
+
+
+def test_a_tool_that_trips_the_template_takes_nothing_from_another():
+    schemas = {"f": fields(a={"type": "string", "default": 5}), "g": fields(b={"type": "string"})}
+    tools = [{"function": {"name": name, "parameters": s}} for name, s in schemas.items()]
+    assert "g b?:string;" in prepared(SIGNATURES, tools=tools, tool_choice="required").prompt
 
 
 def test_references_that_multiply_or_go_round_stay_small():

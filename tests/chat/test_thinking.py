@@ -24,6 +24,7 @@ def only(*efforts):
     [
         ("{{ reasoning_effort }}", "low low low medium high high high"),
         (only("low", "medium", "xhigh"), "low low low medium xhigh xhigh xhigh"),
+        (only("no_think", "low", "high"), "no_think low low high high high high"),
         (only("none", "high"), "none high high high high high high"),
         (
             "{{ reasoning_effort if reasoning_effort in ['low', 'high'] else 'max' }}",

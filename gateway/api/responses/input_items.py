@@ -1,8 +1,10 @@
 """Translating the Responses API's input items into the gateway's own `Message` type."""
 
+import base64
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from gateway.api.common import custom_tools
@@ -17,6 +19,7 @@ TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_te
 # The types of input items that are skipped, as they hold nothing for this model: the work of tools
 # that OpenAI's servers run, and encrypted summaries.
 SKIPPED_TYPES = re.compile(r"\w+_call(_output)?|mcp_\w+|\w*compaction\w*")
+PACKED = "base64:"
 OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{24}_\d+")
 
 
@@ -42,6 +45,7 @@ class Conversation:
             case "reasoning":
                 field = "content" if item.get("content") else "summary"
                 text = images.MARK.sub("", _read_text(item.get(field) or "", f"{where}.{field}"))
+                text = text or _unpacked(item.get("encrypted_content"))
                 return Message(role="assistant", reasoning=text) if text else None
             case "function_call" | "custom_tool_call":
                 return Message(role="assistant", tool_calls=[_read_call(item, where)])
@@ -78,6 +82,21 @@ class Conversation:
             self.effort = _string(reasoning, "effort", f"{where}.reasoning")
         self.text_format = text.get("format") or self.text_format
         self.toolbox.update(item.get("tools") or {}, f"{where}.tools")
+
+
+def packed(reasoning: str) -> str:
+    """Reasoning as `encrypted_content`, the only form in which some clients send it back.
+
+    It is encoded and not encrypted, since the client is shown the reasoning anyway.
+    """
+    return PACKED + base64.b64encode(reasoning.encode()).decode()
+
+
+def _unpacked(content: Any) -> str:
+    with suppress(ValueError):
+        if isinstance(content, str) and content.startswith(PACKED):
+            return base64.b64decode(content.removeprefix(PACKED)).decode()
+    return ""
 
 
 def item_type(item: dict[str, Any]) -> str:

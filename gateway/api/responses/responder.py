@@ -11,6 +11,7 @@ from gateway.api.common.block_responder import BlockResponder
 from gateway.api.common.encoding import DONE, typed_event
 from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
+from gateway.api.responses.input_items import packed
 from gateway.api.responses.params import ResponsesParams
 from gateway.api.responses.stored_items import StoredItems
 from gateway.chat.reply.blocks import Block
@@ -136,6 +137,8 @@ class ResponsesResponder(BlockResponder):
         if block.kind != "call":
             item["content"] = [] if status == "in_progress" else [_content_part(block)]
             if block.kind == "reasoning":
+                if not self._stored and status != "in_progress":
+                    item["encrypted_content"] = packed(block.text)
                 return item | {"type": "reasoning", "summary": []}
             return item | {"role": "assistant"}
         tool = self._tools[block.name]

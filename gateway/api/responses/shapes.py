@@ -25,6 +25,7 @@ class OutputItem(TypedDict):
     role: NotRequired[Literal["assistant"]]
     content: NotRequired[list[ContentPart]]
     summary: NotRequired[list[Any]]
+    encrypted_content: NotRequired[str]
     call_id: NotRequired[str]
     namespace: NotRequired[str]
     name: NotRequired[str]

@@ -122,7 +122,7 @@ def _with_roles(messages: Iterable[Message], traits: Traits) -> Iterator[Message
     groups: list[list[Message]] = []
     is_leading = True
     for message in messages:
-        before = groups[-1][0].role if groups else None
+        before, author = groups[-1][0].role if groups else None, message.role
         is_leading, is_joined = is_leading and message.role in SYSTEM_ROLES, False
         if message.role in SYSTEM_ROLES:
             form = traits.system if is_leading else traits.late_system
@@ -135,7 +135,10 @@ def _with_roles(messages: Iterable[Message], traits: Traits) -> Iterator[Message
             is_joined = (before == "user" and not traits.takes_users_in_a_row) or (
                 before == "tool" and not traits.takes_user_after_result
             )
-        if is_joined and groups:
+        if is_joined and before == "tool" and not message.tool_name:
+            note = f"[End of the result. A {author} message follows.]"
+            groups[-1].append(replace(message, content=f"{note}\n{message.content}"))
+        elif is_joined and groups:
             groups[-1].append(message)
         elif traits.takes_empty_reply or not _is_empty_reply(message, traits):
             groups.append([message])

@@ -133,8 +133,10 @@ class ChatFormat:
 
     @cached_property
     def _user_text(self) -> UserText:
-        tags = self.reasoning_tags or self.template_tags
-        return UserText(self.protected_tokens, tags, splits_reasoning=bool(self.reasoning_tags))
+        stripped = (traits.reasoning_tags for traits in self.template.traits.values())
+        tags = self.reasoning_tags or next(filter(None, stripped), None)
+        is_split = bool(self.reasoning_tags or not self.template_tags)
+        return UserText(self.protected_tokens, tags, splits_reasoning=is_split)
 
     def _check(
         self, request: ChatRequest, prompt: str, grammar: Grammar | None, tags: ReasoningTags | None

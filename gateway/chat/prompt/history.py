@@ -34,13 +34,15 @@ def in_order(messages: Sequence[Message], *, wants_reply: bool) -> list[Message]
 
 def ends_turn(message: Message) -> bool:
     """Whether a message ends a tool loop. Templates may drop the thinking that is before it."""
-    return message.role == "user" or (message.role == "assistant" and not message.tool_calls)
+    if message.role == "user":
+        return not message.tool_name
+    return message.role == "assistant" and not message.tool_calls
 
 
 def as_user_message(result: Message) -> Message:
     """A tool's result as text, for when it has no call or the template has no role for it."""
     source = result.tool_name or "a tool call"
-    return Message(role="user", content=f"Result of {source}:\n{result.content}")
+    return Message(role="user", content=f"Result of {source}:\n{result.content}", tool_name=source)
 
 
 def _merged(messages: Iterable[Message]) -> Iterator[Message]:
@@ -75,15 +77,18 @@ class _Pairing:
         self.messages: list[Message] = []
         self._vacant: set[int] = set()  # The reserved places, as indices of `messages`.
         self._by_id: dict[str, deque[int]] = {}
-        # The places of the last reply's calls, for clients that leave ids out. Each is listed under
-        # its tool's name and under "", and under None too if the call has no id.
-        self._by_name: dict[str | None, deque[int]] = defaultdict(deque)
+        self._tool_names: dict[str, str] = {}  # By call id.
+        # For clients that leave ids out: the places of the last reply's calls by their tool's name,
+        # with all of them under "" for a result that has no name either; and of those with no id.
+        self._by_name: dict[str, deque[int]] = defaultdict(deque)
+        self._without_id: deque[int] = deque()
         self._ids = {""}
         self._spare_ids = (f"call{number:05}" for number in count())
 
     def add(self, message: Message) -> None:
         if message.role in ("user", "assistant"):
             self._by_name.clear()
+            self._without_id.clear()
         if not (given := message.tool_calls):
             self.messages.append(message)
             return
@@ -92,8 +97,9 @@ class _Pairing:
         # If an id is used again, its result is for the latest call that has it.
         self._by_id |= {call.id: deque() for call in given}
         for call, given_id in zip(calls, (call.id for call in given), strict=True):
+            self._tool_names[given_id] = call.name if given_id else ""
             self._vacant.add(place := len(self.messages))
-            by_id = self._by_id[given_id] if given_id else self._by_name[None]
+            by_id = self._by_id[given_id] if given_id else self._without_id
             for places in (by_id, self._by_name[call.name], self._by_name[""]):
                 places.append(place)
             self.messages.append(
@@ -102,7 +108,7 @@ class _Pairing:
 
     def add_result(self, result: Message) -> None:
         if result.tool_call_id:
-            places = self._by_id.get(result.tool_call_id) or self._by_name[None]
+            places = self._by_id.get(result.tool_call_id) or self._without_id
         else:
             places = self._by_name[result.tool_name]
         while places:
@@ -111,7 +117,8 @@ class _Pairing:
                 reserved = self.messages[place]
                 self.messages[place] = replace(reserved, content=result.content, extra=result.extra)
                 return
-        self.messages.append(as_user_message(result))
+        name = result.tool_name or self._tool_names.get(result.tool_call_id, "")
+        self.messages.append(as_user_message(replace(result, tool_name=name)))
 
     def _unique(self, call_id: str) -> str:
         while call_id in self._ids:

@@ -55,25 +55,27 @@ def as_dict(message: Message, traits: Traits, user_text: UserText, image: str) -
 
 def _call(call: ToolCall, traits: Traits, escape: Callable[[Any], Any]) -> dict[str, Any]:
     text = "{}" if call.arguments.strip() in NO_ARGUMENTS else call.arguments
-    arguments: Any = text if traits.arguments == "json" else _as_object(text)
+    arguments: Any = text if traits.arguments == "json" else as_object(text)
     if traits.arguments == "strings":
-        arguments = {key: _as_string(value) for key, value in arguments.items()}
+        arguments = {key: as_string(value) for key, value in arguments.items()}
     function = {"name": escape(call.name), "arguments": escape(arguments)}
     return {"id": escape(call.id), "type": "function", "function": function}
 
 
-def _as_object(text: str) -> dict[str, Any]:
+def as_object(text: str) -> dict[str, Any]:
     """Parse a call's arguments. If a model wrote no JSON object, its text becomes one argument."""
+    if text.strip() in NO_ARGUMENTS:
+        return {}
     try:
         arguments = DECODER.decode(text)  # Unlike orjson, DECODER keeps a number's every digit.
         if "\\u" in text:
-            _as_string(arguments).encode()  # This raises on a lone surrogate, which is not UTF-8.
+            as_string(arguments).encode()  # This raises on a lone surrogate, which is not UTF-8.
     except (ValueError, ArithmeticError, RecursionError):
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": text}
 
 
-def _as_string(value: Any) -> str:
+def as_string(value: Any) -> str:
     if isinstance(value, str | Decimal):
         return str(value)
     return json.dumps(value, ensure_ascii=False, default=str)

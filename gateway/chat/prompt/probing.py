@@ -17,13 +17,15 @@ from gateway.chat.prompt.history import in_order
 from gateway.chat.prompt.traits import Traits
 from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
-from gateway.request import ReasoningTags
+from gateway.request import THINK_TAGS, ReasoningTags
 
 Render = Callable[[Sequence[Message], Traits], str]  # It returns "" if the template raises.
 Choice = dict[str, Any]  # Values for some of the traits.
 
 TEXT, TOOL_NAME = "Probe", "probe"
-CALL = ToolCall(TEXT, "{}", "call:1")
+CALL = ToolCall(
+    TEXT, '{"key": "text", "number": 1, "zero": 0, "list": [{"key": "text"}]}', "call:1"
+)
 # The messages of the made-up conversations, by the words that stand for them in a lesson.
 MESSAGES = {
     "system": Message(role="system", content=TEXT),
@@ -36,12 +38,14 @@ MESSAGES = {
     "result": Message(role="tool", content=TEXT, tool_call_id=CALL.id),
 }
 # What a prompt has if the template printed a list of parts, or printed arguments as Python does.
-MANGLED = re.compile(r"""\{'key':|["']type["']: ?["'](text|thinking)["']""")
+MANGLED = re.compile(r"""\{'key\d+': '[\d\w ]+', 'number|["']type["']: ?["'](text|thinking)["']""")
 WORD = re.compile(r"[^\W\d]+")
 YES_OR_NO = (True, False)
 
 
 def learn_traits(source: str, render: Render, tags: ReasoningTags | None) -> Traits:
+    # A template may strip these tags from answers, though it never writes them.
+    tags = tags or (THINK_TAGS if THINK_TAGS.close in source else None)
     prober = _Prober(render, Traits(reasoning_tags=tags))
     for choices, conversations in _lessons(source, prober):
         candidates = (replace(prober.traits, **choice) for choice in choices)
@@ -123,14 +127,14 @@ class _Prober:
         # families go on straight after a result, so it may also end where a reply's text would be.
         endings = _last_words(simplest)[-1:]
         if fitted[-1].role == "tool":
-            endings += _last_words(self._prompt("user call result reply", traits))[-2:-1]
+            endings += _last_words(self._prompt("user call result reply", traits))[-3:-2]
         return _last_words(prompt)[-1] in endings
 
     def separates_replies(self) -> bool:
         """Whether the template starts a turn of the model's for a reply that follows a reply."""
         fitted = losses.labelled([MESSAGES[word] for word in ("user", "reply", "reply", "user")])
         match _last_words(self._render(fitted, self.traits)):
-            case [_, before_first, before_second, _, _]:
+            case [_, _, before_first, _, before_second, _, _, _, _]:
                 return before_first == before_second
         return False
 
@@ -140,5 +144,8 @@ class _Prober:
 
 
 def _last_words(prompt: str) -> list[list[str]]:
-    """The template's last word, if any, before each label of a prompt and before its end."""
+    """The template's last word, if any, before each label of a prompt and before its end.
+
+    A text has two labels, one at each end.
+    """
     return [WORD.findall(text.replace(TEXT, ""))[-1:] for text in losses.LABEL.split(prompt)]

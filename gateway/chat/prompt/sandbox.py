@@ -28,7 +28,7 @@ from jinja2.visitor import NodeTransformer
 from gateway import request_context
 from gateway.errors import InvalidRequest, first_line
 
-MAX_SECONDS = 10  # The CPU time for all the renderings of one request.
+MAX_SECONDS = 10  # The CPU time for rendering one conversation, in all the forms tried.
 MAX_CHARACTERS = 32_000_000  # For one rendering. It is twice what the largest body holds.
 STEPS_PER_CHECK = 1000  # Reading the clock at every step would slow down every template.
 BUDGET = "gateway.budget"  # The context's key for the budget, which Jinja has no syntax to name.
@@ -42,7 +42,7 @@ class TemplateRefusal(Exception):
 
 
 class Budget:
-    """The CPU time that is left for a request's renderings, and the size of the current one."""
+    """The CPU time left for a conversation's renderings, and the size of the current one."""
 
     def __init__(self, seconds: float = MAX_SECONDS) -> None:
         self._deadline = thread_time() + seconds

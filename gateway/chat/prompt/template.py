@@ -9,7 +9,7 @@ with its own call, and the prompt ends in an open turn of the model's. To keep i
    it lacks something, or the template raises, plainer forms are tried before giving up.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -41,6 +41,10 @@ PROBE_TOOL = function_tool(probing.TOOL_NAME, "A tool.", PROBE_PARAMETERS, stric
 PROBE_SECONDS = 1
 PROBE_TIME = datetime(2025, 1, 1)
 TRUSTED_TEXT = UserText((), None)
+WOULD_LOSE = (
+    "This model's chat template would leave a {} out of the prompt, even as text. Start the "
+    "gateway with a --chat-template that shows it."
+)
 NO_TEMPLATE = (
     "This model has no chat template. Use /v1/completions, or start the gateway with "
     "--chat-template."
@@ -52,6 +56,25 @@ class Prompt(NamedTuple):
 
     text: str
     images: tuple[str, ...]
+
+
+class _Form(NamedTuple):
+    """One way to give a template a request."""
+
+    traits: Traits
+    checks_tools: (
+        bool  # Whether each tool is tried alone first, in case it makes the template raise.
+    )
+
+    def after(self, lost: str | None) -> "_Form | None":
+        """The plainer form to try if this one lost a kind of thing, or if the template raised."""
+        if not (lost or self.checks_tools):
+            return self._replace(checks_tools=True)
+        if not self.traits.takes_history:
+            return None
+        plain = self.traits.plain()
+        plainer = (self.traits.without(lost), plain, replace(plain, takes_history=False))
+        return self._replace(traits=next(each for each in plainer if each != self.traits))
 
 
 class ChatTemplate:
@@ -128,30 +151,29 @@ class ChatTemplate:
             raise InvalidRequest(self.error or NO_TEMPLATE)
         wants_reply = bool(variables.get("add_generation_prompt", True))
         ordered, budget = in_order(messages, wants_reply=wants_reply), Budget()
-        faults: list[str] = []
-        for traits, has_plain_tools in _forms(learnt, faults, bool(tools)):
-            if isinstance(tools, list):
-                fitted_tools = self._tool_form.fit(tools, budget, is_plain=has_plain_tools)
-                variables = {**variables, "tools": fitted_tools}
+        form: _Form | None = _Form(learnt, checks_tools=not tools)
+        refusals = []
+        while form:
+            traits, given, lost = form.traits, dict(variables), None
+            if tools and isinstance(tools, list):
+                given["tools"] = self._tool_form.fit(tools, budget, checks_each=form.checks_tools)
             try:
                 fitted = fit(ordered, traits, wants_reply=wants_reply)
-                text, lost = self._run(fitted, traits, variables, user_text, budget), None
+                text = self._run(fitted, traits, given, user_text, budget)
                 if not losses.seems_whole(fitted, text.replace(BREAK_IN_TEMPLATE, "")):
-                    labelled = fit(losses.labelled(ordered), traits, wants_reply=wants_reply)
-                    check = self._run(labelled, traits, variables, user_text, budget)
-                    lost = losses.first_loss(labelled, check)
+                    with_labels = losses.labelled(ordered, traits.reasoning_tags)
+                    with_labels = fit(with_labels, traits, wants_reply=wants_reply)
+                    check = self._run(with_labels, traits, given, user_text, budget)
+                    lost = losses.first_loss(with_labels, check)
+                if not lost:
+                    found = (image for m in fitted for image in images.found_in(m.content))
+                    return Prompt(text.replace(BREAK_IN_TEMPLATE, BREAK), tuple(found))
+                refusals.append(WOULD_LOSE.format(lost))
             except TemplateRefusal as refusal:
-                lost = str(refusal).replace(BREAK_IN_TEMPLATE, "")[:300]
-            if lost is None:
-                found = (image for message in fitted for image in images.found_in(message.content))
-                return Prompt(text.replace(BREAK_IN_TEMPLATE, BREAK), tuple(found))
-            faults.append(lost)
-        if faults[0] in losses.KINDS:
-            raise InvalidRequest(
-                f"This model's chat template would leave a {faults[0]} out of the prompt, even as "
-                "text. Start the gateway with a --chat-template that shows it."
-            )
-        raise InvalidRequest(f"The chat template refused these messages: {faults[0]}.")
+                reason = str(refusal).replace(BREAK_IN_TEMPLATE, "")[:300]
+                refusals.append(f"The chat template refused these messages: {reason}.")
+            form = form.after(lost)
+        raise InvalidRequest(refusals[0])
 
     def try_render(self, messages: Sequence[Message], **variables: Any) -> str:
         """A made-up chat's prompt, with calls as the template writes them, or "" if it raises."""
@@ -204,20 +226,3 @@ class ChatTemplate:
         own["tools"] = own.get("tools") or self._no_tools
         own["messages"] = [as_dict(message, traits, user_text, image) for message in fitted]
         return sandbox.run(self._templates[bool(own["tools"])], own, budget)
-
-
-def _forms(learnt: Traits, faults: list[str], has_tools: bool) -> Iterator[tuple[Traits, bool]]:
-    """The forms to try in turn: traits, and whether the tools' schemas go wholly as text.
-
-    The caller adds each form's fault to `faults`: the kind of thing lost, or what was raised.
-    """
-    yield (traits := learnt), False
-    has_plain_tools = has_tools and faults[-1] not in losses.KINDS
-    if has_plain_tools:
-        yield traits, True
-    while (plainer := traits.without(faults[-1])) != traits:
-        yield (traits := plainer), has_plain_tools
-    for traits in (learnt.plain(), replace(learnt.plain(), takes_history=False)):
-        yield traits, False
-        if has_tools and faults[-1] not in losses.KINDS:
-            yield traits, True

@@ -1,6 +1,5 @@
 """The template variables that turn a model's thinking on and off, and set its effort."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -39,10 +38,12 @@ class ThinkingControls:
         }
         turned_on = {name: on for name, (on, _) in switches.items()}
         prompts = {e: render(**turned_on, reasoning_effort=e) for e in (*EFFORTS, UNKNOWN_EFFORT)}
+        off_word = "no_think" if _is_quoted("no_think", source) else "none"
+        prompts["none"] = render(**turned_on, reasoning_effort=off_word)
         efforts = _efforts_taken(source, prompts)
         if "none" in efforts and len({prompts[effort] for effort in efforts}) > 1:
             default = (e for e in efforts[1:] if prompts[e] == render(**turned_on))
-            switches["reasoning_effort"] = (next(default, _nearest("medium", efforts)), "none")
+            switches["reasoning_effort"] = (next(default, _nearest("medium", efforts)), off_word)
         turned_off = {name: off for name, (_, off) in switches.items()}
         return cls(switches, efforts, render() != render(**turned_off))
 
@@ -67,7 +68,8 @@ class ThinkingControls:
             return dict(defaults)
         switches = self.set_to(is_on)
         variables = {**switches, **defaults} if is_on == by_default else {**defaults, **switches}
-        if effort and by_effort == is_on:
+        is_set = not is_on and "reasoning_effort" in switches
+        if effort and by_effort == is_on and not is_set:
             variables["reasoning_effort"] = _nearest(effort, self.efforts)
         return variables
 
@@ -85,8 +87,7 @@ def _efforts_taken(source: str, prompts: Mapping[str, str]) -> list[str]:
     taken = {
         effort
         for effort in accepted
-        if re.search(f"[\"']{effort}[\"']", source)
-        or prompts[effort] != unknown.replace(UNKNOWN_EFFORT, effort)
+        if _is_quoted(effort, source) or prompts[effort] != unknown.replace(UNKNOWN_EFFORT, effort)
     }
     # A template that repeats any effort, or has no name for its default, gets the usual ones.
     if all(prompts[effort] != unknown for effort in taken):
@@ -95,8 +96,15 @@ def _efforts_taken(source: str, prompts: Mapping[str, str]) -> list[str]:
 
 
 def _nearest(effort: str, taken: list[str]) -> str:
-    """The nearest effort that a template takes, and the higher of two. Only none gives none."""
+    """The nearest effort that a template takes, and the higher of two that are as near.
+
+    No effort but "none" becomes "none", which would turn thinking off.
+    """
     if effort not in EFFORTS or effort in taken:
         return effort
     wanted, candidates = EFFORTS.index(effort), [e for e in reversed(taken) if e != "none"]
     return min(candidates, key=lambda e: abs(EFFORTS.index(e) - wanted), default=effort)
+
+
+def _is_quoted(word: str, source: str) -> bool:
+    return f'"{word}"' in source or f"'{word}'" in source

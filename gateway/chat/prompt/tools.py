@@ -6,6 +6,7 @@ and with its references followed, and the rest of it is added to the tool's desc
 """
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
@@ -23,11 +24,12 @@ NO_PARAMETERS = {"type": "object", "properties": {}}
 EMPTY_FIELDS = {"description": "", "parameters": NO_PARAMETERS}
 # The keywords that say nothing about a value, or that following references has made needless.
 SILENT = {"title", "$schema", "$id", "$anchor", "$comment", "$defs", "definitions"}
+REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]+)')
 # References can multiply a schema's size. Past these limits, a nested schema is shown as JSON.
 MAX_DEPTH, MAX_CHARACTERS = 4, 1_000_000
 # A made-up field's name. It is long because gpt-oss's template drops the long types of items.
 FIELD = "probe_field_" * 5
-# Two values of each JSON type, and the names of fields that a template may take for keywords.
+# Two values of each JSON type.
 VALUES: dict[str, list[Any]] = {
     "string": ["one", "two"],
     "integer": [1, 2],
@@ -36,7 +38,9 @@ VALUES: dict[str, list[Any]] = {
     "array": [[1], [2]],
     "object": [{"key": 1}, {"key": 2}],
 }
+# The keywords that templates are tested for.
 KEYWORDS = ("type", "description", "enum", "default", "nullable", "required")
+# The names of fields that a template may take for keywords, as Gemma 4's does.
 RISKY_NAMES = {*KEYWORDS, "properties", "items", "title"}
 
 
@@ -57,23 +61,26 @@ class ToolForm:
         self.keywords_shown = cache(self._find_keywords_shown)
         self.is_name_shown = cache(self._find_if_name_shown)
 
-    def fit(self, tools: Sequence[Any], budget: Budget, *, is_plain: bool) -> list[Any]:
-        """The tools to give the template. With `is_plain`, their schemas go wholly as JSON."""
-        splitter = _Splitter(self, budget, 0 if is_plain else MAX_CHARACTERS)
-        fitted = []
-        for tool in tools:
-            match tool:
+    def fit(self, tools: Sequence[Any], budget: Budget, *, checks_each: bool) -> list[Any]:
+        """The tools to give the template.
+
+        With `checks_each`, a tool on which the template raises has its whole schema as JSON.
+        """
+        splitter, fitted = _Splitter(self, budget, MAX_CHARACTERS), []
+        for given in tools:
+            tool = given
+            match given:
                 case {"function": dict(function)}:
-                    if is_plain or not self._prints_json:
-                        function = splitter.fit(function)
-                    if is_plain or self._needs_all_fields:
-                        given = {k: v for k, v in function.items() if v not in (None, {})}
-                        function = given | {k: v for k, v in EMPTY_FIELDS.items() if k not in given}
-                    tool = {**tool, "function": function}
+                    shown = function if self._prints_json else splitter.fit(function)
+                    tool = given | {"function": _filled(shown) if self._needs_all_fields else shown}
+                    if checks_each and not self._render([tool]):
+                        as_json = _Splitter(self, budget, 0).fit(function)
+                        tool = given | {"function": _filled(as_json)}
+            budget.check()
             fitted.append(tool)
         return fitted
 
-    def _find_keywords_shown(self, path: Path, kind: str, keywords: frozenset[str]) -> set[str]:
+    def _find_keywords_shown(self, path: Path, kind: str, keywords: tuple[str, ...]) -> list[str]:
         """Which of these `KEYWORDS` the template shows, in a schema of this type that has them all.
 
         A keyword is shown if changing its value changes the prompt.
@@ -91,7 +98,7 @@ class ToolForm:
         base = {keyword: values[keyword][0] for keyword in keywords}
         if kind == "object":
             base["properties"] = {FIELD: {"type": "string"}}
-        return {k for k in keywords if self._tells_apart(path, base, base | {k: values[k][1]})}
+        return [k for k in keywords if self._tells_apart(path, base, base | {k: values[k][1]})]
 
     def _find_if_name_shown(self, path: Path, name: str) -> bool:
         others = {f"{FIELD}2": {"type": "string"}}
@@ -124,8 +131,7 @@ class _Splitter:
         function = function | {"parameters": NO_PARAMETERS | shown}
         if not rest:
             return function
-        if '"$ref"' in json.dumps(rest):
-            rest |= {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
+        rest |= _definitions_used(rest, parameters)
         note = REST + json.dumps(rest, ensure_ascii=False)
         return function | {"description": f"{function.get('description') or ''} {note}".lstrip()}
 
@@ -133,8 +139,10 @@ class _Splitter:
         """`outer` has the `id` of each schema around this one, so that a recursive one ends."""
         self._budget.check()
         is_over_limit = self._characters_left <= 0 or len(path) > MAX_DEPTH
-        if is_over_limit or id(given) in outer or not isinstance(given, dict):
+        if is_over_limit or not isinstance(given, dict):
             return {}, given
+        if id(given) in outer:
+            return {"type": flattened(given, self._document).get("type", "object")}, given
         outer = outer | {id(given)}
         rest = {
             key: value
@@ -146,10 +154,12 @@ class _Splitter:
             del rest["additionalProperties"]
         kind = rest.get("type")
         kind = kind if isinstance(kind, str) and kind in VALUES else "union"
-        present = frozenset(keyword for keyword in KEYWORDS if keyword in rest)
+        present = tuple(keyword for keyword in KEYWORDS if keyword in rest)
         shown: Schema = {key: rest[key] for key in ("type", "required") if key in rest}
-        for keyword in self._form.keywords_shown(path, kind, present):
-            shown[keyword] = rest.pop(keyword)
+        shown |= {key: rest.pop(key) for key in self._form.keywords_shown(path, kind, present)}
+        if rest.get("nullable") is True and isinstance(types := shown.get("type"), str | list):
+            del rest["nullable"]  # It is OpenAPI's keyword, and not JSON Schema's.
+            rest["type"] = [*([types] if isinstance(types, str) else types), "null"]
         for implied in ("type", "required"):
             if (implied == "type" and not path) or rest.get(implied) == []:
                 rest.pop(implied, None)
@@ -172,3 +182,21 @@ class _Splitter:
             if unshown:
                 rest[name] = unshown
         return shown, rest
+
+
+def _filled(function: dict[str, Any]) -> dict[str, Any]:
+    given = {key: value for key, value in function.items() if value not in (None, {})}
+    return given | {key: value for key, value in EMPTY_FIELDS.items() if key not in given}
+
+
+def _definitions_used(schema: Schema, whole: Schema) -> Schema:
+    """The `$defs` and `definitions` of `whole` that a part of it refers to, directly or not."""
+    used: Schema = {}
+    waiting = [schema]
+    while waiting:
+        for section, name in REFERENCE.findall(json.dumps(waiting.pop(), ensure_ascii=False)):
+            known = whole.get(section)
+            if isinstance(known, dict) and name in known and name not in used.get(section, ()):
+                used.setdefault(section, {})[name] = known[name]
+                waiting.append(known[name])
+    return used

@@ -47,10 +47,12 @@ class Traits:
     current_preamble: Placement = "beside"
     earlier_preamble: Placement = "beside"
 
-    def without(self, lost: str) -> "Traits":
+    def without(self, lost: str | None) -> "Traits":
         """The traits for a conversation of which the template has dropped this kind of thing."""
         if lost == "system message":
             return replace(self, system="user", late_system="result")
+        if lost == "tool call":
+            return replace(self, arguments="strings")
         return replace(self, thoughts="text") if lost == "thought" else self
 
     def plain(self) -> "Traits":
@@ -58,12 +60,14 @@ class Traits:
         return Traits(
             content=self.content,
             system="user",
-            late_system="user",
+            late_system="result",
             needs_user="first",
             takes_users_in_a_row=False,
             takes_empty_reply=False,
             opens_turn_after_reply=False,
             calls="text",
+            arguments="strings",
             results="user",
             thoughts="text",
+            reasoning_tags=self.reasoning_tags,
         )

@@ -23,7 +23,7 @@ class UserText:
         """`splits_reasoning` says that the gateway's replies have their reasoning in a field."""
         own = (tags.open.strip(), tags.close) if tags and not tags.has_channels else ()
         self.protected = Spellings(tokens)
-        self._opening = own[:1]
+        self._tags: tuple[str, ...] = own
         self._except_tags = Spellings(token for token in tokens if token not in "".join(own))
         self._in_answers = self._except_tags
         if splits_reasoning and tokens:
@@ -44,9 +44,13 @@ class UserText:
 
         An answer that only mentions a tag has it escaped, or the template would drop all before it.
         """
-        spellings = self.protected
-        if message.role == "assistant":
-            is_prefill = message.is_current and not message.tool_calls
-            has_reasoning = is_prefill or message.content.lstrip().startswith(self._opening)
-            spellings = self._except_tags if has_reasoning else self._in_answers
-        return spellings.escape(message.content, BREAK_IN_TEMPLATE)
+        text, reasoning = message.content, ""
+        if message.role != "assistant":
+            return self.protected.escape(text, BREAK_IN_TEMPLATE)
+        if message.is_current and not message.tool_calls:  # A prefill.
+            text, reasoning = "", text
+        elif text.lstrip().startswith(self._tags[:1]):
+            thought, closing, text = text.partition(self._tags[1])
+            reasoning = thought + closing
+        escaped = self._except_tags.escape(reasoning, BREAK_IN_TEMPLATE) if reasoning else ""
+        return escaped + self._in_answers.escape(text, BREAK_IN_TEMPLATE)
