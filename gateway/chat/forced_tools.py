@@ -3,7 +3,9 @@
 `named` and `required` return the JSON schema to enforce, and the format that reads the result.
 """
 
-from gateway.chat.reply.syntax.json_calls import read_json_arguments, read_json_call
+from dataclasses import dataclass
+
+from gateway.chat.reply.syntax.json_calls import JsonCall, read_json_arguments
 from gateway.chat.reply.syntax.reader import Reader, Reading
 from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
 from gateway.errors import InvalidRequest, quoted
@@ -15,14 +17,22 @@ from gateway.grammar.schemas import Schema
 COMBINING = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties"}
 
 
-def named(name: str, parameters: Schema) -> tuple[Schema, ToolFormat]:
-    """The schema and format for a `tool_choice` that names a tool: the output is its arguments."""
+@dataclass(frozen=True)
+class _OnlyArguments:
+    """The syntax of a call to the one tool that was asked for."""
 
-    def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-        call.start(name)
+    name: str
+    delimiters = ()
+
+    def read(self, reader: Reader, call: CallBuilder) -> Reading[None]:
+        call.set_name(self.name, "")
+        call.start()
         yield from read_json_arguments(reader, call.write)
 
-    return closed_object(parameters), ToolFormat(read_call, bare_start="")
+
+def named(name: str, parameters: Schema) -> tuple[Schema, ToolFormat]:
+    """The schema and format for a `tool_choice` that names a tool: the output is its arguments."""
+    return closed_object(parameters), ToolFormat(_OnlyArguments(name), bare_start="")
 
 
 def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolFormat]:
@@ -39,7 +49,7 @@ def required(tools: dict[str, Schema], *, parallel: bool) -> tuple[Schema, ToolF
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
     if not parallel:
         schema["maxItems"] = 1
-    return schema, ToolFormat(read_json_call, bare_start="")
+    return schema, ToolFormat(JsonCall(), bare_start="")
 
 
 def closed_object(schema: Schema) -> Schema:

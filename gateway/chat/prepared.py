@@ -19,6 +19,8 @@ class PreparedChat:
     protected_tokens: Spellings
     grammar: Grammar | None
     tool_use: ToolUse | None
+    # What reads a reply that may call no tool, if its family writes markup around an answer.
+    framed_answer: ToolUse | None
     thinking: ThinkingMode | None
     thinking_budget: int | None
     reasoning_tags: ReasoningTags | None
@@ -28,7 +30,8 @@ class PreparedChat:
     @property
     def thinks_first(self) -> bool:
         """Whether reasoning gets its own backend request, to skip the grammar or obey a budget."""
-        return bool(self.thinking and (self.grammar or self.thinking_budget is not None))
+        may_start = self.thinking in ("open", "may_open")
+        return may_start and bool(self.grammar or self.thinking_budget is not None)
 
     @property
     def free_tool_use(self) -> ToolUse | None:
@@ -42,9 +45,9 @@ class PreparedChat:
 
     @property
     def is_staged(self) -> bool:
-        """Whether the reply may take more than one request to the backend."""
-        has_strict_tools = bool(self.tool_use and self.tool_use.strict)
-        return self.thinks_first or self.may_call_instead or has_strict_tools
+        """Whether the reply is planned as several requests to the backend."""
+        has_budget = bool(self.thinking) and self.thinking_budget is not None
+        return self.thinks_first or self.may_call_instead or has_budget
 
     def cut_to(self, kept: str) -> "PreparedChat":
         """The chat after truncating its prompt to `kept`, which may lose an opening `<think>`."""
@@ -54,10 +57,11 @@ class PreparedChat:
 
     def extend_rules(self, rules: Rules) -> Rules:
         """A copy of a stream's `Rules` with this chat's reasoning tags and tool-call markers."""
+        reading = self.tool_use or self.framed_answer
         return replace(
             rules,
             thinking=self.thinking,
             reasoning_tags=self.reasoning_tags or rules.reasoning_tags,
             has_special_tags=self.has_special_tags,
-            marked_ids=tuple(self.tool_use.special_markers.values()) if self.tool_use else (),
+            marked_ids=tuple(reading.special_markers.values()) if reading else (),
         )

@@ -1,6 +1,6 @@
 """A chat request in no particular wire format. Each chat API translates its body into this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -47,6 +47,9 @@ class ChatRequest:
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
+    # The names of the client's tools. A call to one that is not in `tools` too stays text, since
+    # the client might run it.
+    withheld_tools: Collection[str] = ()
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     may_stream_arguments: bool = True  # If not, calls are sent whole whatever the settings say.

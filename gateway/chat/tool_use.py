@@ -1,10 +1,11 @@
 """What a request's `tools` and `tool_choice` mean for the generation and for reading its output."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from gateway.chat import forced_tools
-from gateway.chat.reply.tool_format import ToolFormat
+from gateway.chat.reply.tool_format import NO_FRAMING, Framing, ToolFormat
 from gateway.chat.request import ChatRequest, NamedTool
 from gateway.errors import InvalidRequest, quoted
 from gateway.grammar.references import SchemaDocument
@@ -21,11 +22,19 @@ class ToolUse:
     parallel: bool = True
     may_stream_arguments: bool = True
     grammar: Grammar | None = None  # The grammar of a tool call that `tool_choice` forces.
-    # The names of the `strict` tools, whose arguments are validated after they are generated.
+    withheld: Collection[str] = ()
+    framing: Framing = NO_FRAMING
+    # The names of the `strict` tools, whose arguments must fit their schemas.
     strict: frozenset[str] = frozenset()
     # The special tokens in the tool-call delimiters, such as `[TOOL_CALLS]`, with their ids.
     special_markers: Mapping[str, int] = field(default_factory=dict)
     _documents: dict[str, SchemaDocument] = field(default_factory=dict)
+
+    def with_markers(self, special_tokens: Mapping[bytes, int]) -> "ToolUse":
+        """A copy that has the `special_markers` among a tokenizer's special tokens."""
+        delimiters = "\n".join(chain(self.format.delimiters, *self.framing)).encode()
+        markers = {token.decode(): i for token, i in special_tokens.items() if token in delimiters}
+        return replace(self, special_markers=markers)
 
     def schema_document(self, name: str) -> SchemaDocument:
         """A tool's schema, indexed for `$ref` on first use. It is empty for an unknown tool."""
@@ -35,7 +44,7 @@ class ToolUse:
 
 
 def choose_tool_use(
-    request: ChatRequest, model_format: ToolFormat | None, special_tokens: Mapping[bytes, int]
+    request: ChatRequest, model_format: ToolFormat | None, framing: Framing
 ) -> ToolUse | None:
     """The callable tools and call format of a chat request. None if its reply can have no call."""
     functions = [tool["function"] for tool in request.offered_tools]
@@ -48,7 +57,7 @@ def choose_tool_use(
             tool_format = model_format
         case "auto":
             raise InvalidRequest(
-                "The gateway found no parser for this model's tool calls, so tool_choice must "
+                "The gateway could not learn how this model writes tool calls, so tool_choice must "
                 "force a call. If the model writes a supported format, start the gateway with "
                 "--tool-parser."
             )
@@ -64,6 +73,4 @@ def choose_tool_use(
     if schema:
         return replace(tool_use, grammar=Grammar.of_schema(schema, "tool_choice"))
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
-    delimiters = "\n".join(tool_format.delimiters).encode()
-    markers = {token.decode(): i for token, i in special_tokens.items() if token in delimiters}
-    return replace(tool_use, strict=strict, special_markers=markers)
+    return replace(tool_use, strict=strict, withheld=request.withheld_tools, framing=framing)

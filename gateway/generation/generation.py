@@ -5,7 +5,7 @@ one request to the backend:
 
 1. If the prompt's scores were asked for, a leg gets them.
 2. Then one leg makes the whole reply, or the embedding. A chat reply that needs several, such as
-   free reasoning before a guided answer, leaves them to `Stages`.
+   free reasoning before a guided answer, or that may need a call repaired, is left to `Stages`.
 
 While a leg runs, the coroutine sleeps. The leg pushes its tokens by plain function calls, and
 each is passed on as an `Update`, with a chat's parts. So no token wakes a task.
@@ -23,6 +23,7 @@ from typing import Any
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.reply.parser import ReplyParser
 from gateway.errors import GatewayError, InternalError
+from gateway.generation.call_checks import checks_calls
 from gateway.generation.grammar_checks import safe_grammar, violation_in
 from gateway.generation.leg import Leg
 from gateway.generation.stages import Stages
@@ -60,8 +61,8 @@ class Generation:
         # Drop the chat's prompt and messages, which a long stream would otherwise keep in memory.
         self._chat = chat and replace(chat, prompt="", messages=())
         self._scoring_leg = scoring and Leg(model, scoring)
-        # A reply that takes one backend request gets its `Leg` here, where a thread can do the slow
-        # work of tokenizing its stops.
+        # A reply that is planned as one backend request gets its `Leg` here, where a thread can do
+        # the slow work of tokenizing its stops.
         self._only_leg = None if chat and chat.is_staged else Leg(model, request)
         self._leg: Leg | None = None  # The current or most recent backend request.
         self._cached_tokens: int | None = None
@@ -126,9 +127,9 @@ class Generation:
             on_update(Update(prompt_scores=scored.prompt_scores))
         chat, request, parser = self._chat, self.request, None
         if chat and isinstance(request, GenerateRequest):
-            if chat.is_staged:
+            if chat.is_staged or checks_calls(chat, self.model):
                 stages = Stages(self.model, request, chat, self._checker, self._run_leg, on_update)
-                return await stages.run()
+                return await stages.run(self._only_leg)
             parser = self.model.reply_parser(chat, chat.tool_use, streamed=request.streamed)
         assert self._only_leg
         return await self._run_leg(self._only_leg, parser, on_update)

@@ -16,6 +16,7 @@ class SchemaDocument:
         root_id = schema.get("$id") if isinstance(schema, dict) else None
         self._base = urldefrag(root_id).url if isinstance(root_id, str) else ""
         self._named: dict[str, Any] = {}
+        self.field_names: dict[str, None] = {}  # The keys of all its `properties`, in order.
         self.root = transform(schema, self._register)
         self._named[self._base] = self.root
 
@@ -50,6 +51,8 @@ class SchemaDocument:
         return [self._look_up(schema["$ref"]), *included] if "$ref" in schema else included
 
     def _register(self, schema: Schema) -> Schema:
+        if isinstance(fields := schema.get("properties"), dict):
+            self.field_names |= dict.fromkeys(fields)
         for keyword, prefix in (("$id", ""), ("$anchor", "#")):
             if isinstance(name := schema.get(keyword), str):
                 self._named[self._absolute(prefix + name)] = schema

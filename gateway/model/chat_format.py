@@ -1,13 +1,17 @@
 """Loading a model's chat conventions, and warning of settings that do not fit them."""
 
 import logging
+from collections.abc import Mapping
 
-from gateway.chat import detection
 from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.learning import detection
+from gateway.chat.learning.replies import TemplateReplies
 from gateway.chat.prompt.format import ChatFormat
 from gateway.chat.prompt.template import ChatTemplate
+from gateway.chat.reply.tool_format import ToolFormat
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
+from gateway.request import ReasoningTags
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import chat_templates, tokenizer_config
 
@@ -18,7 +22,8 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
     config = tokenizer_config(tokenizer.folder)
     named_tokens = {name: text for name, text in config.items() if name.endswith("_token")}
     sources = chat_templates(tokenizer.folder, settings.chat_template)
-    template = ChatTemplate(sources, named_tokens | settings.chat_template_kwargs)
+    variables = named_tokens | settings.chat_template_kwargs
+    template = ChatTemplate(sources, variables, config.get("response_template"))
     if settings.chat_template and template.error:
         raise SetupError(template.error)
     if settings.max_images and not template.image_placeholder:
@@ -26,19 +31,26 @@ def load_chat_format(settings: Settings, tokenizer: Tokenizer) -> ChatFormat:
             "--max-images is set, but the chat template has no place for an image: give the "
             "tokenizer of a vision model, or its --chat-template."
         )
-    found = template.reasoning_parser
-    tool_parser = _tool_parser(settings.tool_parser, template)
-    reasoning_parser = _reasoning_parser(settings.reasoning_parser, found)
+    replies = TemplateReplies(template, [tokenizer.spell([i]) for i in tokenizer.end_ids])
+    special = [token.decode(errors="replace") for token in tokenizer.special_by_piece]
+    tool_format = _tool_format(
+        settings.tool_parser, template, detection.ToolFormats(template, replies, special)
+    )
+    tags = _reasoning_tags(settings.reasoning_parser, template.reasoning_tags)
+    described = template.response_template.framing
     is_allowed = settings.allow_special_tokens_in_messages
     return ChatFormat(
         template=template,
         special_tokens=tokenizer.special_by_piece,
         protected_tokens=[] if is_allowed else _protected_tokens(template, tokenizer),
-        tool_parser=tool_parser,
-        reasoning_parser=reasoning_parser,
-        tool_format=TOOL_PARSERS.get(tool_parser or ""),
-        reasoning_tags=REASONING_PARSERS.get(reasoning_parser or ""),
-        template_tags=REASONING_PARSERS.get(found or ""),
+        tool_parser=_name_of(tool_format, TOOL_PARSERS),
+        reasoning_parser=_name_of(tags, REASONING_PARSERS),
+        tool_format=tool_format,
+        framing=described
+        if described.starts and not (tags and tags.has_channels)
+        else replies.framing,
+        reasoning_tags=tags,
+        template_tags=template.reasoning_tags,
         default_template_kwargs=settings.chat_template_kwargs,
         max_images=settings.max_images,
     )
@@ -76,7 +88,8 @@ def _protected_tokens(template: ChatTemplate, tokenizer: Tokenizer) -> list[str]
     Some tokenizers, such as DeepSeek's, do not flag their turn markers as special.
     """
     chat = detection.plain_chat(template)
-    tags = {tag for tags in REASONING_PARSERS.values() for tag in (tags.open, tags.close)}
+    known = filter(None, [*REASONING_PARSERS.values(), template.reasoning_tags])
+    tags = {tag for tags in known for tag in (tags.open, tags.close)}
 
     def is_turn_marker(text: str) -> bool:
         is_bracketed = text[0] in "<[" and text[-1] in ">]"
@@ -89,39 +102,48 @@ def _protected_tokens(template: ChatTemplate, tokenizer: Tokenizer) -> list[str]
     ]
 
 
-def _tool_parser(named: str, template: ChatTemplate) -> str | None:
-    fitting = detection.fitting_tool_parsers(template)
-    if (fitting or named != "auto") and not detection.lists_tools(template):
+def _tool_format(
+    named: str, template: ChatTemplate, formats: detection.ToolFormats
+) -> ToolFormat | None:
+    best, lists_tools = formats.best(), detection.lists_tools(template)
+    if (best or named != "auto") and not lists_tools:
         log.warning(
             "The chat template does not list tools, so a request that has tools is refused: give a "
             "--chat-template that lists them."
         )
     if named != "auto":
-        if fitting is not None and named not in fitting:
+        if formats.has_examples and not formats.fits(TOOL_PARSERS[named]):
             log.warning(
                 "--tool-parser %s cannot read tool calls as the chat template writes them%s.",
                 named,
-                f", and {fitting[0]} can: leave the flag out" if fitting else "",
+                ", and the default can: leave the flag out" if best else "",
             )
-        return named
-    if not fitting and detection.lists_tools(template):
+        return TOOL_PARSERS[named]
+    if not best and lists_tools:
         log.warning(
             "The chat template lists tools, but %s, so tool_choice must force a call: if the model "
             "writes one of the formats in --help, name it with --tool-parser.",
-            "does not show how calls are written"
-            if fitting is None
-            else "no parser fits its calls",
+            "no parser fits its calls"
+            if formats.has_examples
+            else "does not show how calls are written",
         )
-    return fitting[0] if fitting else None
+    return best
 
 
-def _reasoning_parser(named: str, found: str | None) -> str | None:
-    if named == "none":
-        return None
-    if found and named not in (found, "auto"):
+def _reasoning_tags(named: str, found: ReasoningTags | None) -> ReasoningTags | None:
+    if named in ("auto", "none"):
+        return found if named == "auto" else None
+    if found and found != REASONING_PARSERS[named]:
         log.warning(
-            "--reasoning-parser %s does not fit the chat template, and %s does: leave it out.",
+            "--reasoning-parser %s does not fit the chat template, which writes %s: leave it out.",
             named,
-            found,
+            found.open.strip(),
         )
-    return found if named == "auto" else named
+    return REASONING_PARSERS[named]
+
+
+def _name_of(chosen: object, named: Mapping[str, object]) -> str | None:
+    """A format's name as a value of its flag, or "learnt" if it has none."""
+    return (
+        next((name for name, each in named.items() if each == chosen), "learnt") if chosen else None
+    )

@@ -134,7 +134,7 @@ class Model:
     ) -> ReplyParser:
         """A parser that splits a chat's generated tokens into text, reasoning and tool calls."""
         return ReplyParser(
-            tool_use,
+            tool_use or chat.framed_answer,
             streamed=streamed,
             streams_arguments=streamed and self.settings.stream_tool_arguments,
             tag_in_prompt=chat.closing_tag_in_prompt,

@@ -84,6 +84,8 @@ class ModelMetrics(_Labelled):
     held_tokens = _counter("held_tokens", "Tokens whose text was held back when they arrived.")
     stop_overruns = _counter("stop_overruns", "Generations that Triton continued after a stop.")
     guide_violations = _counter("guide_violations", "Outputs that did not fit their grammar.")
+    repaired_calls = _counter("repaired_calls", "Tool calls whose arguments were generated again.")
+    unrepaired_calls = _counter("unrepaired_calls", "Faulty tool calls whose repair failed.")
     retries = _counter("retries", "Failovers to another replica before the first token.")
     resumes = _counter("resumes", "Failovers to another replica in mid-stream.")
     first_token = _histogram(

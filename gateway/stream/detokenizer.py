@@ -30,7 +30,7 @@ class Detokenizer:
         if rules.thinking and rules.reasoning_tags.splitter:
             self._splitter = rules.reasoning_tags.splitter(tokenizer, rules.thinking)
         elif rules.thinking:
-            self._splitter = TagSplitter(rules.reasoning_tags, rules.thinking)
+            self._splitter = TagSplitter(tokenizer, rules.reasoning_tags, rules.thinking)
         self._markers = MarkerTable(tokenizer, rules.marked_ids) if rules.marked_ids else None
         self.stops = StopMatcher(tokenizer, rules, self._markers)
         self._buffer = TextBuffer()

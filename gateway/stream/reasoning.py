@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple
 
 from gateway.request import ReasoningTags, ThinkingMode
+from gateway.stream.events import NO_ID
 from gateway.stream.scanner import Scanner
 from gateway.stream.text_buffer import TextBuffer
+from gateway.tokenizer import Tokenizer
 
 
 class Piece(NamedTuple):
@@ -57,22 +59,31 @@ class ReasoningSplitter(ABC):
 class TagSplitter(ReasoningSplitter):
     """Splits off the text between a pair of reasoning tags.
 
-    Tags count only until the answer starts. A tag that directly repeats the one before is dropped.
+    Tags count only until the answer starts, since it may mention them. But an opening tag that
+    starts with a special token counts anywhere. A tag that repeats the one before is dropped.
     """
 
-    def __init__(self, tags: ReasoningTags, mode: ThinkingMode) -> None:
+    def __init__(self, tokenizer: Tokenizer, tags: ReasoningTags, mode: ThinkingMode) -> None:
         super().__init__(mode)
-        self._open, self._close = tags.open.encode(), tags.close.encode()
+        # A model may leave out the line break at the end of a tag, so it is read apart.
+        self._open, self._close = tags.open.rstrip().encode(), tags.close.encode()
+        self._open_end, self._to_skip = tags.open.encode().removeprefix(self._open), b""
+        special = tokenizer.special_by_piece
+        starts = (self._open[:size] for size in range(len(self._open), 0, -1))
+        self._special_start = next((start for start in starts if start in special), b"")
+        self._special_id = special.get(self._special_start)
         # In the state "at_tag" a reasoning tag may come next: only whitespace has followed the
         # start of the output or the last tag.
         self._state: Literal["at_tag", "reasoning", "answer"] = "at_tag"
         # The tokens held back as a possible reasoning tag, and their text less leading whitespace.
         self._held: list[Piece] = []
         self._held_text = b""
+        self._has_answer = False
         self._close_scanner = Scanner([self._close])
 
     def awaits_tag(self, data: bytes) -> bool:
-        return self._state != "answer" and (data in self._open or data in self._close)
+        is_part = data in self._open or data in self._close
+        return data == self._special_start or (is_part and self._state != "answer")
 
     def ending_tags(self) -> tuple[bytes, ...] | None:
         if self._state == "at_tag" or not self._reasoning.is_empty:
@@ -82,7 +93,7 @@ class TagSplitter(ReasoningSplitter):
     def split(self, piece: Piece) -> list[Piece]:
         self.last_was_reasoning = self.is_in_reasoning
         if self._state == "answer":
-            return [piece]
+            return self._add_answer(piece)
         if self._state == "reasoning":
             piece = self._add_reasoning(piece)
         # Pass on a token that has no text at once, because its id may be a stop token id.
@@ -103,26 +114,47 @@ class TagSplitter(ReasoningSplitter):
         return held
 
     def _take_answer(self) -> list[Piece]:
-        return self.flush() if self._state == "answer" else []
+        if self._state != "answer":
+            return []
+        *held, last = self.flush()
+        self._has_answer = True
+        return held + self._add_answer(last, searched_from=1)
+
+    def _add_answer(self, piece: Piece, searched_from: int = 0) -> list[Piece]:
+        """Pass a token on as answer, up to any special token that opens the reasoning again."""
+        may_open = self._special_start and piece.token_id in (self._special_id, NO_ID)
+        if not may_open or (start := piece.data.find(self._special_start, searched_from)) < 0:
+            return [piece]
+        self._state, self._held_text = "at_tag", b""
+        before = [piece._replace(data=piece.data[:start])] if start else []
+        return before + self.split(piece._replace(data=piece.data[start:]))
 
     def _look_for_tag(self, piece: Piece) -> Piece:
         """Hold a token's bytes back until they prove to be a reasoning tag or not.
 
         Returns the bytes after the tag, which are still to be read.
         """
-        if self.is_past_reasoning and not (self.is_in_reasoning or self._held):
+        if self.is_past_reasoning and not (self.is_in_reasoning or self._held or self._has_answer):
             # Drop the blank line after the reasoning, where a stop of "\n\n" would match.
             piece = piece._replace(data=piece.data.lstrip())
             if not piece.data:
                 return piece
+        if piece.data and self._to_skip:
+            piece, self._to_skip = piece._replace(data=piece.data.removeprefix(self._to_skip)), b""
         self._held.append(piece)
         text = self._held_text = (self._held_text + piece.data).lstrip()
+        if self._special_start not in (b"", self._open) and text.startswith(
+            self._special_start * 2
+        ):
+            self._held, self._held_text = [], b""  # The model has doubled the tag's special token.
+            return piece._replace(data=text.removeprefix(self._special_start))
         # Inside reasoning, `_close_scanner` finds the closing tag, keeping the whitespace before.
         tags = [self._open] if self.is_in_reasoning else [self._open, self._close]
         if tag := next(filter(text.startswith, tags), None):
             self._held, self._held_text = [], b""
             self.is_in_reasoning, self.last_was_reasoning = tag == self._open, True
             self.is_past_reasoning |= tag == self._close
+            self._to_skip = self._open_end if self.is_in_reasoning else b""
             return piece._replace(data=text.removeprefix(tag))
         if any(tag.startswith(text) for tag in tags):
             return piece._replace(data=b"")

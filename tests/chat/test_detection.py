@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from gateway.chat.families import REASONING_PARSERS, TOOL_PARSERS
+from gateway.chat.prompt.sandbox import JINJA
 from gateway.config.settings import Settings
 from gateway.model.chat_format import load_chat_format
 from tests.chat.families import SYNTAX, written
@@ -21,10 +22,16 @@ def template(call="", reasoning="", prompt=""):
 
 
 def call_of(family):
-    text = "{% raw %}" + written(family, [("NAME", {"key": "VALUE"})]) + "{% endraw %}"
-    for mark, variable in (("NAME", "name"), ("VALUE", "arguments.key")):
-        text = text.replace(mark, "{% endraw %}{{ c.function." + variable + " }}{% raw %}")
-    return text
+    """Jinja that writes a message's calls as this family does."""
+    return "{{ written('" + family + "', m.tool_calls) if loop.first }}"
+
+
+@pytest.fixture(autouse=True)
+def _writer(monkeypatch):
+    def write(family, calls):
+        return written(family, [(c["function"]["name"], c["function"]["arguments"]) for c in calls])
+
+    monkeypatch.setitem(JINJA.globals, "written", write)
 
 
 @pytest.fixture
@@ -49,17 +56,16 @@ def test_the_parser_that_reads_back_the_templates_call_is_the_default(load, fami
     [("llama3_json", "<|python_tag|>"), ("llama4_pythonic", "<|python_start|>")],
 )
 def test_a_format_with_no_opener_is_found(load, family, opener):
-    assert (
-        load(template(call_of(family).replace(opener, "")))[0].tool_format == TOOL_PARSERS[family]
-    )
+    call = call_of(family).replace(" if loop", f".replace('{opener}', '') if loop")
+    assert load(template(call))[0].tool_format == TOOL_PARSERS[family]
 
 
 @pytest.mark.parametrize(
     ("call", "flags", "warning"),
     [
-        ("Run {{ c.function.arguments.key }}", {}, "no parser fits"),
+        ("Run {{ c.function.name }}", {}, "no parser fits"),
         ("", {}, "does not show how calls are written"),
-        (call_of("glm"), {"tool_parser": "hermes"}, "and glm can"),
+        (call_of("glm"), {"tool_parser": "hermes"}, "the default can"),
     ],
 )
 def test_the_operator_is_told_if_calls_cannot_be_read(load, call, flags, warning):

@@ -131,11 +131,8 @@ def test_no_call_or_stop_matches_in_the_thinking(parser):
 @pytest.mark.parametrize("parser", BOTH)
 def test_a_malformed_or_cut_off_call_comes_back_as_text(parser):
     vocab = model_for(parser).tokenizer
-    for text in (
-        BOTH[parser].replace("weather", 'wea"ther').replace("time", 'ti"me'),
-        BOTH[parser].replace("weather", "x").replace("time", "y"),
-    ):
-        assert read(parser, f"Well. {text}") == ("", f"Well. {text}", [], "eos_token")
+    text = BOTH[parser].replace("weather", 'wea"ther').replace("time", 'ti"me')
+    assert read(parser, f"Well. {text}") == ("", f"Well. {text}", [], "eos_token")
     cut = b"".join(map(vocab.piece, vocab.encode(BOTH[parser])[:10])).decode()
     assert read(parser, BOTH[parser], max_tokens=10) == ("", cut, [], "length")
 
@@ -268,3 +265,20 @@ def test_a_repeated_reasoning_tag_is_dropped(template, text, reasoning, content)
 def test_other_families_reason_in_their_own_tags(parser, text):
     model = model_for(parser, True, parser)
     assert reply(model, model.tokenizer.encode(text + BOTH[parser]))[:3] == ("Hm.", "Yes", CALLS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("template", [{}, {"enable_thinking": False}])
+@pytest.mark.parametrize(
+    ("text", "reasoning", "content"),
+    [
+        ("<|channel>thought<channel|>Yes", "", "Yes"),
+        ("<|channel><|channel>thought\nHm<channel|>Yes", "Hm", "Yes"),
+        ("So<|channel>thought\nHm<channel|> yes<|channel>thought\n<channel|>", "Hm", "So yes"),
+    ],
+)
+def test_a_tag_that_starts_with_a_special_token_opens_reasoning_anywhere(
+    template, text, reasoning, content
+):
+    model = model_for("gemma4", True, "gemma4")
+    assert reply(model, model.tokenizer.encode(text), template=template)[:2] == (reasoning, content)

@@ -5,6 +5,7 @@ import pytest
 from gateway.chat.prompt.template import ChatTemplate
 from gateway.chat.prompt.thinking import EFFORTS
 from gateway.errors import InvalidRequest
+from gateway.request import THINK_TAGS
 from tests.chat.test_history import prepared
 
 CONTENTS = "{{ messages | map(attribute='content') | join }}|"
@@ -66,7 +67,7 @@ def test_an_effort_of_the_templates_own_is_passed_on_and_an_unknown_one_gets_its
 def test_the_switch_that_the_template_reads_is_set(is_on, on, off):
     source = "{{ '<think>' if " + is_on + " else '</think>' }}"
     assert (written(source, **on), written(source, **off)) == ("<think>", "</think>")
-    assert ChatTemplate({"default": CONTENTS + source}, {}).reasoning_parser == "think"
+    assert ChatTemplate({"default": CONTENTS + source}, {}).reasoning_tags == THINK_TAGS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gateway.chat.families import TOOL_PARSERS
-from gateway.chat.reply.parts import CallArguments, CallStart, Text, ToolCall
+from gateway.chat.reply.parts import CallArguments, CallStart, MalformedCall, Text, ToolCall
 from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.tool_use import ToolUse
 from tests.chat.families import SYNTAX, as_json, written
@@ -108,7 +108,8 @@ BOTH = [("f", '{"a": 1}'), ("g", "{}")]
         ("hermes", f"<tool_call>{F}\n<tool_call>{G}</tool_call>", "", BOTH),
         ("hermes", f"<tool_call>{F}\n{G}</tool_call>", "", BOTH),
         ("hermes", f"<tool_call>[{F}, {G}]</tool_call>", "", BOTH),
-        ("hermes", f'<tool_call>{F}{{"name": "h"}}{G}', '{"name": "h"}', BOTH),
+        ("hermes", f'<tool_call>{F}{{"name": "h"}}{G}', "", [BOTH[0], ("h", "{}"), BOTH[1]]),
+        ("llama3_json", f'{F}{{"name": "h"}}{G}', '{"name": "h"}', BOTH),
         ("hermes", f'<tool_call>{{"a<tool_call>{G}</tool_call>', '<tool_call>{"a', BOTH[1:]),
         ("hermes", '<tool_call>{"arguments": "{\\"a\\":1}", "name": "f"}', "", BOTH[:1]),
         ("hermes", '<tool_call>{"name": "g", "arguments": null}', "", BOTH[1:]),
@@ -165,6 +166,9 @@ def test_a_number_keeps_its_digits(family):
         ({"type": "string"}, "007", '"007"'),
         ({"type": "string"}, "null", '"null"'),
         ({"type": "integer"}, " 7 ", "7"),
+        ({"type": "integer"}, "00731", '"00731"'),
+        ({"type": ["string", "integer"]}, "00731", '"00731"'),
+        ({"type": ["string", "integer"]}, "1_000", '"1_000"'),
         ({"type": "integer"}, "seven", '"seven"'),
         ({"type": "boolean"}, "True", "true"),
         ({"type": "array"}, "['a', None]", '["a", null]'),
@@ -188,19 +192,111 @@ def test_a_raw_value_is_typed_by_the_tools_schema(schema, text, value):
         assert read(family, [call], parameters)[1] == [("f", f'{{"a": {value}}}')]
 
 
-@pytest.mark.parametrize(
-    ("family", "end"), [("qwen3_xml", "</parameter>"), ("glm", "</arg_value>")]
-)
+TAGGED = [
+    ("qwen3_xml", "\n</parameter>"),
+    ("glm", "</arg_value>"),
+    ("deepseek_v32", "</｜DSML｜parameter>"),
+]
+A_AND_B = {"properties": {"a": {"type": "string"}, "b": {"type": "string"}}}
+
+
+@pytest.mark.parametrize(("family", "end"), TAGGED)
+def test_a_missing_end_tag_is_supplied_where_that_has_one_reading(family, end):
+    before, between, after = written(family, [("f", {"a": "x", "b": "y"})]).split(end)
+    for text in (before + between + end + after, before + end + between + after):
+        assert read(family, text, A_AND_B) == ("", [("f", '{"a": "x", "b": "y"}')])
+
+
+@pytest.mark.parametrize(("family", "end"), TAGGED)
 def test_a_value_with_no_end_tag_swallows_no_later_argument_or_call(family, end):
-    whole = written(family, [("f", {"a": "y"})])
-    two_arguments = written(family, [("f", {"a": "x", "b": "y"})]).replace(end, "", 1)
-    assert read(family, two_arguments) == (two_arguments, [])
-    assert read(family, whole.replace(end, "") + whole)[1] == [("f", '{"a": "y"}')]
+    whole = written(family, [("f", {"b": "y"})])
+    unknown_key = written(family, [("f", {"a": "x", "c": "y"})]).replace(end, "", 1)
+    assert read(family, unknown_key, A_AND_B) == (unknown_key, [])
+    cut = written(family, [("f", {"a": "x"})]).replace(end, "")
+    for following in (whole, written(family, [("g", {})]) + whole):
+        assert read(family, cut + following, A_AND_B)[1][-1:] == [("f", '{"b": "y"}')]
+        assert '"a"' not in str(read(family, cut + following, A_AND_B)[1])
 
 
-def test_kimis_own_call_id_is_kept():
-    [call] = parts_of("kimi_k2", [written("kimi_k2", [("f", {})])])
-    assert call.id == "functions.f:0"
+@pytest.mark.parametrize(("family", "end"), TAGGED)
+def test_a_value_may_quote_a_whole_call(family, end):
+    quoting = "Write " + written(family, [("f", {"b": "y"})]) + " so."
+    text = written(family, [("f", {"a": quoting})])
+    assert read(family, text, A_AND_B) == ("", [("f", as_json({"a": quoting}))])
+
+
+@pytest.mark.parametrize("family", SYNTAX)
+@pytest.mark.parametrize("odd", ["dc:title", "a.b c", "filter[id]", "x=(y)"])
+def test_a_listed_name_or_key_may_have_any_punctuation(family, odd):
+    tool_use = ToolUse(TOOL_PARSERS[family], {odd: {"properties": {odd: {"type": "string"}}}})
+    parser = ToolCallParser(tool_use)
+    [call] = parser.feed(written(family, [(odd, {odd: "v"})])) + parser.flush("complete")
+    assert (call.name, json.loads(call.arguments)) == (odd, {odd: "v"})
+
+
+@pytest.mark.parametrize("family", SYNTAX)
+def test_arguments_inside_one_more_object_are_taken_out_unless_the_tool_has_that_field(family):
+    text = written(family, [("f", {"arguments": {"a": "x"}})])
+    assert read(family, [text], A_AND_B)[1] == [("f", '{"a": "x"}')]
+    own = {"properties": {"arguments": {"type": "object"}}}
+    assert read(family, [text], own)[1] == [("f", '{"arguments": {"a": "x"}}')]
+
+
+DSML = "<｜DSML｜"
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("gemma4", "<|tool_call>:f{a:1}<tool_call|><|tool_call>g{}"),
+        ("qwen3_xml", '<tool_call><function=f>{"a": 1}</function></tool_call><function=g/>'),
+        ("hermes", '<tool_call>{"type": "function", "function": ' + F + "}" + G),
+        (
+            "deepseek_v32",
+            f'{DSML}toolcalls>{DSML} invoke name="f">{DSML} parameter name="a" string="true">1'
+            f'</｜DSML｜ parameter></｜DSML｜ invoke>{DSML}invoke name="g"/></｜DSML｜ calls>',
+        ),
+    ],
+)
+def test_a_slip_with_one_sensible_reading_is_read_so(family, text):
+    assert read(family, text, {"properties": {"a": {"type": "integer"}}}) == ("", BOTH)
+
+
+@pytest.mark.parametrize("family", SYNTAX)
+def test_a_marked_call_to_an_unknown_tool_is_a_call_unless_the_client_withheld_it(family):
+    text = written(family, [("h", {"a": "x"})])
+    assert read(family, text) == ("", [("h", '{"a": "x"}')])
+    parser = ToolCallParser(ToolUse(TOOL_PARSERS[family], {"f": {}}, withheld=["h"]))
+    assert "".join(part.text for part in parser.feed(text) + parser.flush("complete")) == text
+
+
+BAD = '<tool_call>{"name": "f", "arguments": {"a": 1,, "b": 2}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "ending", "broken"),
+    [
+        (f"So {BAD}</tool_call> Done", "complete", f" {BAD}</tool_call> "),
+        (f"{BAD}</tool_call> Do", "cut_short", f"{BAD}</tool_call> "),
+        (f"{BAD}<tool_call>{G}", "complete", BAD),
+        (BAD, "complete", BAD),
+        ('<tool_call>{"name": "f" {', "complete", '<tool_call>{"name": "f" {'),
+        *((BAD[:size], end, None) for size in (40, 99) for end in ("stopped", "cut_short")),
+        (f"{BAD}, {G}</tool_call>", "complete", None),
+        (BAD.replace('"f"', '"h"'), "complete", None),
+    ],
+)
+def test_a_broken_call_is_offered_for_repair_only_if_it_ended_and_hides_no_other(
+    text, ending, broken
+):
+    for pieces in ([text], text):
+        parts = parts_of("hermes", pieces, ending=ending)
+        assert [p.text for p in parts if isinstance(p, MalformedCall)] == [broken] * bool(broken)
+
+
+def test_a_calls_id_is_never_the_models_own():
+    calls = parts_of("kimi_k2", [written("kimi_k2", [("f", {})] * 2)])
+    assert len({"functions.f:0", *(call.id for call in calls)}) == 3
 
 
 @pytest.mark.parametrize("family", SYNTAX)
@@ -211,9 +307,9 @@ def test_a_long_argument_is_streamed_before_it_ends(family):
     assert (start.name, arguments.text) == ("f", '{"a": "' + "line " * 99)
 
 
-def function_calls_to_read(family, text):
+def function_calls_to_read(tool_format, text):
     """A measure of work that, unlike time, is the same in every run."""
-    calls = 0
+    calls, parser = 0, ToolCallParser(ToolUse(tool_format, {"f": {}}))
 
     def count(*_):
         nonlocal calls
@@ -221,7 +317,9 @@ def function_calls_to_read(family, text):
 
     sys.setprofile(count)
     try:
-        parts_of(family, [text[n : n + 4] for n in range(0, len(text), 4)])
+        for start in range(0, len(text), 4):
+            parser.feed(text[start : start + 4])
+        parser.flush("complete")
     finally:
         sys.setprofile(None)
     return calls
@@ -236,5 +334,5 @@ def test_no_text_is_parsed_again_and_again(family):
         lambda n: written(family, [("f", {"a": f"{closer} x" * n})]),
         lambda n: written(family, [("f", {"a": "END"})]).partition("END")[0] * n,
     ):
-        small, large = (function_calls_to_read(family, text_of(n)) for n in (20, 200))
+        small, large = (function_calls_to_read(TOOL_PARSERS[family], text_of(n)) for n in (20, 200))
         assert large < 12 * small

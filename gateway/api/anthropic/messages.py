@@ -27,7 +27,7 @@ class Conversation:
 
     def __init__(self, system: Any, tools: Sequence[Any], messages: Sequence[Any]) -> None:
         self._tools: dict[str, Tool] = {}
-        self._withdrawn: set[str] = set()
+        self.withdrawn: set[str] = set()
         self.effort: str | None = None  # That of the last system message that has one.
         for position, tool in enumerate(tools):
             self._add_tool(tool, f"tools[{position}]")
@@ -39,7 +39,7 @@ class Conversation:
 
     @property
     def tools(self) -> list[Tool]:
-        return [tool for name, tool in self._tools.items() if name not in self._withdrawn]
+        return [tool for name, tool in self._tools.items() if name not in self.withdrawn]
 
     def _read(self, message: Any, where: str, is_before_user: bool) -> Iterator[Message]:
         match message:
@@ -78,9 +78,9 @@ class Conversation:
                 case {"type": "tool_addition", "tool": {"definition": definition}}:
                     self._add_tool(definition, f"{place}.tool.definition")
                 case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": name}}:
-                    self._withdrawn.discard(str(name))
+                    self.withdrawn.discard(str(name))
                 case {"type": "tool_removal", "tool": {"type": "tool_reference", "name": name}}:
-                    self._withdrawn.add(str(name))
+                    self.withdrawn.add(str(name))
                 case {"type": "tool_addition" | "tool_removal"}:
                     pass  # It refers to an MCP server, whose tools only Anthropic's servers run.
                 case {"type": "compaction", "tool_changes": list(changes)}:
@@ -98,7 +98,7 @@ class Conversation:
                 if not isinstance(description, str | None):
                     raise InvalidRequest(f"{where}.description must be a string.")
                 self._tools[name] = function_tool(name, description, schema, strict=strict)
-                self._withdrawn.discard(name)
+                self.withdrawn.discard(name)
             case _:
                 raise InvalidRequest(
                     f"{where} needs a name, and a JSON schema as its input_schema."

@@ -111,6 +111,7 @@ class MessagesParams(ConversationParams):
         return ChatRequest(
             messages=messages,
             tools=tools,
+            withheld_tools=conversation.withdrawn,
             tool_choice=self._tool_choice(tools),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format=grammars.at_most_one(

@@ -71,6 +71,7 @@ class ChatParams(OpenAiParams):
         return ChatRequest(
             messages=[read_message(m, f"messages[{n}]") for n, m in enumerate(self.messages)],
             tools=tools,
+            withheld_tools=set(map(_name_in, listed)),
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             # A custom tool's input is known only when the JSON around it is whole.

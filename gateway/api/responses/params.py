@@ -132,6 +132,7 @@ class ResponsesParams(ConversationParams):
         return ChatRequest(
             messages=messages,
             tools=tools,
+            withheld_tools=conversation.toolbox.tools,
             tool_choice=tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=_read_format(conversation.text_format or self.text.format),

@@ -14,6 +14,7 @@ from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
 from gateway.api.responses.input_items import packed
 from gateway.api.responses.params import ResponsesParams
 from gateway.api.responses.stored_items import StoredItems
+from gateway.api.responses.tools import ClientTool
 from gateway.chat.reply.blocks import Block
 from gateway.errors import GatewayError, PromptTooLong
 from gateway.model.model import Model
@@ -68,7 +69,7 @@ class ResponsesResponder(BlockResponder):
             return self._content_event("response.output_text.delta", block, delta=text, logprobs=[])
         if block.kind == "reasoning":
             return self._content_event("response.reasoning_text.delta", block, delta=text)
-        if self._tools[block.name].is_custom:
+        if self._tool(block).is_custom:
             # A custom tool's input is sent at the end, once the JSON around it can be removed.
             return b""
         return self._content_event("response.function_call_arguments.delta", block, delta=text)
@@ -141,13 +142,17 @@ class ResponsesResponder(BlockResponder):
                     item["encrypted_content"] = packed(block.text)
                 return item | {"type": "reasoning", "summary": []}
             return item | {"role": "assistant"}
-        tool = self._tools[block.name]
+        tool = self._tool(block)
         item |= {"call_id": block.call_id, "name": tool.name}
         if tool.namespace:
             item["namespace"] = tool.namespace
         if tool.is_custom:
             return item | {"type": "custom_tool_call", "input": custom_tools.input_in(block.text)}
         return item | {"type": "function_call", "arguments": block.text}
+
+    def _tool(self, block: Block) -> ClientTool:
+        """The tool that a block calls. The model may have made its name up."""
+        return self._tools.get(block.name) or ClientTool(block.name, None, False, {})
 
     def _item_id(self, block: Block) -> str:
         return f"{ID_PREFIXES[block.kind]}_{self._unique}_{block.index}"

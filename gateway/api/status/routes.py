@@ -10,6 +10,8 @@ from gateway import __version__, request_context
 from gateway.api.common.app_context import AppContext
 from gateway.api.common.auth import authenticate
 from gateway.api.common.router import Router
+from gateway.chat.reply.syntax.tagged_arguments import KEY
+from gateway.chat.reply.tool_format import ToolFormat
 from gateway.errors import BackendUnavailable, Unauthorized
 from gateway.model.model import Model
 from gateway.model.registry import NO_MODEL_YET, ModelRegistry
@@ -32,6 +34,15 @@ class LimitsInfo(TypedDict):
     max_input_tokens: int | None
 
 
+class ToolFormatInfo(TypedDict):
+    """How a model's tool calls are read: their syntax, and the markup around and inside them."""
+
+    syntax: str
+    openers: list[str]
+    delimiters: list[str]
+    closers: list[str]
+
+
 class ModelInfo(TypedDict):
     """A served model. `dialect` is its kind of Triton backend, and `abilities` what that supports.
 
@@ -50,6 +61,8 @@ class ModelInfo(TypedDict):
     sampling_defaults: dict[str, Any]
     tool_parser: str | None
     reasoning_parser: str | None
+    tool_format: ToolFormatInfo | None
+    reasoning_tags: list[str] | None
     abilities: list[str]
     missing_abilities: dict[str, str]
     warnings: list[str]
@@ -146,8 +159,21 @@ def _model_info(model: Model, visible: ModelRegistry) -> ModelInfo:
         "sampling_defaults": model.sampling_defaults(),
         "tool_parser": model.chat.tool_parser,
         "reasoning_parser": model.chat.reasoning_parser,
+        "tool_format": _described(model.chat.tool_format),
+        "reasoning_tags": [tags.open, tags.close] if (tags := model.chat.reasoning_tags) else None,
         "abilities": model.abilities,
         "missing_abilities": {k: why for k, why in missing.items() if k not in model.abilities},
         "warnings": warnings,
         "replicas_ready": replicas_ready,
+    }
+
+
+def _described(tool_format: ToolFormat | None) -> ToolFormatInfo | None:
+    if not tool_format:
+        return None
+    return {
+        "syntax": tool_format.syntax.name,
+        "openers": list(tool_format.openers),
+        "delimiters": [text.replace(KEY, "KEY") for text in tool_format.syntax.delimiters if text],
+        "closers": list(tool_format.closers),
     }

@@ -12,21 +12,25 @@ from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
 SEPARATOR, FENCE = "<｜tool▁sep｜>", "```"
 
 
-def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-    name = yield from reader.name()
-    yield from reader.expect(SEPARATOR)
-    if is_fenced := name == "function" and not (yield from reader.peek("{")):
+class DeepSeekCall:
+    name = "a name and then JSON"
+    delimiters = (SEPARATOR,)
+
+    def read(self, reader: Reader, call: CallBuilder) -> Reading[None]:
         name = yield from reader.name()
-        yield from reader.expect(f"{FENCE}json", FENCE)
-    call.start(name)
-    yield from read_json_arguments(reader, call.write)
-    if is_fenced:
-        yield from reader.expect(FENCE)
+        yield from reader.expect(SEPARATOR)
+        is_fenced = name == "function" and not (yield from reader.peek("{"))
+        call.set_name((yield from reader.name()) if is_fenced else name, "")
+        if is_fenced:
+            yield from reader.expect(f"{FENCE}json", FENCE)
+        call.start()
+        yield from read_json_arguments(reader, call.write)
+        if is_fenced:
+            yield from reader.expect(FENCE)
 
 
 TOOL_FORMAT = ToolFormat(
-    read_call,
+    DeepSeekCall(),
     openers=("<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"),
     closers=("<｜tool▁call▁end｜>", "<｜tool▁calls▁end｜>"),
-    inner_delimiters=(SEPARATOR,),
 )

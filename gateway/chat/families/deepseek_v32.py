@@ -1,28 +1,30 @@
-"""DeepSeek 3.2 and 4 write tool calls in `DSML` tags, which mark each argument as string or not.
+"""DeepSeek 3.2 and later write tool calls in `DSML` tags, and ship no chat template.
 
 `<｜DSML｜invoke name="NAME"><｜DSML｜parameter name="KEY" string="true">VALUE</｜DSML｜parameter>…`
+
+Each version names the section around the calls differently, and models mix the names up. 4.1 puts
+a space after the mark.
 """
 
-from gateway.chat.reply.syntax.reader import Reader, Reading
+from gateway.chat.reply.syntax.named_calls import NAME, NamedCall
 from gateway.chat.reply.syntax.tagged_arguments import TaggedArguments
-from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
+from gateway.chat.reply.tool_format import ToolFormat
 
-SECTIONS = ("function_calls", "tool_calls")
-OPENERS = ('<｜DSML｜invoke name="', *(f"<｜DSML｜{section}>" for section in SECTIONS))
-CLOSERS = ("</｜DSML｜invoke>", *(f"</｜DSML｜{section}>" for section in SECTIONS))
-IS_STRING = {'" string="true">': True, '" string="false">': False, '">': None}
+KINDS = ("", "tool_", "tool", "function_", "function")
+SECTIONS = ("tools", *(f"{kind}call{plural}" for kind in KINDS for plural in ("", "s")))
+
+
+def _spellings(start: str, *ends: str) -> tuple[str, ...]:
+    return tuple(f"{start}｜DSML｜{space}{end}" for end in ends for space in ("", " "))
+
+
 ARGUMENTS = TaggedArguments(
-    '<｜DSML｜parameter name="', IS_STRING, ("</｜DSML｜parameter>",), OPENERS + CLOSERS
+    key_starts=_spellings("<", 'parameter name="'),
+    key_ends={'" string="true">': True, '" string="false">': False, '">': None},
+    value_ends=_spellings("</", "parameter>"),
 )
-
-
-def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-    name = yield from reader.name()
-    yield from reader.expect('">')
-    call.start(name)
-    yield from ARGUMENTS.read(reader, call)
-
-
 TOOL_FORMAT = ToolFormat(
-    read_call, openers=OPENERS, closers=CLOSERS, inner_delimiters=ARGUMENTS.delimiters
+    NamedCall((NAME, '">'), ARGUMENTS),
+    openers=_spellings("<", 'invoke name="', *(f"{name}>" for name in SECTIONS)),
+    closers=_spellings("</", "invoke>", *(f"{name}>" for name in SECTIONS)),
 )

@@ -1,15 +1,14 @@
 """gpt-oss writes its reasoning, its answer and each tool call as a message on a channel.
 
 A message is `HEADER<|message|>BODY<|end|>`. The header names the channel and, for a call, the tool.
-`ChannelSplitter` takes the messages apart, and passes a call on to `read_call` in the form that the
-chat template gives it: ` to=functions.NAME<|channel|>commentary json<|message|>{…}`.
+`ChannelSplitter` takes the messages apart, and passes a call on to the tool parser in the form that
+the chat template gives it: ` to=functions.NAME<|channel|>commentary json<|message|>{…}`.
 """
 
 import re
 
-from gateway.chat.reply.syntax.json_calls import read_json_arguments
-from gateway.chat.reply.syntax.reader import Reader, Reading
-from gateway.chat.reply.tool_format import CallBuilder, ToolFormat
+from gateway.chat.reply.syntax.named_calls import NAME, NamedCall
+from gateway.chat.reply.tool_format import ToolFormat
 from gateway.request import ReasoningTags, ThinkingMode
 from gateway.stream.events import NO_ID
 from gateway.stream.reasoning import Piece, ReasoningSplitter
@@ -20,7 +19,9 @@ CHANNEL, MESSAGE = "<|channel|>", "<|message|>"
 BODY_START = MESSAGE.encode()
 HEADER_STARTS = (b"<|start|>", b"<|channel|>", b"<|constrain|>", BODY_START, b"to=")
 BODY_ENDS = (b"<|end|>", b"<|call|>", b"<|return|>")
-RECIPIENT = re.compile(rb"\bto=[^\s<]+")
+# A message to one of the roles is no tool call, though models sometimes address one so.
+RECIPIENT = re.compile(rb"\bto=(?!(?:assistant|user|all)(?:[\s<]|$))(?:functions\.)?([^<]+)")
+FORMAT_NAME = re.compile(rb"\s+(json|code)?\s*$")
 LONGEST_HEADER = 512  # The most bytes in a gpt-oss message header. A longer one is plain text.
 
 
@@ -79,9 +80,10 @@ class ChannelSplitter(ReasoningSplitter):
             return b""
         self._is_in_header, self._end_scanner = False, Scanner(BODY_ENDS)
         if is_header and (recipient := RECIPIENT.search(header)):
-            call_header = b" %b<|channel|>commentary json%b" % (recipient[0], BODY_START)
+            name = FORMAT_NAME.sub(b"", recipient[1])
+            call_header = b" to=functions.%b<|channel|>commentary json%b" % (name, BODY_START)
             answer.append(Piece(NO_ID, call_header, piece.may_stop))
-        elif is_header and b"<|channel|>analysis" in header:
+        elif is_header and header.rpartition(b"<|channel|>")[2].startswith(b"analysis"):
             self.is_in_reasoning = True
         self.is_past_reasoning |= not self.is_in_reasoning
         return body if is_header else text
@@ -107,15 +109,6 @@ class ChannelSplitter(ReasoningSplitter):
         return rest
 
 
-def read_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-    name = yield from reader.name()
-    yield from reader.expect(CHANNEL)
-    yield from reader.until((MESSAGE,), lambda _: None)
-    yield from reader.expect(MESSAGE)
-    call.start(name)
-    yield from read_json_arguments(reader, call.write)
-
-
 REASONING_TAGS = ReasoningTags(
     f"{CHANNEL}analysis{MESSAGE}",
     "<|end|>",
@@ -124,8 +117,7 @@ REASONING_TAGS = ReasoningTags(
     splitter=ChannelSplitter,
 )
 TOOL_FORMAT = ToolFormat(
-    read_call,
+    NamedCall((NAME, CHANNEL, "commentary", "json", MESSAGE)),
     openers=("to=functions.",),
-    inner_delimiters=(CHANNEL, MESSAGE),
     required_tags=REASONING_TAGS,
 )

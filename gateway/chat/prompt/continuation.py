@@ -7,14 +7,13 @@ prompt is the chat's prompt followed by the reply so far.
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
 from os.path import commonprefix
 from typing import Self
 
 from gateway.chat.reply.parser import ReplyParser
-from gateway.chat.reply.parts import ToolCall
 from gateway.request import GenerateRequest, ReasoningTags, ThinkingMode
-from gateway.stream.events import NO_ID
+from gateway.stream.events import NO_ID, Marker, Token
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.escaping import Spellings
 
@@ -49,13 +48,21 @@ class Continuation:
         ids = self._closed_ids(known, closing, is_cut) if thought and known else None
         return self._extended(text, "closed", ids)
 
+    def after_answer(self, tokens: Sequence[Token]) -> Self:
+        """The prompt extended by these tokens' answer, without their reasoning."""
+        text = ""
+        for is_text, run in groupby(chain(*map(Token.segments, tokens)), lambda s: type(s) is str):
+            joined = "".join(s.spelling if isinstance(s, Marker) else s for s in run)
+            text += self.protected_tokens.escape(joined) if is_text else joined
+        return self._extended(text, "closed")
+
     def at_answer(self) -> Self:
         """The prompt plus any answer header, such as gpt-oss's, after which a grammar can start."""
         return self._extended(self.tags.answer_header if self.thinking else "", None)
 
-    def before_arguments(self, call: ToolCall, parser: ReplyParser) -> Self:
+    def before_arguments(self, call_id: str, parser: ReplyParser) -> Self:
         """The prompt extended by the reply up to a tool call's arguments, to regenerate them."""
-        text = parser.text_before_arguments(call, self.protected_tokens.escape)
+        text = parser.text_before_arguments(call_id, self.protected_tokens.escape)
         if parser.ended_in_reasoning:
             return self._extended(self._opening + text, None)
         has_thought = parser.thought or self.thinking == "open"

@@ -69,18 +69,21 @@ def _as_text(messages: Iterable[Message], traits: Traits) -> Iterator[Message]:
                 thought = f"{tags.open.strip()}\n{thought}\n{tags.close}"
             message = replace(message, reasoning=None, content=_joined(thought, message.content))
         if message.tool_calls and traits.calls != "field":
-            calls = (_call_as_text(call, traits) for call in message.tool_calls)
-            text = "\n".join(filter(None, [message.content, *calls]))
+            calls = (traits.write_calls or _in_hermes_tags)(message.tool_calls)
+            text = "\n".join(filter(None, [message.content, calls]))
             message = replace(message, content=text, tool_calls=())
         if message.role == "tool" and traits.results == "user":
             message = as_user_message(message)
         yield message
 
 
-def _call_as_text(call: ToolCall, traits: Traits) -> str:
-    name, arguments = json.dumps(call.name, ensure_ascii=False), call.arguments.strip() or "{}"
-    call_id = f', "id": {json.dumps(call.id)}' if traits.calls == "text" else ""
-    return f'<tool_call>\n{{"name": {name}, "arguments": {arguments}{call_id}}}\n</tool_call>'
+def _in_hermes_tags(calls: Sequence[ToolCall]) -> str:
+    def one(call: ToolCall) -> str:
+        name, call_id = (json.dumps(text, ensure_ascii=False) for text in (call.name, call.id))
+        fields = f'"name": {name}, "arguments": {call.arguments.strip() or "{}"}, "id": {call_id}'
+        return f"<tool_call>\n{{{fields}}}\n</tool_call>"
+
+    return "\n".join(map(one, calls))
 
 
 def _with_preambles_placed(messages: Iterable[Message], traits: Traits) -> Iterator[Message]:

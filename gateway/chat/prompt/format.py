@@ -4,16 +4,18 @@ import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
-from gateway.chat import detection
+from gateway.chat.learning import detection
 from gateway.chat.prepared import PreparedChat
 from gateway.chat.prompt import images
 from gateway.chat.prompt.template import ChatTemplate, Prompt
 from gateway.chat.prompt.user_text import UserText
-from gateway.chat.reply.tool_format import ToolFormat
+from gateway.chat.reply.syntax.json_calls import JsonCall
+from gateway.chat.reply.tool_format import NO_FRAMING, Framing, ToolFormat
 from gateway.chat.request import ChatRequest
-from gateway.chat.tool_use import choose_tool_use
+from gateway.chat.tool_use import ToolUse, choose_tool_use
 from gateway.errors import InvalidRequest
 from gateway.request import Grammar, ReasoningTags, ThinkingMode
 
@@ -26,6 +28,7 @@ class ChatFormat:
     special_tokens: Mapping[bytes, int] = field(default_factory=dict)
     protected_tokens: Collection[str] = ()  # The special tokens to escape in a request's text.
     tool_format: ToolFormat | None = None
+    framing: Framing = NO_FRAMING
     reasoning_tags: ReasoningTags | None = None  # The tags that split reasoning from the answer.
     # The reasoning tags detected in the chat template, whatever --reasoning-parser says.
     template_tags: ReasoningTags | None = None
@@ -40,7 +43,8 @@ class ChatFormat:
         request = self._with_usable_images(request)
         prompt, its_images = self._checked_prompt(request)
         self._check_placeholders(prompt, its_images)
-        tool_use = choose_tool_use(request, self.tool_format, self.special_tokens)
+        tool_use = choose_tool_use(request, self.tool_format, self.framing)
+        tool_use = tool_use and tool_use.with_markers(self.special_tokens)
         grammar = (tool_use and tool_use.grammar) or request.response_format
         may_choose_a_tool = bool(tool_use and not tool_use.grammar)
         tags = (tool_use and tool_use.format.required_tags) or self.reasoning_tags
@@ -58,6 +62,8 @@ class ChatFormat:
             thinking = None
         if thinking == "may_open" and self.is_reasoning_invisible:
             thinking = None if self._is_reasoning_off(request, prompt) else thinking
+        if tags and not (thinking or grammar) and self._may_reopen(tags):
+            thinking, is_closed = "closed", False
         return PreparedChat(
             prompt=prompt,
             messages=request.messages,
@@ -65,6 +71,7 @@ class ChatFormat:
             protected_tokens=self._user_text.protected,
             grammar=grammar,
             tool_use=tool_use,
+            framed_answer=None if grammar else self._framed_answer,
             thinking=thinking,
             thinking_budget=request.thinking_budget,
             reasoning_tags=tags,
@@ -126,6 +133,21 @@ class ChatFormat:
         """Whether the backend drops the reasoning tags, and so joins reasoning to the answer."""
         tags = self.reasoning_tags
         return bool(tags and not self.shows_special_tokens and self._has_special_tokens(tags))
+
+    @cached_property
+    def _framed_answer(self) -> ToolUse | None:
+        """What drops the markup around an answer, unless that is all special tokens anyway."""
+        reading = ToolUse(ToolFormat(JsonCall()), {}, framing=self.framing)
+        marked, visible = reading.with_markers(self.special_tokens), "".join(chain(*self.framing))
+        for token in marked.special_markers:
+            visible = visible.replace(token, "")
+        return (marked if self.shows_special_tokens else reading) if visible else None
+
+    def _may_reopen(self, tags: ReasoningTags) -> bool:
+        """Whether the opening tag starts with a special token, and so is no text wherever it is."""
+        opening = tags.open.encode()
+        is_special = any(opening.startswith(token) for token in self.special_tokens)
+        return is_special and self.shows_special_tokens and not tags.has_channels
 
     @cached_property
     def _lists_tools(self) -> bool:

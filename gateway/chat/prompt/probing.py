@@ -17,7 +17,6 @@ from gateway.chat.prompt.history import in_order
 from gateway.chat.prompt.traits import Traits
 from gateway.chat.reply.parts import ToolCall
 from gateway.chat.request import Message
-from gateway.request import THINK_TAGS, ReasoningTags
 
 Render = Callable[[Sequence[Message], Traits], str]  # It returns "" if the template raises.
 Choice = dict[str, Any]  # Values for some of the traits.
@@ -43,10 +42,9 @@ WORD = re.compile(r"[^\W\d]+")
 YES_OR_NO = (True, False)
 
 
-def learn_traits(source: str, render: Render, tags: ReasoningTags | None) -> Traits:
-    # A template may strip these tags from answers, though it never writes them.
-    tags = tags or (THINK_TAGS if THINK_TAGS.close in source else None)
-    prober = _Prober(render, Traits(reasoning_tags=tags))
+def learn_traits(source: str, render: Render, known: Traits) -> Traits:
+    """`known` has the defaults, with the traits that no lesson changes."""
+    prober = _Prober(render, known)
     for choices, conversations in _lessons(source, prober):
         candidates = (replace(prober.traits, **choice) for choice in choices)
         fitting = (t for t in candidates if all(prober.shows(words, t) for words in conversations))
@@ -71,7 +69,7 @@ def _lessons(source: str, prober: "_Prober") -> Iterator[tuple[list[Choice], lis
     yield _choices(has_developer_role=[names_developer, False]), ["developer developer user"]
 
     call_forms = _choices(
-        calls=["field", "hermes" if "<tool_call>" in source else "text"],
+        calls=["field", "text"],
         results=["tool", "named_tool", "user"],
         call_ids=["given", "short", "named"],
         arguments=["object", "json", "strings"],

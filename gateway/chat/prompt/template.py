@@ -14,14 +14,14 @@ from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from datetime import datetime
-from functools import cached_property
-from itertools import product
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 import jinja2
 
-from gateway.chat.families import REASONING_PARSERS
+from gateway.chat.learning.reasoning import THOUGHT, learn_tags
+from gateway.chat.learning.response_template import ResponseTemplate
 from gateway.chat.prompt import images, losses, probing, sandbox
 from gateway.chat.prompt.fitting import fit
 from gateway.chat.prompt.history import in_order
@@ -30,10 +30,10 @@ from gateway.chat.prompt.sandbox import Budget, TemplateRefusal
 from gateway.chat.prompt.thinking import ThinkingControls, Variables
 from gateway.chat.prompt.tools import ToolForm
 from gateway.chat.prompt.traits import Traits
-from gateway.chat.prompt.user_text import BREAK_IN_TEMPLATE, UserText
+from gateway.chat.prompt.user_text import BREAK_IN_TEMPLATE, JOINT, UserText, exempted
 from gateway.chat.request import Message, Tool, function_tool
 from gateway.errors import InvalidRequest
-from gateway.request import ReasoningTags
+from gateway.request import THINK_TAGS, ReasoningTags
 from gateway.tokenizer.escaping import BREAK
 
 PROBE_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A"}}}
@@ -80,12 +80,17 @@ class _Form(NamedTuple):
 class ChatTemplate:
     """A model's chat template, with its separate `tool_use` variant if it has one."""
 
-    def __init__(self, sources: Mapping[str, str], variables: Variables) -> None:
+    def __init__(
+        self, sources: Mapping[str, str], variables: Variables, response_template: Any = None
+    ) -> None:
         """`sources` maps template names to Jinja.
 
         `variables` are those of every request: `bos_token` and the like, and the operator's own.
         """
         self._variables = {"add_generation_prompt": True, "documents": None, **variables}
+        self.response_template = own = ResponseTemplate(response_template)
+        # What writes the model's calls if the chat template cannot.
+        self.call_template = ResponseTemplate.for_calls(own, "".join(sources.values()))
         default = sources.get("default")
         # Templates branch on whether there are tools, so all that is learnt is kept for both cases.
         by_use = {False: default, True: sources.get("tool_use", default)}
@@ -110,19 +115,19 @@ class ChatTemplate:
         return ThinkingControls.learn("".join(self._sources.values()), render)
 
     @cached_property
-    def reasoning_parser(self) -> str | None:
-        """The reasoning parser whose tags the template writes, in a prompt or an earlier reply."""
-        chats: tuple[tuple[str, Variables], ...] = (
-            ("user", {}),
-            ("user thought reply", {"add_generation_prompt": False}),
-            ("user thought call result", {"tools": [PROBE_TOOL]}),
-        )
-        forms = (Traits(call_ids="short"), Traits(call_ids="short", thoughts="part"))
-        rendered = "".join(
-            self._probe(words, traits, **variables, **self.thinking.set_to(is_on))
-            for (words, variables), traits, is_on in product(chats, forms, (True, False))
-        )
-        return next((name for name, t in REASONING_PARSERS.items() if t.open in rendered), None)
+    def reasoning_tags(self) -> ReasoningTags | None:
+        """The tags around the model's reasoning, if its files show any."""
+
+        def render(messages: list[Message], is_on: bool, **variables: Any) -> str:
+            tools = [PROBE_TOOL] if any(message.tool_calls for message in messages) else None
+            variables |= {"tools": tools, **self.thinking.set_to(is_on)}
+            forms = (Traits(), Traits(thoughts="part"), Traits(content="parts"))
+            prompts = [self._try(messages, traits, **variables) for traits in forms]
+            fitting = [text for text in prompts if text and not probing.MANGLED.search(text)]
+            return max(fitting, key=lambda text: THOUGHT in text, default=prompts[0])
+
+        source = "".join(self._sources.values())
+        return self.response_template.reasoning_tags or learn_tags(source, render)
 
     @cached_property
     def image_placeholder(self) -> str:
@@ -140,8 +145,7 @@ class ChatTemplate:
     @cached_property
     def traits(self) -> dict[bool, Traits]:
         """The template's traits in a request without tools, and in one with them."""
-        tags = REASONING_PARSERS.get(self.reasoning_parser or "")
-        return {has_tools: self._learn(has_tools, tags) for has_tools in self._templates}
+        return {has_tools: self._learn(has_tools) for has_tools in self._templates}
 
     def render(
         self, messages: Sequence[Message], variables: Variables, user_text: UserText = TRUSTED_TEXT
@@ -167,7 +171,8 @@ class ChatTemplate:
                     lost = losses.first_loss(with_labels, check)
                 if not lost:
                     found = (image for m in fitted for image in images.found_in(m.content))
-                    return Prompt(text.replace(BREAK_IN_TEMPLATE, BREAK), tuple(found))
+                    text = text.replace(BREAK_IN_TEMPLATE, BREAK).replace(JOINT, "")
+                    return Prompt(text, tuple(found))
                 refusals.append(WOULD_LOSE.format(lost))
             except TemplateRefusal as refusal:
                 reason = str(refusal).replace(BREAK_IN_TEMPLATE, "")[:300]
@@ -186,12 +191,17 @@ class ChatTemplate:
     def _tool_form(self) -> ToolForm:
         return ToolForm(lambda tools: self.try_render(probing.conversation("user"), tools=tools))
 
-    def _learn(self, has_tools: bool, tags: ReasoningTags | None) -> Traits:
+    def _learn(self, has_tools: bool) -> Traits:
         def render(fitted: Sequence[Message], traits: Traits) -> str:
             tools = [PROBE_TOOL] if has_tools else None
             return self._try(fitted, traits, tools=tools, **self.thinking.set_to(True))
 
-        return probing.learn_traits(self._sources[has_tools], render, tags)
+        source, own = self._sources[has_tools], self.call_template
+        # A template may strip the usual tags from answers, though it never writes them.
+        tags = self.reasoning_tags or (THINK_TAGS if THINK_TAGS.close in source else None)
+        write_calls = partial(own.write_calls, own=exempted) if own else None
+        known = Traits(reasoning_tags=tags, write_calls=write_calls)
+        return probing.learn_traits(source, render, known)
 
     def _probe(self, words: str, traits: Traits | None = None, **variables: Any) -> str:
         """The prompt of a made-up chat, before the template's traits are known."""

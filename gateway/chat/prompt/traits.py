@@ -1,8 +1,10 @@
 """`Traits`: the form in which one chat template takes a conversation."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from gateway.chat.reply.parts import ToolCall
 from gateway.request import ReasoningTags
 
 # Where the text goes that the assistant wrote beside a call: in the same message, in a message
@@ -29,9 +31,10 @@ class Traits:
     opens_turn_after_reply: bool = True
     takes_history: bool = True  # If not, the whole conversation is written into one message.
 
-    # Past calls are given as `tool_calls`, or written into the content in Hermes's tags: exactly
-    # as a template asks for them, or else with their ids.
-    calls: Literal["field", "hermes", "text"] = "field"
+    # Past calls are given as `tool_calls`, or are written into the content: by `write_calls` if the
+    # model's own format is known, and else in Hermes's tags.
+    calls: Literal["field", "text"] = "field"
+    write_calls: Callable[[Sequence[ToolCall]], str] | None = None
     # "strings" is an object whose values are all text.
     arguments: Literal["object", "json", "strings"] = "object"
     # Mistral's templates take only ids of nine characters. Kimi's write an id in place of the name.
@@ -66,6 +69,7 @@ class Traits:
             takes_empty_reply=False,
             opens_turn_after_reply=False,
             calls="text",
+            write_calls=self.write_calls,
             arguments="strings",
             results="user",
             thoughts="text",

@@ -1,5 +1,6 @@
 """Keeping a request's text from becoming special tokens, which only the template may write."""
 
+import re
 import secrets
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +13,13 @@ from gateway.tokenizer.escaping import Spellings
 # template renders. A template that prints a list or ASCII JSON would spell out `BREAK` as an escape
 # sequence, which the model would read and copy.
 BREAK_IN_TEMPLATE = str(secrets.randbits(128))
+# The opposite: digits that keep the gateway's own markup in a message from being escaped.
+JOINT = str(secrets.randbits(128))
+
+
+def exempted(markup: str) -> str:
+    """The gateway's own markup, which `UserText` then leaves alone. Remove `JOINT` afterwards."""
+    return re.sub(r"(?<=[<\[])", JOINT, markup)
 
 
 class UserText:

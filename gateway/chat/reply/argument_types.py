@@ -1,7 +1,9 @@
-"""The JSON types that a tool's schema allows an argument, for models that write values unquoted."""
+"""What a tool's schema says of an argument, for models that write values unquoted."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
 
 from gateway.grammar.compiling import GuideError
 from gateway.grammar.references import SchemaDocument
@@ -14,14 +16,38 @@ def json_type(value: Any) -> str:
     return TYPES.get(type(value), "number")
 
 
-def argument_types(document: SchemaDocument, key: str) -> set[str]:
-    """The JSON types that a tool's schema lists for an argument, with `integer` as `number`."""
-    try:
-        schemas = [s for tool in _branches(document, [document.root]) for s in _for_key(tool, key)]
-        types = {name for schema in _branches(document, schemas) for name in _named_types(schema)}
-    except GuideError:  # Ignore an invalid schema, which a non-strict tool may have.
-        return set()
-    return {"number" if name == "integer" else name for name in types}
+@dataclass(frozen=True)
+class ValueSchema:
+    """The schemas that may apply to a tool's arguments, or to one value inside them."""
+
+    document: SchemaDocument
+    schemas: list[Any]
+
+    @classmethod
+    def of(cls, document: SchemaDocument) -> Self:
+        return cls(document, [document.root])
+
+    @cached_property
+    def types(self) -> set[str]:
+        """The JSON types that the schemas list, with `integer` as `number`."""
+        types = {name for schema in self._branches for name in _named_types(schema)}
+        return {"number" if name == "integer" else name for name in types}
+
+    def child(self, key: str | None) -> "ValueSchema":
+        """The schemas of an object's field, or with None those of a list's items."""
+        return ValueSchema(self.document, [s for own in self._branches for s in _for_key(own, key)])
+
+    def rules_out(self, key: str) -> bool:
+        """Whether the schemas list their fields, and this is not among them."""
+        listed = [s["properties"] for s in self._branches if isinstance(s.get("properties"), dict)]
+        return bool(listed) and not any(key in fields for fields in listed)
+
+    @cached_property
+    def _branches(self) -> list[Schema]:
+        try:
+            return list(_branches(self.document, self.schemas))
+        except GuideError:  # Ignore an invalid schema, which a non-strict tool may have.
+            return []
 
 
 def _branches(document: SchemaDocument, schemas: list[Any]) -> Iterator[Schema]:
@@ -36,7 +62,9 @@ def _branches(document: SchemaDocument, schemas: list[Any]) -> Iterator[Schema]:
                 yield schema
 
 
-def _for_key(schema: Schema, key: str) -> list[Any]:
+def _for_key(schema: Schema, key: str | None) -> list[Any]:
+    if key is None:
+        return _listed(schema.get("items"))
     properties = schema.get("properties")
     if isinstance(properties, dict) and key in properties:
         return [properties[key]]

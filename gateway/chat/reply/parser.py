@@ -14,10 +14,7 @@ from gateway.stream import Finish, Token
 
 
 class ReplyParser:
-    """Reads one chat reply. Pass each token to `feed`, and then the stream's ending to `flush`.
-
-    A call to a strict tool, and every call after it, goes to `held_calls` to be checked.
-    """
+    """Reads one chat reply. Pass each token to `feed`, and then the stream's ending to `flush`."""
 
     def __init__(
         self,
@@ -36,7 +33,6 @@ class ReplyParser:
         self._thought: list[str] = []
         self._unsent_thought: list[str] = []
         self._drops_call = False
-        self.held_calls: list[ToolCall] = []
         self.has_tool_calls = self.ended_in_call = self.ended_in_reasoning = False
 
     @property
@@ -76,9 +72,9 @@ class ReplyParser:
                 last += self._calls_that_end_the_thought(self._tool_use)
         return parts + self._take_thought() + self._filtered(last)
 
-    def text_before_arguments(self, call: ToolCall, escape: Callable[[str], str]) -> str:
+    def text_before_arguments(self, call_id: str, escape: Callable[[str], str]) -> str:
         assert self._tool_parser
-        return self._tool_parser.text_before_arguments(call, escape)
+        return self._tool_parser.text_before_arguments(call_id, escape)
 
     def _calls_that_end_the_thought(self, tool_use: ToolUse) -> list[Part]:
         """The tool calls at the end of reasoning that the model never closed."""
@@ -95,20 +91,14 @@ class ReplyParser:
         return [Reasoning(thought)] if thought else []
 
     def _filtered(self, parts: Iterable[Part]) -> list[Part]:
-        """Filter out held tool calls, and all calls but the first if parallel calls are off."""
+        """Filter out all calls but the first, if parallel calls are off."""
         assert self._tool_use
         kept = []
         for part in parts:
             if isinstance(part, ToolCall | CallStart):
                 self._drops_call = self.has_tool_calls and not self._tool_use.parallel
                 self.has_tool_calls = True
-            if self._drops_call and isinstance(part, CallPart):
-                continue
-            if isinstance(part, ToolCall) and (
-                self.held_calls or part.name in self._tool_use.strict
-            ):
-                self.held_calls.append(part)
-            else:
+            if not (self._drops_call and isinstance(part, CallPart)):
                 kept.append(part)
         return kept
 

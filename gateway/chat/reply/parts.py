@@ -1,13 +1,16 @@
 """The typed parts of a chat reply. Each chat API renders these in its own wire format."""
 
 import secrets
+import string
 from dataclasses import dataclass, field
 
 CALL_ID_LENGTH = 9  # Mistral's chat templates raise on a tool call id of any other length.
+RANDOM = secrets.SystemRandom()
 
 
 def new_call_id() -> str:
-    return secrets.token_hex()[:CALL_ID_LENGTH]
+    """A random id. A model's own, such as Kimi's, would repeat in a conversation."""
+    return "".join(RANDOM.choices(string.ascii_letters + string.digits, k=CALL_ID_LENGTH))
 
 
 @dataclass(slots=True)
@@ -15,6 +18,14 @@ class Text:
     """A non-empty fragment of the model's answer."""
 
     text: str
+
+
+@dataclass(slots=True)
+class MalformedCall(Text):
+    """All the text of a broken call to a listed tool. It stays text, unless it is repaired."""
+
+    name: str = ""
+    id: str = ""
 
 
 @dataclass(slots=True)

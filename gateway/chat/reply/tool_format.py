@@ -1,7 +1,8 @@
-"""The types with which a model family describes and parses its tool-call syntax."""
+"""The types that describe how a model writes tool calls, and that collect a call as it is read."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 from gateway.chat.reply.parts import new_call_id
 from gateway.chat.reply.syntax.reader import Reader, Reading
@@ -10,36 +11,58 @@ from gateway.request import ReasoningTags
 
 
 class CallBuilder:
-    """Collects one tool call's name, id and arguments while a model family's parser reads it."""
+    """Collects one tool call's name and arguments while a `CallSyntax` reads it."""
 
     def __init__(
-        self, schema_of: Callable[[str], SchemaDocument], on_start: Callable[["CallBuilder"], None]
+        self,
+        tool_format: "ToolFormat",
+        schema_of: Callable[[str], SchemaDocument],
+        on_progress: Callable[["CallBuilder"], None],
     ) -> None:
-        self.schema_of, self._on_start = schema_of, on_start
-        self.name = self.id = ""
+        """`on_progress` is called once the tool is named, and again where the arguments start."""
+        self.format, self.schema_of, self._on_progress = tool_format, schema_of, on_progress
+        self.name, self.id = "", new_call_id()
+        self.has_started = False
+        self.lead_in = ""  # What the model has yet to write before the arguments.
         self.arguments: list[str] = []  # The fragments of the JSON object of the call's arguments.
         self.write = self.arguments.append
 
-    def start(self, name: str, call_id: str | None = None) -> None:
-        """Name the tool, where its arguments begin. A call without an id gets a random one."""
-        self.name, self.id = name, call_id or new_call_id()
-        self._on_start(self)
+    def set_name(self, name: str, lead_in: str) -> None:
+        self.name, self.lead_in = name, lead_in
+        self._on_progress(self)
+
+    def start(self) -> None:
+        """Mark the place where the arguments begin."""
+        self.has_started, self.lead_in = True, ""
+        self._on_progress(self)
+
+
+class CallSyntax(Protocol):
+    """How one tool call is spelled, between the tags that open and close it."""
 
     @property
-    def has_started(self) -> bool:
-        return bool(self.id)
+    def name(self) -> str:
+        """A few words that describe the syntax to an operator."""
+
+    @property
+    def delimiters(self) -> tuple[str, ...]:
+        """The tags inside a call, listed because a tokenizer may have them as special tokens."""
+
+    def read(self, reader: Reader, call: CallBuilder) -> Reading[None]:
+        """Parse a call, from after an opening tag or the previous call. Raises `Malformed`."""
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """How a model family delimits and spells tool calls."""
+    """How a model family delimits and spells tool calls.
 
-    # Parses one tool call, from after an opening tag or the previous call. Raises `Malformed`.
-    read_call: Callable[[Reader, CallBuilder], Reading[None]]
+    A call may follow any of the `openers`, and be followed by any of the `closers`. So a model may
+    leave out a tag around all its calls, or one around each.
+    """
+
+    syntax: CallSyntax
     openers: tuple[str, ...] = ()
     closers: tuple[str, ...] = ()
-    # The delimiters inside a tool call, listed because a tokenizer may have them as special tokens.
-    inner_delimiters: tuple[str, ...] = ()
     # A reply that starts with this text is tool calls even with no opening tag. "" matches any.
     bare_start: str | None = None
     # Reasoning tags that are needed to find the tool calls, and so override --reasoning-parser.
@@ -47,4 +70,14 @@ class ToolFormat:
 
     @property
     def delimiters(self) -> tuple[str, ...]:
-        return (*self.openers, *self.closers, *self.inner_delimiters)
+        return (*self.openers, *self.closers, *self.syntax.delimiters)
+
+
+class Framing(NamedTuple):
+    """The markup that a family writes around its answer, such as `<response>`, to be dropped."""
+
+    starts: tuple[str, ...] = ()
+    ends: tuple[str, ...] = ()
+
+
+NO_FRAMING = Framing()

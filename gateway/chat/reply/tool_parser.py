@@ -1,8 +1,20 @@
 """Finding tool calls in a streamed answer, for any model family's format."""
 
-from collections.abc import Callable
+import json
+import re
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from gateway.chat.reply.parts import CallArguments, CallBreak, CallStart, Part, Text, ToolCall
+from gateway.chat.reply.argument_types import ValueSchema
+from gateway.chat.reply.parts import (
+    CallArguments,
+    CallBreak,
+    CallStart,
+    MalformedCall,
+    Part,
+    Text,
+    ToolCall,
+)
 from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, TextEnding
 from gateway.chat.reply.tool_format import CallBuilder
 from gateway.chat.tool_use import ToolUse
@@ -14,6 +26,19 @@ SLICE_CHARS = 4096
 # many characters it goes back only to the last one, so that bad calls do not take quadratic time.
 MAX_REREAD_CHARS = 2000
 SEPARATORS = (",", ";", "]")  # What may come between two tool calls, or end a list of them.
+PLAIN_NAME, LONGEST_NAME = re.compile(r"\w+"), 128
+# Arguments that a model has put inside one more object, as in a call that is written in JSON.
+WRAPPED = re.compile(r'\{"(arguments|parameters)": (\{.*\})\}', re.DOTALL)
+# The name of a tool where a call in a list would have it: as a JSON value or key, or in Python.
+NEXT_IN_LIST = re.compile(r"""(?:"name"\s*:|,\s*\{(?:"\w+"\s*:)?)\s*"([^"]+)"|,\s*([\w.-]+)\(""")
+
+
+class _Place(NamedTuple):
+    """Where a tool call and its arguments start in the transcript, and what is missing between."""
+
+    call: int
+    arguments: int
+    lead_in: str
 
 
 class ToolCallParser:
@@ -28,7 +53,7 @@ class ToolCallParser:
         self._streams_arguments = streams_arguments and tool_use.may_stream_arguments
         self._reader = Reader(tool_use.special_markers)
         self._reading = self._read_answer()
-        self._tags = self._format.openers + self._format.closers
+        self._tags = self._format.openers + self._format.closers + tool_use.framing.ends
         self._tag_starts = frozenset(tag[0] for tag in self._tags)
         self._is_in_text = False  # Whether the parser is reading plain text, up to the next tag.
         self._parts: list[Part] = []
@@ -37,8 +62,7 @@ class ToolCallParser:
         self._after_call = self._awaits_closer = False
         # The answer's text that has been parsed so far, with one string for each `_cut`.
         self._transcript: list[str] = []
-        # For each tool call, the indices in `_transcript` where the call and its arguments start.
-        self._places: dict[ToolCall, tuple[int, int]] = {}
+        self._places: dict[str, _Place] = {}  # By the call's id.
         self._arguments_at = self._reread_chars = 0
         self._streamed_call: CallBuilder | None = None
         self.is_in_call = False
@@ -71,12 +95,13 @@ class ToolCallParser:
         return parts
 
     def text_before_call(self, call: ToolCall) -> str:
-        return self._reader.spelled("".join(self._transcript[: self._places[call][0]]))
+        return self._reader.spelled("".join(self._transcript[: self._places[call.id].call]))
 
-    def text_before_arguments(self, call: ToolCall, escape: Callable[[str], str]) -> str:
+    def text_before_arguments(self, call_id: str, escape: Callable[[str], str]) -> str:
         """The answer up to a tool call's arguments, escaped except for its real special tokens."""
-        pieces = self._transcript[: self._places[call][1]]
-        return self._reader.spelled(escape("".join(pieces)))
+        place = self._places[call_id]
+        text = escape("".join(self._transcript[: place.arguments]))
+        return self._reader.spelled(text) + place.lead_in
 
     def _resume(self) -> list[Part]:
         next(self._reading, None)
@@ -86,11 +111,25 @@ class ToolCallParser:
 
     def _read_answer(self) -> Reading[None]:
         reader, openers = self._reader, self._format.openers
-        if (bare_start := self._format.bare_start) is not None:
+        starts, ends = self._tool_use.framing
+        is_answer = False
+        if starts:
+            skipped = yield from reader.skip(starts)
+            is_answer = bool(skipped.strip())
+            self._add_text("" if is_answer else skipped)
+        if (bare_start := self._format.bare_start) is not None and not (
+            is_answer and not bare_start
+        ):
             self._add_text((yield from reader.space()))
             if not bare_start or (yield from reader.peek(*openers, bare_start)) == bare_start:
                 yield from self._read_calls()
         while found := (yield from self._read_text()):
+            if found in ends:
+                # The markup that ends an answer is text, unless only calls come after it.
+                text = yield from reader.skip(ends + starts)
+                if not ((yield from reader.peek(*openers)) or reader.ends_before(ends)):
+                    self._add_text(text)
+                continue
             if found in openers:
                 yield from self._read_calls()
                 continue
@@ -112,28 +151,30 @@ class ToolCallParser:
         start = self._cut()
         self._awaits_closer = False
         # Read every opening tag: a tag around all the tool calls may precede the first call's own.
-        while (yield from reader.accept(*openers)):
-            yield from reader.space()
+        opening = yield from reader.skip(openers)
+        is_marked = not "```json".startswith(opening.strip())  # A code fence is just bare JSON.
         yield from reader.accept("[")
         while True:
-            call = CallBuilder(self._tool_use.schema_document, self._start_call)
-            self.is_in_call = True
+            call = CallBuilder(self._format, self._tool_use.schema_document, self._on_progress)
+            self.is_in_call, reader.known = True, _odd(self._tool_use.schemas)
             try:
-                yield from self._format.read_call(reader, call)
+                yield from self._format.syntax.read(reader, call)
                 closer, space = yield from self._read_end_of_call()
             except Malformed:
-                self._return_as_text(call, start)
+                yield from self._read_malformed(call, start)
                 return
             finally:
                 self.is_in_call = False
             end = self._cut()
-            if call.name in self._tool_use.schemas:
+            is_listed = call.name in self._tool_use.schemas
+            if is_listed or (is_marked and call.name not in self._tool_use.withheld):
                 self._finish_call(call, start)
                 self._awaits_closer = not closer
                 self._add_text("" if closer else space)
             else:
                 self._add_text(reader.spelled("".join(self._transcript[start:])))
-            if closer or (yield from reader.peek(*openers)) or reader.ends_before(openers):
+            is_last = yield from reader.peek(*openers, *self._tool_use.framing.ends)
+            if closer or is_last or reader.ends_before(openers):
                 return
             start = end
 
@@ -153,8 +194,11 @@ class ToolCallParser:
         self._transcript.append(self._reader.cut())
         return len(self._transcript)
 
-    def _start_call(self, call: CallBuilder) -> None:
+    def _on_progress(self, call: CallBuilder) -> None:
         self._arguments_at = self._cut()
+        if not call.has_started:
+            return
+        self._reader.known = _odd(self._tool_use.schema_document(call.name).field_names)
         # A call to a strict tool is not streamed, since invalid arguments must be generated again.
         if call.name in self._tool_use.strict:
             # Stop streaming later tool calls too, so that the calls stay in order.
@@ -172,29 +216,56 @@ class ToolCallParser:
         if call is self._streamed_call:
             self._pass_on_arguments()
         else:
-            whole = ToolCall(call.name, "".join(call.arguments), call.id)
-            self._places[whole] = (start, self._arguments_at)
-            self._add_call(whole)
+            self._places[call.id] = _Place(start, self._arguments_at, "")
+            self._add_call(ToolCall(call.name, self._unwrapped(call), call.id))
+
+    def _unwrapped(self, call: CallBuilder) -> str:
+        text = "".join(call.arguments)
+        if not (found := WRAPPED.fullmatch(text)) or len(json.loads(text, parse_int=str)) > 1:
+            return text
+        is_slip = ValueSchema.of(call.schema_of(call.name)).rules_out(found[1])
+        return found[2] if is_slip else text
 
     def _add_call(self, part: ToolCall | CallStart) -> None:
         self._whitespace, self._after_call = [], True
         self._parts.append(part)
 
-    def _return_as_text(self, call: CallBuilder, start: int) -> None:
-        """Emit a malformed tool call as plain text, or mark it broken if it has been streamed."""
+    def _read_malformed(self, call: CallBuilder, start: int) -> Reading[None]:
+        """Emit a malformed tool call as text, or mark it broken if it has been streamed."""
+        reader, openers, closers = self._reader, self._format.openers, self._format.closers
         self._cut()
         if call is self._streamed_call:
             self._pass_on_arguments()
             self._parts.append(CallBreak())
             return
-        text = "".join(self._transcript[start:])
-        if self._reader.ending != "cut_short":
-            # Backtrack, so that an unclosed string or a stray opening tag hides no later tool call.
+        is_listed = call.name in self._tool_use.schemas
+        kept = self._arguments_at if is_listed else start
+        text = "".join(self._transcript[kept:])
+        # Backtrack, so that an unclosed string or a stray opening tag hides no later tool call.
+        if reader.ending != "cut_short" or is_listed:
             whole, to_first = text, self._reread_chars <= MAX_REREAD_CHARS
-            text = self._reader.rewind(self._format.openers, whole, to_first=to_first)
+            text = reader.rewind(openers, whole, to_first=to_first)
+            if is_listed and len(text) == len(whole):
+                text = reader.rewind(closers, whole, to_first=False)
             self._reread_chars += len(whole) - len(text)
-        self._transcript[start:] = [text]
-        self._add_text(self._reader.spelled(text))
+        self._transcript[kept:] = [text]
+        if not is_listed:
+            self._add_text(reader.spelled(text))
+            return
+        # Read the rest of the call too, so that none of it is left as text if it is repaired.
+        self.is_in_call = True
+        is_closed = yield from reader.until(openers + closers, lambda _: None)
+        yield from reader.skip(closers)
+        self._cut()
+        text = reader.spelled("".join(self._transcript[start:]))
+        names = NEXT_IN_LIST.findall("".join(self._transcript[kept:]))
+        hides_call = any((first or second) in self._tool_use.schemas for first, second in names)
+        if hides_call or not (is_closed or reader.ending == "complete"):
+            self._add_text(text)
+            return
+        self._places[call.id] = _Place(start, kept, call.lead_in)
+        self._parts.append(MalformedCall("".join(self._whitespace) + text, call.name, call.id))
+        self._whitespace, self._after_call = [], False
 
     def _add_text(self, text: str) -> None:
         if visible := text.rstrip():
@@ -202,3 +273,8 @@ class ToolCallParser:
             self._whitespace, self._after_call = [], False
         if len(visible) < len(text):
             self._whitespace.append(text[len(visible) :])
+
+
+def _odd(names: Iterable[str]) -> list[str]:
+    """The names that have punctuation in them, at which a syntax might otherwise end a name."""
+    return [n for n in names if not PLAIN_NAME.fullmatch(n) and 0 < len(n) <= LONGEST_NAME]

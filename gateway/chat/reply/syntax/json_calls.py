@@ -1,5 +1,7 @@
 """Reading tool calls and arguments that are written in JSON."""
 
+from dataclasses import dataclass
+
 from gateway.chat.reply.syntax.literals import JSON
 from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, Write, read_whole
 from gateway.chat.reply.tool_format import CallBuilder
@@ -16,30 +18,44 @@ def read_json_arguments(reader: Reader, write: Write) -> Reading[None]:
         yield from JSON.object(reader, write)
 
 
-def read_json_call(reader: Reader, call: CallBuilder) -> Reading[None]:
-    """Read a JSON tool call, `{"name": …, "arguments": …}`. Llama's key is `parameters`."""
-    name: str | None = None
-    has_other_keys = False
-    early_arguments: list[str] = []  # A tool call's arguments, if they came before its name.
+@dataclass(frozen=True)
+class JsonCall:
+    """A call that is one JSON object, such as `{"name": …, "arguments": …}`, in any order."""
 
-    def member(_: int) -> Reading[None]:
-        nonlocal name, has_other_keys
-        key = yield from JSON.key(reader)
-        if key == "name" and name is None:
-            name = yield from JSON.string(reader)
-        elif key not in ("arguments", "parameters") or call.has_started or early_arguments:
-            has_other_keys |= key not in ("type", "id")
-            yield from JSON.value(reader, lambda _: None)
-        elif name is None:
-            yield from read_json_arguments(reader, early_arguments.append)
-        else:
-            call.start(name)
-            yield from read_json_arguments(reader, call.write)
+    name_key: str = "name"
+    arguments_key: str = "arguments"  # Any model may also write `arguments` or `parameters`.
+    other_keys: tuple[str, ...] = ("type", "id")
+    envelope_key: str = "function"  # The key of an inner object that has the name and arguments.
 
-    yield from JSON.items(reader, "{}", member)
-    if not call.has_started:
-        # A JSON object with a name and other keys, but no arguments, is data and not a tool call.
-        if name is None or (has_other_keys and not early_arguments):
-            raise Malformed
-        call.start(name)
-        call.write("".join(early_arguments) or "{}")
+    name = "JSON"
+    delimiters = ()
+
+    def read(self, reader: Reader, call: CallBuilder) -> Reading[None]:
+        has_unknown_keys = False
+        early_arguments: list[str] = []  # A tool call's arguments, if they came before its name.
+
+        def member(_: int, is_inner: bool = False) -> Reading[None]:
+            nonlocal has_unknown_keys
+            key = yield from JSON.key(reader)
+            yield from reader.space()
+            is_arguments = key in (self.arguments_key, "arguments", "parameters")
+            if key == self.envelope_key and not is_inner and (yield from reader.peek("{")):
+                yield from JSON.items(reader, "{}", lambda position: member(position, True))
+            elif key == self.name_key and not call.name:
+                call.set_name((yield from JSON.string(reader)), f', "{self.arguments_key}": ')
+            elif not is_arguments or call.has_started or early_arguments:
+                has_unknown_keys |= key not in self.other_keys
+                yield from JSON.value(reader, lambda _: None)
+            elif not call.name:
+                yield from read_json_arguments(reader, early_arguments.append)
+            else:
+                call.start()
+                yield from read_json_arguments(reader, call.write)
+
+        yield from JSON.items(reader, "{}", member)
+        if not call.has_started:
+            # A JSON object with a name and other keys, but no arguments, is data and not a call.
+            if not call.name or (has_unknown_keys and not early_arguments):
+                raise Malformed
+            call.start()
+            call.write("".join(early_arguments) or "{}")

@@ -17,7 +17,7 @@ from gateway.chat.reply.syntax.reader import Malformed, Reader, Reading, Write, 
 
 MAX_DEPTH = 64
 WORD = re.compile(r"[-+.\w]*")
-BARE_KEY = re.compile(r"[^:,{}\[\]\n]*")
+BARE_KEY = re.compile(r"[^:,{}\n]*")
 JSON_WORD = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 HEX_DIGITS = {"x": 2, "u": 4, "U": 8}  # The hex digits after a string's \x, \u and \U escapes.
@@ -76,7 +76,7 @@ class Notation:
     def key(self, reader: Reader) -> Reading[str]:
         """Read the key of a JSON or Python object, and the colon after it."""
         if self.is_loose and not (yield from reader.peek(*self.quotes, *self.raw_quotes)):
-            key = (yield from reader.run(BARE_KEY)).rstrip()
+            key = (yield from reader.word(BARE_KEY)).rstrip()
         else:
             key = yield from self.string(reader)
         yield from reader.expect(":")
@@ -135,7 +135,8 @@ class Notation:
 
     def _word_as_json(self, word: str) -> str:
         """Convert a number or a constant such as `True` to JSON. A number keeps all its digits."""
-        if self.is_loose and not JSON_WORD.fullmatch(word):
+        # A leading zero marks a code such as 00731, which is not that number.
+        if self.is_loose and not JSON_WORD.fullmatch(word) and not re.match(r"[-+]?0\d", word):
             with suppress(InvalidOperation):
                 word = PYTHON_CONSTANTS.get(word) or str(Decimal(word))
         if not JSON_WORD.fullmatch(word):

@@ -6,7 +6,7 @@ its result, and no text is scanned again when more arrives.
 """
 
 import re
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from functools import lru_cache
 from typing import Literal, TypeVar
 
@@ -22,7 +22,7 @@ TextEnding = Literal["complete", "stopped", "cut_short"]
 # this one. Decoded text can never contain a lone surrogate.
 FIRST_SURROGATE = 0xD800
 SPACE = re.compile(r"\s*")
-NAME = re.compile(r'[^\s<>\[\](){}"=\ud800-\udfff]*')
+MAX_ODD_NAMES = 32  # Each is compiled into a regex, with all its prefixes.
 
 
 class Malformed(ValueError):
@@ -44,6 +44,8 @@ class Reader:
         self._earlier: list[str] = []
         self._start = 0
         self.ending: TextEnding | None = None  # How the answer ended, or None until it has.
+        # The names of tools or arguments to expect, which may have any punctuation in them.
+        self.known: Collection[str] = ()
 
     def add(self, segment: str | Marker) -> None:
         if isinstance(segment, Marker):
@@ -137,10 +139,22 @@ class Reader:
     def space(self) -> Reading[str]:
         return self.run(SPACE)
 
-    def name(self) -> Reading[str]:
-        """Read any whitespace, and then the name of a tool or an argument."""
+    def skip(self, delimiters: tuple[str, ...]) -> Reading[str]:
+        """Read any run of whitespace and these delimiters."""
+        pieces = [(yield from self.space())]
+        while found := (yield from self.accept(*delimiters)):
+            pieces += [found, (yield from self.space())]
+        return "".join(pieces)
+
+    def word(self, characters: re.Pattern[str]) -> Reading[str]:
+        """Read a run of these characters, or else a name in `known` that has others too."""
+        odd = [name for name in self.known if not characters.fullmatch(name)][:MAX_ODD_NAMES]
+        return (odd and (yield from self.accept(*odd))) or (yield from self.run(characters))
+
+    def name(self, before: str = "") -> Reading[str]:
+        """Read any whitespace, and then a tool's or argument's name, which `before` follows."""
         yield from self.space()
-        if name := (yield from self.run(NAME)):
+        if name := (yield from self.word(name_before(before[:1]))):
             return name
         raise Malformed
 
@@ -166,6 +180,16 @@ def read_whole(text: str, parse: Callable[[Reader], Reading[object]]) -> None:
     list(parse(reader))
     if text[len(reader.cut()) :].strip():
         raise Malformed
+
+
+@lru_cache(64)
+def name_before(character: str) -> re.Pattern[str]:
+    """The characters that any name may have, in a syntax in which this one ends it.
+
+    Where that is `>`, a slash ends the name too, since the tag may close itself.
+    """
+    end = "" if character.isalnum() else re.escape(character.replace(">", "/"))
+    return re.compile(rf'[^\s<>\[\](){{}}"=\ud800-\udfff{end}]*')
 
 
 @lru_cache(1024)
