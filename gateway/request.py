@@ -14,8 +14,8 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 GrammarKind = Literal["json", "json_schema", "regex", "ebnf"]
 # Where a prompt leaves the model's reasoning. "open": the prompt ends inside the reasoning tags.
 # "may_open": the model may open them itself. "closed": the prompt ends with reasoning that an
-# earlier backend request of this generation wrote.
-ThinkingMode = Literal["may_open", "open", "closed"]
+# earlier backend request of this generation wrote. "answering": the answer had begun before that.
+ThinkingMode = Literal["may_open", "open", "closed", "answering"]
 Side = Literal["left", "right"]
 # The most likely tokens at one position, as pairs of a token id and its log probability.
 TopLogprobs = tuple[tuple[int, float], ...]

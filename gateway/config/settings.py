@@ -154,17 +154,17 @@ class ModelSettings(CommandSettings):
     )
     tool_parser: str = Field(
         "auto",
-        description="the format in which the model writes tool calls; auto detects it from the "
+        description="the format in which the model writes tool calls; auto learns it from the "
         "chat template",
     )
     stream_tool_arguments: bool = Field(
         False,
-        description="stream a tool call's arguments as they are generated; a malformed call can "
-        "then no longer be returned as text",
+        description="stream a tool call's arguments as they are generated; a faulty call can "
+        "then no longer be repaired, or returned as text",
     )
     reasoning_parser: str = Field(
         "auto",
-        description="the tags in which the model writes its reasoning; auto detects them from the "
+        description="the tags in which the model writes its reasoning; auto learns them from the "
         "chat template, and none leaves reasoning in the text",
     )
     lora: Loras = Field(

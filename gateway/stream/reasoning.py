@@ -24,7 +24,7 @@ class ReasoningSplitter(ABC):
     def __init__(self, mode: ThinkingMode) -> None:
         self.is_in_reasoning = mode == "open"
         # Whether a reasoning block has been closed, or the answer has started without one.
-        self.is_past_reasoning = mode == "closed"
+        self.is_past_reasoning = mode in ("closed", "answering")
         # Whether the latest token was at least partly reasoning, or one of its tags.
         self.last_was_reasoning = False
         self._reasoning = TextBuffer()
@@ -78,7 +78,7 @@ class TagSplitter(ReasoningSplitter):
         # The tokens held back as a possible reasoning tag, and their text less leading whitespace.
         self._held: list[Piece] = []
         self._held_text = b""
-        self._has_answer = False
+        self._has_answer = mode == "answering"
         self._close_scanner = Scanner([self._close])
 
     def awaits_tag(self, data: bytes) -> bool:

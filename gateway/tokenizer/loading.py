@@ -56,8 +56,13 @@ def _without_dummy_space(stage: Any) -> Any:
 
 def _converted(folder: Path) -> str:
     """The text of a tokenizer.json, made by transformers from an older tokenizer format."""
+    own_code = "auto_map" in tokenizer_config(folder) and (
+        "its tokenizer is Python code, which the gateway never runs. Convert it once, as "
+        "docs/deployment.md shows under Tokenizers"
+    )
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
-        raise SetupError(f"{folder} has no tokenizer.json: give the model's own folder or name.")
+        cure = own_code or "give the model's own folder or name"
+        raise SetupError(f"{folder} has no tokenizer.json: {cure}.")
     try:
         # transformers is imported late, because that takes seconds and hundreds of MB.
         from transformers import AutoTokenizer
@@ -66,8 +71,8 @@ def _converted(folder: Path) -> str:
         spec: str = converted.backend_tokenizer.to_str()
     # Whatever the reason that transformers cannot convert a tokenizer, tokenizer.json is the cure.
     except Exception as error:
+        cure = own_code or "add the file, or install transformers and sentencepiece"
         raise SetupError(
-            f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): "
-            "add the file, or install transformers and sentencepiece."
+            f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): {cure}."
         ) from error
     return spec

@@ -23,22 +23,22 @@ def chat(chat_with):  # noqa: F811
 @pytest.mark.parametrize(
     ("parser", "faulty", "lead"),
     [
-        ("hermes", MALFORMED, [LEAD]),
-        ("hermes", MISFIT, [LEAD]),
-        ("hermes", LEAD + ' {"city": "Zü', [LEAD]),
-        ("hermes", LEAD.replace(",", "") + " {}}</tool_call>", [LEAD + " "]),
-        ("glm", "<tool_call>weather<arg_key>city<arg_value>A</tool_call>", ["<tool_call>weather"]),
+        ("hermes", MALFORMED, LEAD),
+        ("hermes", MISFIT, LEAD),
+        ("hermes", LEAD + ' {"city": "Zü', LEAD),
+        ("hermes", LEAD.replace(",", "") + " {}}</tool_call>", LEAD),
+        ("glm", "<tool_call>weather<arg_key>city<arg_value>A</tool_call>", "<tool_call>weather"),
     ],
 )
 async def test_a_faulty_call_is_repaired_and_keeps_its_place(chat, model, parser, faulty, lead):
     text = f"So.{faulty}{written(parser, [('time', {})])}"
     async with chat(tool_parser=parser, model=model) as it:
         it.says(text)
-        again = it.says(ARGUMENTS, after=["So." + lead[0]])
-        before = await it.gateway.metric("gateway_repaired_calls_total")
+        again = it.says(ARGUMENTS, after=["So." + lead])
+        before = await it.gateway.metric("repaired_calls_total")
         assert (await it.reply())[1:4] == ("So.", CALLS, "tool_calls")
         assert "maxLength" in str(await again.received())
-        assert await it.gateway.metric("gateway_repaired_calls_total") == before + 2
+        assert await it.gateway.metric("repaired_calls_total") == before + 2
 
 
 async def test_a_valid_call_is_sent_while_the_reply_goes_on_and_costs_no_second_request(chat):

@@ -46,7 +46,7 @@ class Continuation:
         text = self._opening + self.protected_tokens.escape(thought) + closing
         known = [token_id for token_id in generated if token_id != NO_ID]
         ids = self._closed_ids(known, closing, is_cut) if thought and known else None
-        return self._extended(text, "closed", ids)
+        return self._extended(text, self._past_reasoning, ids)
 
     def after_answer(self, tokens: Sequence[Token]) -> Self:
         """The prompt extended by these tokens' answer, without their reasoning."""
@@ -54,7 +54,7 @@ class Continuation:
         for is_text, run in groupby(chain(*map(Token.segments, tokens)), lambda s: type(s) is str):
             joined = "".join(s.spelling if isinstance(s, Marker) else s for s in run)
             text += self.protected_tokens.escape(joined) if is_text else joined
-        return self._extended(text, "closed")
+        return self._extended(text, "answering" if text else self._past_reasoning)
 
     def at_answer(self) -> Self:
         """The prompt plus any answer header, such as gpt-oss's, after which a grammar can start."""
@@ -68,6 +68,10 @@ class Continuation:
         has_thought = parser.thought or self.thinking == "open"
         context = self.after_reasoning(parser.thought, [], is_cut=False) if has_thought else self
         return context._extended(text, None)
+
+    @property
+    def _past_reasoning(self) -> ThinkingMode:
+        return "answering" if self.thinking == "answering" else "closed"
 
     @property
     def _opening(self) -> str:

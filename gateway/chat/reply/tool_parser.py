@@ -101,7 +101,8 @@ class ToolCallParser:
         """The answer up to a tool call's arguments, escaped except for its real special tokens."""
         place = self._places[call_id]
         text = escape("".join(self._transcript[: place.arguments]))
-        return self._reader.spelled(text) + place.lead_in
+        # A tokenizer joins a space to what follows it, so a prompt must not end with one.
+        return (self._reader.spelled(text) + place.lead_in).rstrip()
 
     def _resume(self) -> list[Part]:
         next(self._reading, None)
