@@ -7,6 +7,11 @@ from gateway.errors import SetupError, first_line
 from gateway.tokenizer.encoder import Encoder
 from gateway.tokenizer.files import tokenizer_config
 
+IS_CODE = (
+    "{} has no tokenizer.json, and its tokenizer is Python code, which the gateway never runs: "
+    'convert it once, as docs/deployment.md shows under "A tokenizer that is Python code".'
+)
+
 
 def load_encoder(folder: Path) -> Encoder:
     file = folder / "tokenizer.json"
@@ -56,13 +61,10 @@ def _without_dummy_space(stage: Any) -> Any:
 
 def _converted(folder: Path) -> str:
     """The text of a tokenizer.json, made by transformers from an older tokenizer format."""
-    own_code = "auto_map" in tokenizer_config(folder) and (
-        "its tokenizer is Python code, which the gateway never runs. Convert it once, as "
-        "docs/deployment.md shows under Tokenizers"
-    )
+    is_code = "auto_map" in tokenizer_config(folder)
     if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
-        cure = own_code or "give the model's own folder or name"
-        raise SetupError(f"{folder} has no tokenizer.json: {cure}.")
+        no_file = f"{folder} has no tokenizer.json: give the model's own folder or name."
+        raise SetupError(IS_CODE.format(folder) if is_code else no_file)
     try:
         # transformers is imported late, because that takes seconds and hundreds of MB.
         from transformers import AutoTokenizer
@@ -71,8 +73,10 @@ def _converted(folder: Path) -> str:
         spec: str = converted.backend_tokenizer.to_str()
     # Whatever the reason that transformers cannot convert a tokenizer, tokenizer.json is the cure.
     except Exception as error:
-        cure = own_code or "add the file, or install transformers and sentencepiece"
+        if is_code:
+            raise SetupError(IS_CODE.format(folder)) from error
         raise SetupError(
-            f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): {cure}."
+            f"{folder} has no tokenizer.json, and making one failed ({first_line(error)}): add the "
+            "file, or install transformers and sentencepiece."
         ) from error
     return spec

@@ -7,6 +7,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from gateway.errors import SetupError
 from gateway.request import Truncation
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.offsets import character_spans
@@ -123,6 +124,20 @@ def test_a_folder_with_only_a_sentencepiece_model_is_converted(tmp_path):
     assert Tokenizer.load(tmp_path).encode_prompt("Hi 🦜") == tokenizer("mistral").encode_prompt(
         "Hi 🦜"
     )
+
+
+@pytest.mark.parametrize("has_vocabulary", [True, False])  # A download from the Hub leaves it out.
+def test_a_tokenizer_that_is_python_code_is_never_run_and_the_error_names_the_cure(
+    tmp_path, has_vocabulary
+):
+    config = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    if has_vocabulary:
+        (tmp_path / "tiktoken.model").write_text("YQ== 0\n")
+    with pytest.raises(SetupError, match=r"is Python code.*convert it once.*docs/deployment\.md"):
+        Tokenizer.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize("name", NAMES)
