@@ -32,14 +32,10 @@ from gateway.chat.reply.tool_parser import SEPARATORS
 # Gives a reply that has only these calls, or "" if there can be no such reply.
 WriteCalls = Callable[[Sequence[ToolCall]], str]
 
-TOOL, ID, FIRST, SECOND, TEXT, NUMBER = (
-    "probetool",
-    "probeid",
-    "keyone",
-    "keytwo",
-    "probetext",
-    7777,
-)
+# The parts of the made-up calls: the tool's name and the call's id, two keys, and two values.
+TOOL, ID = "probetool", "probeid"
+FIRST, SECOND = "keyone", "keytwo"
+TEXT, NUMBER = "probetext", 7777
 CALL = "\ue003"  # Stands for a whole call, between its opening and closing markup.
 # A call's id, or its number in the reply, unless that is part of a tag such as `<|extra_0|>`.
 VARYING = re.compile(rf"{TAG}|({ID}\d\d|(?<!\d)\d(?!\d))")
@@ -48,7 +44,31 @@ OTHER_VALUES = (NUMBER, 7777.5, True, None, [NUMBER], {SECOND: NUMBER})
 
 def learn_formats(write: WriteCalls) -> Iterator[ToolFormat]:
     """The formats that these replies may have. Only reading them back can tell if one is right."""
+    sample = write([ToolCall(TOOL, json.dumps({FIRST: TEXT}))])
+    found = re.search(rf"{TEXT}\s*(\S+?<)/", sample)
+    if found and "<" not in sample.replace(start := found[1], ""):
+        # Every tag has the same token before it, as in `<|ns|><city>Oslo<|ns|></city>`. It would
+        # hide where one tag ends and the next starts, so the format is learnt without it.
+        for plain in _formats(lambda calls: write(calls).replace(start, "<")):
+            yield _with_tag_start(plain, start)
+    yield from _formats(write)
 
+
+def _with_tag_start(value: Any, start: str) -> Any:
+    """A format, or any part of one, with `start` in place of each `<` in its delimiters."""
+    match value:
+        case str():
+            return value.replace("<", start)
+        case tuple():
+            return tuple(_with_tag_start(item, start) for item in value)
+        case dict():
+            return {_with_tag_start(key, start): item for key, item in value.items()}
+        case ToolFormat() | NamedCall() | TaggedArguments():
+            return replace(value, **{k: _with_tag_start(v, start) for k, v in vars(value).items()})
+    return value
+
+
+def _formats(write: WriteCalls) -> Iterator[ToolFormat]:
     def written(*calls: dict[str, Any]) -> str:
         return write(
             [ToolCall(TOOL, json.dumps(each), f"{ID}{n:02}") for n, each in enumerate(calls)]

@@ -1,6 +1,8 @@
 """Choosing a model's tool format, and finding the turn markers of its chat template."""
 
+import re
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from gateway.chat.families import TOOL_PARSERS
 from gateway.chat.learning.calls import WriteCalls, learn_formats
@@ -12,6 +14,8 @@ from gateway.chat.reply.tool_format import ToolFormat
 from gateway.chat.request import Message
 
 REPLY = Message(role="assistant", content=ANSWER)
+# A word that a prompt tells the model to put before its calls, as in `functools[{"name": …}]`.
+ASKED_OPENER = re.compile(r'(?<=\s)\w+\[(?=\{"name": *[^"\s])')
 
 
 class ToolFormats:
@@ -22,6 +26,7 @@ class ToolFormats:
     ) -> None:
         """`skipped` has the spellings of the tokenizer's special tokens."""
         self._tags, self._skipped = template.reasoning_tags, skipped
+        self._prompt = template.try_render([USER], tools=[PROBE_TOOL])
         self._writers: list[WriteCalls] = [replies.calls] if replies.calls([IDLE]) else []
         # A guess from a hint in the template's source is only for one that writes no calls.
         described = template.call_template
@@ -39,12 +44,17 @@ class ToolFormats:
         for writers in (self._writers, self._writers[1:], self._writers[:1]):
             for candidate in self._candidates(writers):
                 if all(reads_back(candidate, write, self._skipped) for write in writers):
-                    return candidate
+                    return self._with_asked_opener(candidate)
         return None
 
     def fits(self, tool_format: ToolFormat) -> bool:
         is_read = (reads_back(tool_format, write, self._skipped) for write in self._writers)
         return tool_format == self.best() or any(is_read)
+
+    def _with_asked_opener(self, found: ToolFormat) -> ToolFormat:
+        """Phi-4-mini's template asks the model for an opener, but writes past calls without it."""
+        asked = ASKED_OPENER.findall(self._prompt) if found.bare_start == "{" else []
+        return replace(found, openers=(*found.openers, *asked[:1]))
 
     def _candidates(self, writers: list[WriteCalls]) -> Iterator[ToolFormat]:
         # A named format comes first, because it also knows forms that the template does not show.

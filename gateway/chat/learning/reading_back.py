@@ -26,6 +26,9 @@ SCHEMAS = {name: {"properties": FIELDS} for name in ("get_tide", "sea-log")}
 BUSY = ToolCall("get_tide", json.dumps(AWKWARD), "probeid01")
 IDLE = ToolCall("sea-log", "{}", "probeid02")
 QUOTING = ToolCall("get_tide", json.dumps({"text": 'it\'s "so"'}), "probeid03")
+PADDED, TRIMMED = (
+    ToolCall("get_tide", json.dumps({"text": text}), "probeid04") for text in ("\na\n", "a")
+)
 
 
 def reads_back(tool_format: ToolFormat, write: WriteCalls, skipped: Collection[str]) -> bool:
@@ -41,6 +44,9 @@ def reads_back(tool_format: ToolFormat, write: WriteCalls, skipped: Collection[s
 
     several = (IDLE, BUSY)
     if not (is_read(BUSY) and is_read(IDLE)) or (write(several) and not is_read(*several)):
+        return False
+    # A line break at either end of a value must be kept, unless the template itself drops it.
+    if write([PADDED]) != write([TRIMMED]) and not is_read(PADDED):
         return False
     # Some templates do not escape quotes. Such a call may come back as text, but never changed.
     is_text = not any(isinstance(part, ToolCall) for part in _parts(tool_format, write([QUOTING])))

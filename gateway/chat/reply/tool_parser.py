@@ -25,7 +25,8 @@ SLICE_CHARS = 4096
 # After a malformed tool call, the parser backtracks to the next opening tag. After rereading this
 # many characters it goes back only to the last one, so that bad calls do not take quadratic time.
 MAX_REREAD_CHARS = 2000
-SEPARATORS = (",", ";", "]")  # What may come between two tool calls, or end a list of them.
+# What may come between two tool calls or end a list of them, and a closing brace too many.
+SEPARATORS = (",", ";", "]", "}")
 PLAIN_NAME, LONGEST_NAME = re.compile(r"\w+"), 128
 # Arguments that a model has put inside one more object, as in a call that is written in JSON.
 WRAPPED = re.compile(r'\{"(arguments|parameters)": (\{.*\})\}', re.DOTALL)
@@ -183,7 +184,8 @@ class ToolCallParser:
         """Read the end of a tool call. Returns its closing tag, if any, and the last whitespace."""
         reader, closers = self._reader, self._format.closers
         space = yield from reader.space()
-        while (yield from reader.accept(*SEPARATORS)):
+        # A tag may itself start with a separator's character, as MiniMax M3's do.
+        while not (yield from reader.peek(*self._tags)) and (yield from reader.accept(*SEPARATORS)):
             space = yield from reader.space()
         closer = yield from reader.accept(*closers)
         if closers and not closer and reader.ending == "cut_short" and reader.ends_before(closers):
