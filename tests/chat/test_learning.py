@@ -14,7 +14,7 @@ from gateway.chat.request import ChatRequest, Message
 from gateway.config.settings import Settings
 from gateway.model.chat_format import load_chat_format
 from gateway.stream import Rules, Stream, Tokenizer
-from tests.chat.made_up import family, syntaxes
+from tests.chat.made_up import NESTED, RAW, each_argument, family, syntaxes
 from tests.chat.test_tool_parser import function_calls_to_read
 from tests.support.properties import FACTOR, SEED
 from tests.support.tokenizers import folder, tokenizer
@@ -132,6 +132,81 @@ def chat_ml(call="", prompt=""):
 )
 def test_a_format_that_cannot_be_read_back_is_not_used(tmp_path, call):
     assert loaded(tmp_path, chat_ml(call)).tool_format is None
+
+
+def tagged(argument, call='<do name="{{ c.function.name }}">ARGUMENTS</do>'):
+    return call.replace("ARGUMENTS", each_argument(argument))
+
+
+def written(text):
+    return tokenizer().encode(text)
+
+
+@pytest.mark.parametrize("mark", ["]<]ns[>[", "<|ns|>", "@@"])
+@pytest.mark.parametrize("is_special", [False, True])
+def test_a_token_may_come_before_every_tag(tmp_path, mark, is_special):
+    vocabulary = with_files(tmp_path, [mark]) if is_special else tokenizer()
+    call = NESTED + tagged("<{{ k }}>{{ nested(v) }}</{{ k }}>")
+    chat = loaded(tmp_path, chat_ml(call.replace("<", f"{mark}<")), vocabulary)
+    text = '<do name="sail"><note>a%b></note><path><li><x>1</x></li></path></do>' * 2
+    ids = vocabulary.encode(text.replace("<", f"{mark}<").replace("%", "<"))
+    call = ("sail", {"note": "a<b>", "path": [{"x": 1}]})
+    assert read(chat, ids, vocabulary) == ("", "", [call, call])
+
+
+def test_a_named_format_is_passed_over_if_it_would_drop_a_values_line_breaks(tmp_path):
+    call = "<function={{ c.function.name }}>ARGUMENTS</function>"
+    chat = loaded(tmp_path, chat_ml(tagged("<parameter={{ k }}>" + RAW + "</parameter>", call)))
+    ids = written("<function=sail><parameter=note>\na\n</parameter></function>")
+    assert read(chat, ids) == ("", "", [("sail", {"note": "\na\n"})])
+
+
+def test_an_opener_that_only_the_prompt_asks_for_is_read(tmp_path):
+    asks = 'Write calls as deeds[{"name": NAME, "arguments": {}}]. '
+    chat = loaded(tmp_path, asks + chat_ml("{{ c.function | tojson }}"))
+    call = '{"name": "sail", "arguments": {}}'
+    for text in (call, f"deeds[{call}]"):
+        assert read(chat, written(text)) == ("", "", [("sail", {})])
+
+
+NAMED_TAGS = tagged("<{{ k }}>" + RAW + "</{{ k }}>")
+KEYED_TAGS = tagged("<p={{ k }}>" + RAW + "</p>")
+SPLIT_TAGS = tagged("<k>{{ k }}</k><v>" + RAW + "</v>")
+JSON_CALL = "<go>{{ c.function | tojson }}</go>"
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (NAMED_TAGS, '<do name="sail"><note>a<n>2</n></do>'),
+        (NAMED_TAGS, '<do name="sail"><note>a<n>2</do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a</q></do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a</q><p=n>2</p></do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a</p> and <p=n>2</p></do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a</p> oops</do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a</do> Done. <p=n>2</p>'),
+        (SPLIT_TAGS, '<do name="sail"><k>note</k><v>a</v>n</k><v>2</v></do>'),
+        (JSON_CALL, '<go>{"name": "sail", "arguments": {"n": 2}, "note": "a"}</go>'),
+    ],
+)
+def test_a_slip_that_would_give_a_wrong_argument_gives_no_call(tmp_path, call, text):
+    assert read(loaded(tmp_path, chat_ml(call)), written(text)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (NAMED_TAGS, '<do name="sail"><n>2</n><note>a</do>'),
+        (KEYED_TAGS, '<do name="sail"><p=note>a<p=n>2</do>'),
+        (JSON_CALL, '<go>{"name": "sail", "arguments": {"note": "a", "n": 2}}}</go>'),
+        (JSON_CALL, '<go>{"name": "sail", "why": "", "arguments": {"note": "a", "n": 2}}</go>'),
+        (JSON_CALL, """<go>{"name": "sail", "arguments": {'note': 'a', 'n': 2}}</go>"""),
+        (JSON_CALL, "<go>{'name': 'sail', 'arguments': {'note': 'a', 'n': 2}}</go>"),
+    ],
+)
+def test_a_slip_with_one_sensible_reading_is_read_so(tmp_path, call, text):
+    calls = [("sail", {"note": "a", "n": 2})]
+    assert read(loaded(tmp_path, chat_ml(call)), written(text)) == ("", "", calls)
 
 
 def test_tags_are_learnt_from_a_template_that_only_opens_and_strips_them(tmp_path):

@@ -1,8 +1,8 @@
 """Reading arguments that are written as raw text between tags, as Qwen, GLM and DeepSeek do.
 
 Nothing in such a value is escaped, so it may spell any tag. An end tag therefore counts only if
-another tag follows it. A value that seems to run into the next argument or call is ended there if
-that has one sensible reading, and otherwise makes the call malformed.
+another tag follows it. A value with no end tag is ended at the next argument or at the end of the
+call, unless it seems to have taken in some markup. That makes the call malformed.
 """
 
 import json
@@ -134,7 +134,7 @@ class _ArgumentsReader:
         return key, is_string
 
     def _read_value(
-        self, write: Write, own_ends: tuple[str, ...], outer_ends: tuple[str, ...]
+        self, write_value: Write, own_ends: tuple[str, ...], outer_ends: tuple[str, ...]
     ) -> Reading[tuple[str, bool | None] | None]:
         """Read a raw value. If its end tag is missing, returns the key that came in its place."""
         reader, syntax = self._reader, self._syntax
@@ -144,6 +144,15 @@ class _ArgumentsReader:
         tags = (*own_ends, *starts, *self._openers, *self._closers, *lines)
         # Once a value quotes the start of a call, the argument tags in it are text, in pairs.
         is_quoting, open_tags = False, 0
+        has_markup = ends_in_tag = False
+
+        def write(text: str) -> None:
+            nonlocal has_markup, ends_in_tag
+            has_markup |= not starts and syntax.key_starts[0][-1] in text
+            if visible := text.rstrip():
+                ends_in_tag = visible[-1] == own_ends[0][-1]  # It may be the end tag, misspelt.
+            write_value(text)
+
         while found := (yield from reader.until(tags, write)):
             is_start = found.lstrip("\n") in starts
             if found in own_ends and not open_tags:
@@ -154,12 +163,16 @@ class _ArgumentsReader:
                 if self._has_guessed:
                     raise Malformed
                 write((yield from self._without_padding(found + space, own_ends)))
+                # If a value opens after this one's end tag, the tags of its key were broken.
+                tags += (syntax.value_start,) if syntax.value_start not in ("", *tags) else ()
             elif is_quoting or found in self._openers:
                 # A tag that is named for its argument may be ended by a later call's, so give up.
                 if not starts:
                     raise Malformed
                 is_quoting, open_tags = True, open_tags + is_start - (found in own_ends)
                 write((yield from reader.accept(found)) or "")
+            elif found == syntax.value_start or (is_start and (has_markup or ends_in_tag)):
+                raise Malformed
             elif is_start:
                 self._has_guessed = True
                 yield from reader.space()
@@ -168,9 +181,11 @@ class _ArgumentsReader:
                 text = yield from reader.skip(self._closers)
                 if (yield from reader.peek(*self._openers)):
                     raise Malformed
-                if reader.ending == "complete" and reader.ends_before(()):
+                is_last = reader.ending == "complete" and reader.ends_before(())
+                if is_last and not (has_markup or ends_in_tag):
                     return None
                 write((yield from self._without_padding(text, own_ends)))
+            has_markup = True
         raise Malformed
 
     def _without_padding(self, text: str, ends: tuple[str, ...]) -> Reading[str]:
