@@ -169,6 +169,11 @@ def test_an_opener_that_only_the_prompt_asks_for_is_read(tmp_path):
         assert read(chat, written(text)) == ("", "", [("sail", {})])
 
 
+def test_tags_that_only_the_prompt_asks_for_around_an_answer_are_dropped(tmp_path):
+    chat = loaded(tmp_path, "Muse in <think></think> and reply in <say></say>. " + chat_ml())
+    assert read(chat, written("<think>Hm</think><say>So.</say>"), tools=()) == ("Hm", "So.", [])
+
+
 NAMED_TAGS = tagged("<{{ k }}>" + RAW + "</{{ k }}>")
 KEYED_TAGS = tagged("<p={{ k }}>" + RAW + "</p>")
 SPLIT_TAGS = tagged("<k>{{ k }}</k><v>" + RAW + "</v>")

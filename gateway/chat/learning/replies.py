@@ -50,9 +50,19 @@ class TemplateReplies:
         if tags and not tags.has_channels:
             starts = markup.pieces(tags.after_close) + starts
         if (tags and tags.has_channels) or not (starts or (ends and ends[0] in before_call)):
-            return Framing()
+            return self._framing_in_instructions()
         ends = list(takewhile(lambda piece: piece not in self._end_tokens, ends))
         return Framing(tuple(dict.fromkeys(starts)), tuple(dict.fromkeys(ends)))
+
+    def _framing_in_instructions(self) -> Framing:
+        """Tags that a prompt names in the same sentence as the reasoning's, as Granite 3.3's does:
+        "Write your thoughts between <think></think> and … between <response></response>".
+        """
+        if not (tags := self._template.reasoning_tags):
+            return Framing()
+        prompt = self._template.try_render([USER], **self._template.thinking.set_to(True))
+        found = re.search(rf"{re.escape(tags.open + tags.close)}[\w ,]+(<(\w+)>)(</\2>)", prompt)
+        return Framing((found[1],), (found[3],)) if found else Framing()
 
     def _lead_and_rest(self, calls: Sequence[ToolCall]) -> tuple[str, str, str]:
         """A reply's markup before its first tool's name, that name, and all after it."""
