@@ -54,7 +54,7 @@ class UnknownRoute(InvalidRequest):
 
 
 class TooLarge(GatewayError):
-    """The request body is over the size limit."""
+    """The request body, or its unstreamed reply, is over the size limit."""
 
     code = "too_large"
 
@@ -69,6 +69,12 @@ class UnknownModel(GatewayError):
     """The request names a model that this gateway does not serve."""
 
     code = "unknown_model"
+
+
+class NotFound(GatewayError):
+    """The request names a stored response that the gateway does not have for its key."""
+
+    code = "not_found"
 
 
 class Overloaded(GatewayError):

@@ -1,6 +1,6 @@
 """The current HTTP request's id, key name and timings, kept in a context variable for all code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ class ClientLeft(Interrupted):
     """The client has disconnected, so the rest of its request's work is dropped."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class RequestContext:
     """One HTTP request's identity and progress, filled in by its tasks and threads as they go."""
 
@@ -30,6 +30,17 @@ class RequestContext:
     model_name: str | None = None
     is_logged: bool = False  # Whether the request's log line is written, or left to a generation.
     on_checkpoint: Callable[[], None] | None = None
+    max_wait_s: float = 30  # How long the request may wait for anything that the scheduler has.
+    last_served_at: float = 0  # When it last got such a thing, by `monotonic`.
+    # The fleets of Tritons that it uses, which a reload keeps connected. None until it is known.
+    fleets: Collection[object] | None = None
+    reply_headers: dict[str, str] = field(default_factory=dict)
+    on_end: list[Callable[[], object]] = field(default_factory=list)  # Called after the reply.
+
+    @property
+    def caller(self) -> str | None:
+        """Who takes turns with others: a named key, or else the client's address."""
+        return self.client_address if self.is_operator or not self.key_name else self.key_name
 
 
 CURRENT: ContextVar[RequestContext] = ContextVar("request_context")

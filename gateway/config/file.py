@@ -48,19 +48,3 @@ class ConfigFile:
             return self.path.read_bytes()
         except OSError:
             return None
-
-
-class WorkersCopy:
-    """A copy of the last valid config file, which workers read so that none gets a broken one."""
-
-    def __init__(self, original: ConfigFile, folder: Path) -> None:
-        self._original, self.path, self._version = original, folder / "config.toml", 0
-        self.update()
-
-    def update(self) -> None:
-        # The copy ends with a version number, so that workers reload after a SIGHUP even if the
-        # config file has not changed.
-        self._version += 1
-        draft = self.path.with_suffix(".draft")
-        draft.write_bytes(b"%b\n# version %d\n" % (self._original.content or b"", self._version))
-        draft.replace(self.path)

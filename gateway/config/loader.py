@@ -29,7 +29,7 @@ Given = dict[str, tuple[str, Any]]  # For each setting: where its value came fro
 
 PER_MODEL = BackendSettings.model_fields | ModelSettings.model_fields
 # The settings that hold secrets, whose values an error message must never show.
-SECRETS = {"api_key", "limits_store", "key", "key_sha256"}
+SECRETS = {"api_key", "limits_store", "response_store", "key", "key_sha256"}
 
 
 def flag(name: str) -> str:

@@ -18,6 +18,7 @@ from gateway.config.value_types import (
     OneOrMore,
     Port,
     RedisUrl,
+    ResponseStore,
     Seconds,
     Secrets,
     Sha256,
@@ -58,6 +59,7 @@ class KeySettings(BaseModel, frozen=True):
     key_sha256: Annotated[list[Sha256], OneOrMore] = []
     models: Annotated[list[str], Field(min_length=1), OneOrMore] | None = None
     max_streams: Count | None = None
+    reserved_streams: Limit = 0
     requests_per_minute: Count | None = None
     tokens_per_minute: Count | None = None
     priority: int = 0
@@ -66,6 +68,12 @@ class KeySettings(BaseModel, frozen=True):
     def _has_a_secret(self) -> Self:
         if not (self.key or self.key_sha256):
             raise ValueError("give it a key or a key_sha256")
+        return self
+
+    @model_validator(mode="after")
+    def _may_use_its_reserve(self) -> Self:
+        if self.max_streams and self.reserved_streams > self.max_streams:
+            raise ValueError("its reserved_streams are more than its max_streams")
         return self
 
 
@@ -211,14 +219,25 @@ class ServerSettings(CommandSettings):
     max_queue: Limit = Field(
         0, description="the maximum number of requests that each worker queues when it is full"
     )
-    queue_timeout: Seconds = Field(30, description="seconds that a request may wait in the queue")
+    queue_timeout: Seconds = Field(
+        30, description="seconds that a request may wait for a stream, or for anything else scarce"
+    )
     limits_store: RedisUrl | None = Field(
         None,
-        description="the redis:// URL of a Redis or Valkey in which all workers and gateways share "
-        "the keys' per-minute limits (default: each worker counts alone)",
+        description="the redis:// URL of a Redis or Valkey in which several gateways share the "
+        "keys' per-minute limits (default: only this gateway's workers share them)",
     )
+    response_store: ResponseStore = Field(
+        "embedded",
+        description="where /v1/responses keeps responses: embedded, in this gateway's memory; off; "
+        "or the redis:// URL of a Redis or Valkey, for several gateways",
+    )
+    response_ttl: Seconds = Field(3600, description="seconds for which a response is kept")
+    response_store_mib: Count = Field(256, description="the MiB of responses that are kept")
     body_budget_mib: Annotated[int, Field(ge=32)] = Field(
-        128, description="the MiB of request bodies that each worker holds at once; at least 32"
+        128,
+        description="the MiB of request bodies and long unstreamed replies that each worker "
+        "holds at once; at least 32",
     )
     api_key: Secrets = Field(
         [],

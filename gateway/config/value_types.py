@@ -4,10 +4,10 @@ import hashlib
 import json
 import re
 from contextlib import suppress
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, SecretStr
 from pydantic_settings import NoDecode
 
 ADDRESS = re.compile(r"(?:(?:grpc|http)://)?(?P<host>[\w.-]+|\[[\w:.%]+\])(?::(?P<port>\d+))?/?")
@@ -84,6 +84,18 @@ def _redis_url(secret: SecretStr) -> SecretStr:
     raise ValueError("give a URL such as redis://HOST:6379, or rediss://HOST:6379 for TLS")
 
 
+def _response_store(value: Any) -> Any:
+    if isinstance(value, SecretStr):
+        return value
+    word = str(value).strip().lower()
+    if word in ("embedded", "off", "false"):  # TOML and YAML tempt people to write `false`.
+        return "embedded" if word == "embedded" else "off"
+    try:
+        return _redis_url(SecretStr(str(value)))
+    except ValueError:
+        raise ValueError("give embedded, off, or a URL such as redis://HOST:6379") from None
+
+
 class Lora(NamedTuple):
     """A LoRA adapter's name and folder, as given to `--lora`. With vLLM the folder is optional."""
 
@@ -120,6 +132,7 @@ Limit = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Loras = Annotated[list[Lora], NoDecode, BeforeValidator(_loras)]
 RedisUrl = Annotated[SecretStr, AfterValidator(_redis_url)]
+ResponseStore = Annotated[Literal["embedded", "off"] | SecretStr, PlainValidator(_response_store)]
 KeyName = Annotated[str, AfterValidator(_key_name)]
 KeySecret = Annotated[SecretStr, AfterValidator(_secret)]
 Sha256 = Annotated[str, AfterValidator(_sha256)]

@@ -16,7 +16,7 @@ and comes after the text that was held back. To drop a generation, cancel its ta
 
 import asyncio
 import logging
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -33,10 +33,13 @@ from gateway.keys.meter import Meter
 from gateway.model.model import Model
 from gateway.observability.telemetry import GenerationTelemetry
 from gateway.request import GenerateRequest, Request, ScoreRequest
+from gateway.scheduler import Claim
 from gateway.stream import Finish, Token
 from gateway.stream.events import NO_ID
 
 log = logging.getLogger(__name__)
+
+LARGEST_LOGITS_AT_ONCE = 4  # How many requests of the full --max-logits-mib a worker runs at once.
 
 
 class Generation:
@@ -91,7 +94,7 @@ class Generation:
         self._telemetry = GenerationTelemetry(model.names[0], model.metrics, prompt_tokens)
         self._task, self._meter, last = asyncio.current_task(), meter, Update()
         try:
-            last = await self._plan(on_update)
+            last = await self._plan(meter.charging(on_update) if meter else on_update)
         except asyncio.CancelledError:
             if not self._failure:
                 raise
@@ -140,12 +143,13 @@ class Generation:
 
         def pass_on(tokens: list[Token]) -> None:
             if meter:
-                meter.count(leg.generated_tokens)
+                meter.note(leg.generated_tokens)
             for token in tokens:
                 on_update(Update(token, parser.feed(token) if parser else (), leg.generated_tokens))
 
         try:
-            async with self._room_for_logits(leg.request):
+            tokens_scored = self._tokens_with_logits(leg.request)
+            with await self._room_for_logits(tokens_scored) if tokens_scored else nullcontext():
                 last = await leg.run(pass_on, self._telemetry)
             last.ending = await self._violation(leg.request, last.ending) or last.ending
         except asyncio.CancelledError:
@@ -181,17 +185,16 @@ class Generation:
             return await violation_in(ending.text, grammar, self.model, self._checker)
         return None
 
-    def _room_for_logits(self, request: Request) -> AbstractAsyncContextManager[None]:
-        """Holds a share of the model's budget for logits, if the request needs logits."""
+    def _tokens_with_logits(self, request: Request) -> int:
+        if isinstance(request, ScoreRequest):
+            return len(request.prompt_ids) if self.model.settings.max_logits_mib else 0
+        if isinstance(request, GenerateRequest) and request.top_logprobs:
+            return request.rules.max_new_tokens if self.model.max_scored_tokens else 0
+        return 0
+
+    async def _room_for_logits(self, tokens: int) -> Claim:
         model = self.model
-        if isinstance(request, ScoreRequest) and model.settings.max_logits_mib:
-            tokens = len(request.prompt_ids)
-        elif (
-            isinstance(request, GenerateRequest)
-            and request.top_logprobs
-            and model.max_scored_tokens
-        ):
-            tokens = request.rules.max_new_tokens
-        else:
-            return nullcontext()
-        return model.logits_budget.holding(tokens, model.max_scored_tokens or tokens)
+        model.logits.limit = most = LARGEST_LOGITS_AT_ONCE * (model.max_scored_tokens or tokens)
+        claim = Claim(model.logits_scheduler)
+        await claim.take({model.logits: min(tokens, most)})
+        return claim

@@ -9,13 +9,11 @@ from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
-from weakref import WeakValueDictionary
 
-from gateway import request_context
+from gateway.scheduler import Claim, Pool, Scheduler
 
 CACHED_ANSWERS = 128
-# How many grammar checks one client may have queued. Its others wait behind everyone else's.
-QUEUED_PER_CALLER = 2
+AT_ONCE = 2  # One check runs and one is ready, so the subprocess never waits for the event loop.
 # The signals that kill a grammar check when it exhausts its CPU time or stack.
 TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 
@@ -29,7 +27,7 @@ class Lane:
         self._cpu_seconds = cpu_seconds
         self._thread = ThreadPoolExecutor(1)
         self._process: subprocess.Popen[bytes] | None = None
-        self._places: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+        self._scheduler, self._checks = Scheduler(), Pool("the grammar check", AT_ONCE)
         self._answers: dict[Hashable, Answer] = {}
 
     async def ask(self, question: dict[str, Any], cache_key: Hashable = None) -> Answer:
@@ -39,9 +37,8 @@ class Lane:
         """
         with suppress(KeyError):
             return self._answers[cache_key]
-        places = asyncio.Semaphore(QUEUED_PER_CALLER)
-        context = request_context.current()
-        async with self._places.setdefault((context.client_address, context.key_name), places):
+        with Claim(self._scheduler) as claim:
+            await claim.take({self._checks: 1})
             return await asyncio.wrap_future(self._thread.submit(self._answer, question, cache_key))
 
     def close(self) -> None:

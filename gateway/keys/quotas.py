@@ -1,78 +1,80 @@
 """Each API key's rate limits, in requests and tokens a minute."""
 
-import asyncio
 import math
-import time
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from functools import partial
-from operator import methodcaller
+from collections.abc import Mapping
 
-from limits import RateLimitItemPerMinute
-from limits.aio.strategies import FixedWindowRateLimiter
-
+from gateway import request_context
 from gateway.config.settings import KeySettings
 from gateway.errors import RateLimited
-from gateway.keys.store import LimitsStore
+from gateway.store.embedded import EmbeddedStore, answer_to
+from gateway.store.memory import WINDOW_S, MemoryStore, Window
+from gateway.store.redis_counts import RedisCounts
 
-REQUESTS, TOKENS = "requests_per_minute", "tokens_per_minute"
-
-per_minute = partial(RateLimitItemPerMinute, namespace="triton-gateway")
+MAX_WAIT_S = 0.5  # How long a request waits for Redis, before it goes by this gateway's counts.
 
 
 class Quotas:
-    """Fixed-window rate limits. A key's one-minute window starts at its first use."""
+    """Fixed-window rate limits. A key's one-minute window starts at its first use.
 
-    def __init__(self, store: LimitsStore) -> None:
-        self._store = store
-        # Token charges that the store has not been sent yet, by key name and that key's limit.
-        self._unsent: Counter[tuple[str, int]] = Counter()
-        self._sending: asyncio.Task[None] | None = None
+    The gateway always counts for itself. It goes by Redis's counts instead whenever those come.
+    """
 
-    async def admit(self, key: KeySettings) -> None:
-        """Count a request, or raise `RateLimited` if the key has used up one of its limits."""
-        has_quota = key.tokens_per_minute or key.requests_per_minute
-        if has_quota and (refusal := await self._store.use(partial(_refusal, key))):
-            raise refusal
+    def __init__(self, own: EmbeddedStore, shared: RedisCounts | None) -> None:
+        self._own, self._shared = own, shared
+
+    async def admit(self, key: KeySettings, requests: int = 1) -> None:
+        """Count a request, and add the `x-ratelimit` headers to its reply.
+
+        Raises `RateLimited` if the key has used up one of its limits.
+        """
+        if not (limits := _limits(key)):
+            return
+        amounts = {unit: requests if unit == "requests" else 0 for unit in limits}
+        windows = dict(zip(limits, await self._count(key, amounts), strict=False))
+        used_up = [u for u, window in windows.items() if window.used - amounts[u] >= limits[u]]
+        if used_up and amounts.get("requests"):  # A refused request does not count.
+            self._add(key, {"requests": -requests})
+        headers = request_context.current().reply_headers
+        for unit, window in windows.items():
+            left = limits[unit] - window.used + (amounts[unit] if used_up else 0)
+            headers[f"x-ratelimit-limit-{unit}"] = str(limits[unit])
+            headers[f"x-ratelimit-remaining-{unit}"] = str(max(left, 0))
+            headers[f"x-ratelimit-reset-{unit}"] = f"{_whole_seconds(window)}s"
+        if used_up:
+            wait_s, unit = max((_whole_seconds(windows[unit]), unit) for unit in used_up)
+            raise RateLimited(
+                f"The key {key.name} has used up its {unit}_per_minute of {limits[unit]}. Try "
+                f"again in {wait_s} s.",
+                wait_s,
+            )
 
     def charge(self, key: KeySettings, tokens: int) -> None:
-        """Charge a key for tokens. A background task updates the store, so that no stream waits."""
+        """Charge a key for tokens, with no wait for any store."""
         if tokens and key.tokens_per_minute:
-            self._unsent[key.name, key.tokens_per_minute] += tokens
-            if not self._sending or self._sending.done():
-                self._sending = asyncio.create_task(self._send())
+            self._add(key, {"tokens": tokens})
 
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Test the store at start-up, to log a wrong URL. At shutdown, send all waiting charges."""
-        await self._store.use(lambda limiter: limiter.test(per_minute(1), "probe"))
-        yield
-        if self._sending:
-            await self._sending
+    async def _count(self, key: KeySettings, amounts: Mapping[str, int]) -> list[Window]:
+        named = _by_counter_name(key, amounts)
+        own = self._own.call(MemoryStore.add, named)
+        shared = self._shared and await self._shared.add_and_read(named, MAX_WAIT_S)
+        return shared or await answer_to(own) or []
 
-    async def _send(self) -> None:
-        while self._unsent:
-            name, limit = oldest = next(iter(self._unsent))
-            tokens = self._unsent.pop(oldest)
-            await self._store.use(methodcaller("hit", per_minute(limit), name, TOKENS, cost=tokens))
+    def _add(self, key: KeySettings, amounts: Mapping[str, int]) -> None:
+        self._own.call(MemoryStore.add, named := _by_counter_name(key, amounts))
+        if self._shared:
+            self._shared.add(named)
 
 
-async def _refusal(key: KeySettings, limiter: FixedWindowRateLimiter) -> RateLimited | None:
-    if limit := key.tokens_per_minute:
-        window = await limiter.get_window_stats(per_minute(limit), key.name, TOKENS)
-        if not window.remaining:
-            return _used_up(key, TOKENS, limit, window.reset_time)
-    if limit := key.requests_per_minute:
-        counted = per_minute(limit), key.name, REQUESTS
-        if not await limiter.hit(*counted):
-            window = await limiter.get_window_stats(*counted)
-            return _used_up(key, REQUESTS, limit, window.reset_time)
-    return None
+def _whole_seconds(window: Window) -> int:
+    """The time until a window ends, rounded up so that a client never comes back too early."""
+    return min(math.floor(window.seconds_left) + 1, WINDOW_S)
 
 
-def _used_up(key: KeySettings, setting: str, limit: int, reset_time: float) -> RateLimited:
-    wait_s = max(math.ceil(reset_time - time.time()), 1)
-    return RateLimited(
-        f"The key {key.name} has used up its {setting} of {limit}. Try again in {wait_s} s.", wait_s
-    )
+def _limits(key: KeySettings) -> dict[str, int]:
+    limits = {"requests": key.requests_per_minute, "tokens": key.tokens_per_minute}
+    return {unit: limit for unit, limit in limits.items() if limit}
+
+
+def _by_counter_name(key: KeySettings, amounts: Mapping[str, int]) -> dict[str, int]:
+    """A counter's name has its limit, so that changing a limit starts its count afresh."""
+    return {f"{_limits(key)[unit]}-{unit}:{key.name}": n for unit, n in amounts.items()}

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 from contextvars import Context
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
@@ -42,6 +43,7 @@ class AdapterUploads:
 
     def __init__(self) -> None:
         self._running: dict[int, asyncio.Task[GatewayError | None]] = {}
+        self.one_at_a_time = asyncio.Lock()  # An upload takes a few times its adapter's size.
         self._succeeded_at: dict[int, float] = {}
         # The time and message of the engine's last refusal of each adapter, by LoRA task id.
         self._refusals: dict[int, tuple[float, str]] = {}
@@ -68,8 +70,9 @@ class AdapterUploads:
         log.info("Sending the weights of the adapter %s to Triton.", adapter.name)
         try:
             encoded = dialect.encode(replace(tiny_request(dialect, "Hi"), adapter=adapter))
-            await asyncio.to_thread(_add_weights, encoded, dialect, adapter)
-            error = (await Recording.of(replica.start, encoded, replica.own_timeout_s)).error
+            async with self.one_at_a_time:
+                encoded = await asyncio.to_thread(_with_weights, encoded, dialect, adapter)
+                error = (await Recording.of(replica.start, encoded, replica.own_timeout_s)).error
         finally:
             del self._running[adapter.task_id]
         if error is None:
@@ -132,13 +135,16 @@ class AdapterRpc:
         self._rpc = self._replica.start(encoded, self, self._metadata)
 
     async def _send_again(self, encoded: EncodedRequest) -> None:
+        uploads = UPLOADS.setdefault(self._replica, AdapterUploads())
+        dialect, adapter = self._dialect, self._adapter
         try:
             if self._misses < MAX_MISSES:
-                uploads = UPLOADS.setdefault(self._replica, AdapterUploads())
-                await uploads.after_miss(self._replica, self._dialect, self._adapter, self._sent_at)
-            else:
-                await asyncio.to_thread(_add_weights, encoded, self._dialect, self._adapter)
-            self._send(encoded)
+                await uploads.after_miss(self._replica, dialect, adapter, self._sent_at)
+                self._send(encoded)
+                return
+            async with uploads.one_at_a_time:
+                self._send(await asyncio.to_thread(_with_weights, encoded, dialect, adapter))
+                await asyncio.wait([self._rpc.sending])
         except GatewayError as error:
             self._listener.on_failure(error)
         except Exception:
@@ -146,8 +152,8 @@ class AdapterRpc:
             self._listener.on_failure(InternalError())
 
 
-def _add_weights(encoded: EncodedRequest, dialect: Dialect, adapter: Adapter) -> None:
-    """Read an adapter's weights into a request. This is slow, so call it on a thread."""
+def _with_weights(encoded: EncodedRequest, dialect: Dialect, adapter: Adapter) -> EncodedRequest:
+    """A request with an adapter's weights added. This is slow, so call it on a thread."""
     try:
         weights = read_weights(Path(adapter.folder or ""))
     except SetupError:
@@ -157,7 +163,8 @@ def _add_weights(encoded: EncodedRequest, dialect: Dialect, adapter: Adapter) ->
             f"The files of the adapter {adapter.name} have changed since the gateway loaded them. "
             "It must be reloaded or restarted."
         )
-    signature = dialect.signature
-    tensor = weights.weights_tensor(NUMPY_TYPES[signature.inputs["lora_weights"]])
-    signature.add_input(encoded.request, "lora_weights", tensor)
-    signature.add_input(encoded.request, "lora_config", weights.config_tensor())
+    signature, message = dialect.signature, copy(encoded.request)
+    signature.add_input(message, "lora_config", weights.config_tensor())
+    rows = weights.padded_rows(NUMPY_TYPES[signature.inputs["lora_weights"]])
+    request = signature.with_large_input(message, "lora_weights", weights.shape, rows)
+    return replace(encoded, request=request)

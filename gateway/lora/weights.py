@@ -2,7 +2,9 @@
 
 import hashlib
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,13 +45,15 @@ PLAIN_INITIALIZATIONS = {"true", "false", "gaussian", "eva", "mica", "nora", "or
 class Row(NamedTuple):
     """The LoRA weights of one linear module in one layer.
 
-    `values` is the matrix A and then the scaled B, each flattened.
+    `values` gives the matrix A and then the scaled B, each flattened. They are computed on demand,
+    because all rows in 32 bits would take twice the memory of their file.
     """
 
     module: int
     layer: int
     rank: int
-    values: NDArray[Any]
+    size: int
+    values: Callable[[], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -69,17 +73,20 @@ class Weights:
         """
         digest = hashlib.sha256(self.config_tensor().tobytes())
         for row in self.rows:
-            digest.update(row.values.tobytes())
+            digest.update(row.values().tobytes())
         return int.from_bytes(digest.digest()[:8]) >> 1
 
     def config_tensor(self) -> NDArray[np.int32]:
         return np.array([row[:3] for row in self.rows], np.int32)
 
-    def weights_tensor(self, dtype: DTypeLike) -> NDArray[Any]:
-        tensor = np.zeros((len(self.rows), max(row.values.size for row in self.rows)), dtype)
-        for padded, row in zip(tensor, self.rows, strict=True):
-            padded[: row.values.size] = row.values
-        return tensor
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The shape of the weights' tensor, in which each row is padded to the longest."""
+        return len(self.rows), max(row.size for row in self.rows)
+
+    def padded_rows(self, dtype: DTypeLike) -> Iterator[NDArray[Any]]:
+        width = self.shape[1]
+        return (np.pad(row.values().astype(dtype), (0, width - row.size)) for row in self.rows)
 
 
 def read_weights(folder: Path) -> Weights:
@@ -103,7 +110,7 @@ def read_weights(folder: Path) -> Weights:
         for row in weights.rows
     ):
         raise SetupError("it adapts a module twice, or has an invalid module, layer or rank")
-    if not all(np.abs(row.values).max() <= np.finfo(np.float16).max for row in weights.rows):
+    if not all(np.abs(row.values()).max() <= np.finfo(np.float16).max for row in weights.rows):
         raise SetupError("it has a weight that is not a number, or is too large for 16 bits")
     return weights
 
@@ -121,7 +128,7 @@ def _read_converted(folder: Path) -> Weights:
     if config[0, :, 3:].any():
         raise SetupError("it uses DoRA, which the gateway cannot send")
     rows = zip(config[0, :, :3].astype(int).tolist(), values[0], strict=True)
-    return Weights([Row(module, layer, rank, row) for (module, layer, rank), row in rows])
+    return Weights([Row(module, layer, rank, r.size, r.ravel) for (module, layer, rank), r in rows])
 
 
 def _read_peft(folder: Path) -> Weights:
@@ -136,19 +143,22 @@ def _read_peft(folder: Path) -> Weights:
             raise SetupError(f"the matrices A and B of {path} do not fit together")
         (layer, name), rank = place, len(a)
         scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
-        # Multiply the LoRA scale into the matrix B, because TensorRT-LLM has no input for a scale.
-        b = b.astype(np.float32) * np.float32(scale)
-        # TensorRT-LLM orders the halves of a fused gate and up projection opposite to transformers.
-        if name == modules.FUSED_GATE_AND_UP:
-            b = np.roll(b, len(b) // 2, axis=0)
-        module = modules.MODULES[name]
-        values = np.concatenate([a.astype(np.float32).ravel(), b.ravel()])
-        weights.rows.append(Row(module, layer, rank, values))
-        halves = 2 if name == modules.FUSED_GATE_AND_UP else 1
+        module, halves = modules.MODULES[name], 2 if name == modules.FUSED_GATE_AND_UP else 1
+        values = partial(_peft_values, a, b, scale, is_fused=halves == 2)
+        weights.rows.append(Row(module, layer, rank, a.size + b.size, values))
         weights.shapes.add((module, a.shape[1], len(b) // halves))
     if tensors:
         raise SetupError(f"the engine cannot apply {min(tensors)}")
     return weights
+
+
+def _peft_values(a: NDArray[Any], b: NDArray[Any], scale: float, *, is_fused: bool) -> NDArray[Any]:
+    # Multiply the LoRA scale into the matrix B, because TensorRT-LLM has no input for a scale.
+    b = b.astype(np.float32) * np.float32(scale)
+    # TensorRT-LLM orders the halves of a fused gate and up projection opposite to transformers.
+    if is_fused:
+        b = np.roll(b, len(b) // 2, axis=0)
+    return np.concatenate([a.astype(np.float32).ravel(), b.ravel()])
 
 
 def _check_peft_config(config: dict[str, Any]) -> None:

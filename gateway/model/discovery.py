@@ -24,8 +24,8 @@ Run = Callable[[Coroutine[Any, Any, Any]], Any]
 
 MOST_IMAGES_BY_DEFAULT = 16  # vLLM's own default allows 999 images in a prompt.
 HUB_CACHE_FOLDER = re.compile(r".*/models--(.+?)--([^/]+)/snapshots/[^/]+")
-# The settings that were discovered from Triton. They are cached, and passed to workers, so that a
-# reload or a new worker cannot choose a different model.
+# The settings that were discovered from Triton. They are cached, so that a reload cannot choose a
+# different model.
 FOUND: dict[tuple[Any, ...], dict[str, Any]] = {}
 
 

@@ -11,15 +11,14 @@ from gateway.chat.prepared import PreparedChat
 from gateway.chat.prompt.format import ChatFormat
 from gateway.chat.reply.parser import ReplyParser
 from gateway.chat.tool_use import ToolUse
-from gateway.config.settings import ONLY_IN_FILE, ServerSettings, Settings
-from gateway.lora import weights
 from gateway.lora.loading import load_adapter
 from gateway.model.chat_format import load_chat_format, with_end_of_turn
 from gateway.model.limits import TokenLimits
-from gateway.model.logits_budget import LogitsBudget
 from gateway.model.prompt_encoder import PromptEncoder, check_ids
+from gateway.model.source import ModelSource
 from gateway.observability.metrics import ModelMetrics
 from gateway.request import Adapter, GenerateRequest
+from gateway.scheduler import Pool, Scheduler
 from gateway.tokenizer import Tokenizer
 from gateway.tokenizer.files import read_json_if_present
 from gateway.triton.dialects.base import Dialect
@@ -42,13 +41,9 @@ NEUTRAL_SAMPLING = {
 class Model:
     """Everything that the gateway knows about one model. A reload replaces it if it changes."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer | None = None) -> None:
-        self.settings, self.sources = settings, sources(settings)
-        tokenizer = tokenizer or Tokenizer.load(
-            settings.tokenizer, eos_token_ids=settings.eos_token_ids
-        )
-        # The tokenizer as loaded, before end-of-turn joins its EOS tokens. A reload can reuse it.
-        self.loaded_tokenizer = tokenizer
+    def __init__(self, source: ModelSource, tokenizer: Tokenizer) -> None:
+        settings = self.settings = source.settings
+        self.fingerprint, self.tokenizer_source = source.fingerprint(), source.tokenizer
         build = EngineBuild.read(settings.engine_config)
         self._limits = TokenLimits.load(settings, tokenizer.folder, build)
         self._chat = load_chat_format(settings, tokenizer)
@@ -62,16 +57,24 @@ class Model:
         }
         self.largest_vocabulary = vocabulary_sizes(tokenizer).stop
         self.fleet = Fleet(settings, self.tokenizer, build)
-        self.logits_budget = LogitsBudget()
+        # The engine reserves memory for each request's logits, and could run out.
+        self.logits, self.logits_scheduler = Pool("room for its logits"), Scheduler()
         folder = Path(settings.tokenizer).expanduser()
         own_name = Path(normpath(folder.absolute())).name if folder.is_dir() else settings.tokenizer
         self.names = settings.served_name or [own_name]
-        self.metrics = ModelMetrics(self.names[0])
+        self._metrics: ModelMetrics | None = ModelMetrics(self.names[0])
         self.base_name = self.names[0]
         self.adapter: Adapter | None = None
         # Each adapter is served as a model of its own, which shares everything else with this one.
-        adapters = [load_adapter(lora, self.tokenizer.folder, build) for lora in settings.lora]
+        loaded = (load_adapter(lora, self.tokenizer.folder, build) for lora in settings.lora)
+        adapters = source.adapters or loaded
         self.adapted: list[Model] = list(map(self._with, adapters))
+
+    @property
+    def metrics(self) -> ModelMetrics:
+        """The model's time series. An adapter's are made on first use, as there may be hundreds."""
+        self._metrics = self._metrics or ModelMetrics(self.names[0])
+        return self._metrics
 
     @property
     def abilities(self) -> list[str]:
@@ -153,14 +156,5 @@ class Model:
     def _with(self, adapter: Adapter) -> Self:
         adapted = copy(self)
         adapted.adapter, adapted.names, adapted.adapted = adapter, [adapter.name], []
-        adapted.metrics = ModelMetrics(adapter.name)
+        adapted._metrics = None
         return adapted
-
-
-def sources(settings: Settings) -> dict[str, Any]:
-    """A model's settings and their files' modification times, which a reload compares."""
-    own = settings.model_dump(exclude={*ServerSettings.model_fields, "config", *ONLY_IN_FILE})
-    files = [value for value in own.values() if isinstance(value, Path)]
-    folders = [Path(lora.folder).expanduser() for lora in settings.lora if lora.folder]
-    files += [folder / name for folder in folders for name in weights.FILES]
-    return own | {"changed": [file.stat().st_mtime_ns for file in files if file.is_file()]}

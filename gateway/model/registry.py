@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Self
 
 from gateway import request_context
-from gateway.config.settings import Settings
 from gateway.errors import BackendUnavailable, InvalidRequest, SetupError, UnknownModel
-from gateway.model.model import Model, sources
+from gateway.model.model import Model
+from gateway.model.source import ModelSource
+from gateway.tokenizer import Tokenizer
 
 NO_MODEL_YET = "The gateway is waiting for Triton to say what to serve. Its own log says why."
 
@@ -29,22 +30,25 @@ class ModelRegistry:
             )
 
     @classmethod
-    def load(cls, all_settings: Sequence[Settings], loaded: Sequence[Model] = ()) -> Self:
-        """Load a model for each of the settings, or take it from `loaded` if it is unchanged."""
+    def load(cls, sources: Sequence[ModelSource], loaded: Sequence[Model] = ()) -> Self:
+        """Load a model from each source, or take it from `loaded` if it is unchanged."""
+        tokenizers = {model.tokenizer_source: model.tokenizer for model in loaded}
 
-        def model_for(settings: Settings) -> Model:
-            wanted = sources(settings)
+        def model_for(source: ModelSource) -> Model:
+            wanted, end_ids = source.fingerprint(), source.settings.eos_token_ids
             for model in loaded:
-                if model.sources == wanted and not model.adapter:
+                if model.fingerprint == wanted and not model.adapter:
                     return model
-            same = (model for model in loaded if _tokenizer(model.settings) == _tokenizer(settings))
-            return Model(settings, next((model.loaded_tokenizer for model in same), None))
+            if (name := source.tokenizer) in tokenizers:
+                return Model(source, tokenizers[name].with_eos_token_ids(end_ids))
+            tokenizers[name] = Tokenizer.load(name, eos_token_ids=end_ids)
+            return Model(source, tokenizers[name])
 
-        bases = list(map(model_for, all_settings))
+        bases = list(map(model_for, sources))
         max_streams = {
-            base.base_name: settings.max_model_streams
-            for base, settings in zip(bases, all_settings, strict=True)
-            if settings.max_model_streams
+            base.base_name: source.settings.max_model_streams
+            for base, source in zip(bases, sources, strict=True)
+            if source.settings.max_model_streams
         }
         return cls([each for base in bases for each in (base, *base.adapted)], max_streams)
 
@@ -103,7 +107,3 @@ class ModelRegistry:
 def _unknown(kind: str, name: object, advice: str) -> UnknownModel:
     request_context.current().model_name = shown = str(name)[:100]
     return UnknownModel(f"There is no {kind} {shown!r}. {advice}")
-
-
-def _tokenizer(settings: Settings) -> tuple[str, list[int]]:
-    return settings.tokenizer, settings.eos_token_ids

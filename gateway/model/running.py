@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Collection, Iterable
 from contextlib import AsyncExitStack
-from typing import Any
 
 from gateway.model.model import Model
+from gateway.request_context import RequestContext
+
+POLL_S = 0.2
 
 
 class RunningModels:
@@ -17,27 +19,23 @@ class RunningModels:
 
     async def start(self, models: Iterable[Model]) -> None:
         """Connect to Triton each of these models that is not connected yet."""
-        for model in models:
-            if model not in self._open:
-                self._open[model] = stack = AsyncExitStack()
-                await stack.enter_async_context(model.fleet.connected())
+        new = {model: AsyncExitStack() for model in models if model not in self._open}
+        self._open |= new
+        await asyncio.gather(*(s.enter_async_context(m.fleet.connected()) for m, s in new.items()))
 
-    def retire(self, models: Collection[Model], after: Collection[asyncio.Task[Any]]) -> None:
-        """Disconnect models once the requests that may be using them have ended."""
-
-        async def stop_later() -> None:
-            if after:
-                await asyncio.wait(after)
-            await self._stop(models)
-
-        if models:
-            self._retiring.add(task := asyncio.create_task(stop_later()))
+    def keep_only(self, models: Collection[Model], requests: Collection[RequestContext]) -> None:
+        """Disconnect each other model, once none of these open requests can be using it."""
+        for model in self._open.keys() - set(models):
+            retiring = _close_after(model, self._open.pop(model), list(requests))
+            self._retiring.add(task := asyncio.create_task(retiring))
             task.add_done_callback(self._retiring.discard)
 
     async def aclose(self) -> None:
+        self.keep_only((), ())
         await asyncio.gather(*self._retiring)
-        await self._stop(list(self._open))
 
-    async def _stop(self, models: Iterable[Model]) -> None:
-        for model in models:
-            await self._open.pop(model).aclose()
+
+async def _close_after(model: Model, stack: AsyncExitStack, requests: list[RequestContext]) -> None:
+    while requests := [r for r in requests if r.fleets is None or model.fleet in r.fleets]:  # noqa: ASYNC110
+        await asyncio.sleep(POLL_S)
+    await stack.aclose()

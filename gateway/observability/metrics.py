@@ -40,8 +40,8 @@ def _counter(name: str, about: str, labels: Sequence[str] = ("model",)) -> Count
     return Counter(f"gateway_{name}", about, labels, registry=REGISTRY)
 
 
-def _histogram(name: str, about: str) -> BulkHistogram:
-    return BulkHistogram(f"gateway_{name}", about, ["model"], buckets=SECONDS, registry=REGISTRY)
+def _histogram(name: str, about: str, labels: Sequence[str] = ("model",)) -> BulkHistogram:
+    return BulkHistogram(f"gateway_{name}", about, labels, buckets=SECONDS, registry=REGISTRY)
 
 
 def _gauge(name: str, about: str) -> Gauge:
@@ -54,17 +54,22 @@ REQUESTS = _counter("requests", "Finished generations and refused requests.", ["
 QUEUED = _gauge("queued_requests", "Requests that are waiting in the queue now.")
 DROPPED_LOG_LINES = _counter("dropped_log_lines", "Log lines lost because nothing read them.", [])
 LIMITS_STORE_ERRORS = _counter(
-    "limits_store_errors",
-    "Checks and charges of per-minute limits that were skipped because their store was down.",
-    labels=[],
+    "limits_store_errors", "Calls to --limits-store that failed, were skipped or came late.", []
 )
+RESPONSE_STORE_ERRORS = _counter(
+    "response_store_errors", "Calls to the Redis of --response-store that failed.", []
+)
+EMBEDDED_STORE_ERRORS = _counter(
+    "embedded_store_errors", "Calls that the parent process's store did not answer.", []
+)
+STORE_SECONDS = _histogram("store_seconds", "Time that a call to Redis took.", ["store"])
 
 
 class _Labelled:
     """A group of Prometheus metrics, which a subclass declares as class attributes.
 
-    An instance replaces each metric with its time series for the given label values. Creating the
-    series at start exports a 0, so that alerts see the first rise.
+    An instance replaces each metric with its time series for the given label values. A base model's
+    is made at start, which exports a 0, so that alerts see the first rise.
     """
 
     def __init__(self, *labels: str) -> None:

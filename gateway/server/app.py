@@ -23,18 +23,26 @@ from gateway.api.status.routes import PROBE_PATHS
 from gateway.config.file import ConfigFile
 from gateway.errors import GatewayError, InvalidRequest, UnknownRoute
 from gateway.observability.telemetry import record_refusal
+from gateway.server.handover import FromParent
 from gateway.server.lifespan import lifespan
 from gateway.server.middleware import MetricsPort, RequestMiddleware
 from gateway.server.served import Served
 
 DOCS_ASSETS = "static-offline-docs"  # The gateway serves Swagger UI's files itself, with no CDN.
+EXPOSED_HEADERS = ["x-request-id", "request-id", "x-should-retry", "retry-after"] + [
+    f"x-ratelimit-{figure}-{unit}"
+    for figure in ("limit", "remaining", "reset")
+    for unit in ("requests", "tokens")
+]
 
 
 def create_app(
-    config: Served, file: ConfigFile | None = None, metrics_port: int | None = None
+    config: Served, origin: ConfigFile | FromParent | None = None, metrics_port: int | None = None
 ) -> FastAPI:
-    """Build the FastAPI app. If `file` is given, the app reloads that config when it changes."""
-    context, settings = AppContext(config.settings, config.models, config.keyring), config.settings
+    """Build the FastAPI app. It reloads its config whenever `origin` has a new one."""
+    settings = config.settings
+    store_socket = origin.store_socket if isinstance(origin, FromParent) else None
+    context = AppContext(settings, config.models, config.keyring, store_socket)
     app = FastAPI(
         title="triton-gateway",
         version=__version__,
@@ -45,7 +53,7 @@ def create_app(
         servers=[{"url": "."}],
         # Naming the Generate tag here makes /docs show its routes first.
         openapi_tags=[{"name": "Generate"}],
-        lifespan=lambda _: lifespan(context, config, file),
+        lifespan=lambda _: lifespan(context, config, origin),
         exception_handlers={GatewayError: _on_refusal, HTTPException: _on_unknown_route},
         telemetry={
             "operation_spans": False,
@@ -56,9 +64,9 @@ def create_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=[origin.rstrip("/") for origin in settings.cors_origin],
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "request-id", "x-should-retry", "retry-after"],
+            expose_headers=EXPOSED_HEADERS,
         )
     app.add_middleware(RequestMiddleware, context=context)
     if metrics_port:

@@ -4,17 +4,17 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
-from functools import partial
 from typing import Any
 
 from gateway.api.common.app_context import AppContext
 from gateway.config.file import ConfigFile
-from gateway.config.reload import keep_fixed_settings, reloading
 from gateway.model.running import RunningModels
 from gateway.observability import tracing
 from gateway.server import log_queue
 from gateway.server.announcement import announce, announce_when_ready
 from gateway.server.connections import CONNECTIONS, Connections, allow_connections
+from gateway.server.handover import FromParent
+from gateway.server.reload import Reloader, changes_to, keep_fixed_settings
 from gateway.server.served import Served
 from gateway.server.shutdown import drain_on_signal
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def lifespan(
-    context: AppContext, config: Served, file: ConfigFile | None
+    context: AppContext, config: Served, origin: ConfigFile | FromParent | None
 ) -> AsyncIterator[dict[str, Any]]:
     """Keep the models connected, and apply each reload. Yields the state that connections share."""
     loop, running = asyncio.get_running_loop(), RunningModels()
@@ -31,11 +31,11 @@ async def lifespan(
 
     async def apply(new: Served, is_reload: bool) -> None:
         settings = keep_fixed_settings(context.settings, new.settings)
-        await running.start(new.models.base_models)
-        replaced = set(context.all_models.base_models) - set(new.models)
-        added = [model for model in new.models.base_models if model not in set(context.all_models)]
+        before = context.all_models
+        added = [model for model in new.models.base_models if model not in set(before)]
         context.configure(settings, new.models, new.keyring)
-        running.retire(replaced, after=set(context.open_requests))
+        if new.models is not before:  # Otherwise only the keys have changed, ahead of the models.
+            running.keep_only(new.models.base_models, context.open_requests)
         connections.limit = allow_connections(settings)
         for model in added:
             announce(model, next(iter(model.fleet.dialects), None))
@@ -53,11 +53,17 @@ async def lifespan(
         stack.enter_context(tracing.exporting())
         stack.enter_context(closing(context.grammar_checker))
         await stack.enter_async_context(aclosing(running))
-        await stack.enter_async_context(context.quotas.running())
+        await stack.enter_async_context(context.stores.running())
         await running.start(context.all_models.base_models)
         for model in context.all_models.base_models:
             if not model.fleet.dialects:
                 stack.callback(asyncio.create_task(announce_when_ready(model)).cancel)
-        load = partial(Served.load, run=run_on_loop)
-        stack.enter_context(reloading(file, config, load, lambda *new: run_on_loop(apply(*new))))
+        reloader = Reloader(
+            config,
+            origin.poll if isinstance(origin, FromParent) else changes_to(origin, run_on_loop),
+            run_on_loop,
+            prepare=lambda new: run_on_loop(running.start(new.models.base_models)),
+            apply=lambda new, is_reload: run_on_loop(apply(new, is_reload)),
+        )
+        stack.enter_context(reloader.running())
         yield {CONNECTIONS: connections}

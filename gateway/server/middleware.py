@@ -1,6 +1,5 @@
 """The app's middleware, in plain ASGI because `BaseHTTPMiddleware` hides client disconnects."""
 
-import asyncio
 import logging
 import re
 import secrets
@@ -12,7 +11,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gateway import request_context
 from gateway.api.common.app_context import AppContext
-from gateway.api.common.budget import BODY_CLAIM, Claim
 from gateway.api.common.router import envelope_for
 from gateway.api.status.routes import metrics_response
 from gateway.errors import InternalError
@@ -27,11 +25,10 @@ ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDKs read `request-
 
 
 class RequestMiddleware:
-    """Gives each request its id and its share of the memory for bodies. A bug becomes a 500."""
+    """Gives each request its context, and its reply the headers there. A bug becomes a 500."""
 
     def __init__(self, app: ASGIApp, context: AppContext) -> None:
-        self._app, self._open_requests = app, context.open_requests
-        self._budget = context.bodies.budget
+        self._app, self._worker = app, context
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -41,22 +38,23 @@ class RequestMiddleware:
         request_id = given if PLAIN_TOKEN.fullmatch(given) else secrets.token_hex(12)
         started = False
 
-        async def send_with_id(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal started
             if not started:
                 started = True
-                own = ((name, request_id.encode()) for name in ID_HEADERS)
+                own = [(name, request_id.encode()) for name in ID_HEADERS]
+                for name, value in context.reply_headers.items():
+                    own.append((name.encode(), value.encode()))
                 message = {**message, "headers": [*message.get("headers", ()), *own]}
             await send(message)
 
         address = scope["client"][0] if scope["client"] else None
         context = RequestContext(request_id, address, {"read": scope[FIRST_BYTE_AT]})
-        outer, task = request_context.CURRENT.set(context), asyncio.current_task()
-        assert task
-        self._open_requests.add(task)
-        claim = scope[BODY_CLAIM] = Claim(self._budget)
+        context.max_wait_s = self._worker.settings.queue_timeout
+        outer = request_context.CURRENT.set(context)
+        self._worker.open_requests.add(context)
         try:
-            await self._app(scope, receive, send_with_id)
+            await self._app(scope, receive, send_with_headers)
         except (ClientDisconnect, ClientLeft):
             if context.route and not context.is_logged:
                 telemetry.record_refusal(context.route, None)
@@ -65,10 +63,12 @@ class RequestMiddleware:
             if not started:
                 metrics.REQUESTS.labels(context.route, InternalError.code).inc()
                 failure = envelope_for(scope).response(InternalError())
-                await failure(scope, receive, send_with_id)
+                await failure(scope, receive, send_with_headers)
         finally:
-            claim.resize(0)
-            self._open_requests.discard(task)
+            while context.on_end:
+                context.on_end.pop()()
+            context.fleets = ()
+            self._worker.open_requests.discard(context)
             request_context.CURRENT.reset(outer)
 
 
@@ -82,7 +82,7 @@ class MetricsPort:
         answer = self._app
         if scope["type"] == "http" and scope["server"][1] == self._port:
             answer = (
-                metrics_response(self._context)
+                await metrics_response(self._context)
                 if scope["path"] == "/metrics"
                 else PlainTextResponse("This port serves only /metrics.\n", 404)
             )

@@ -12,25 +12,26 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
 from gateway import logs
 from gateway.call_batcher import CallBatcher
-from gateway.config.file import ConfigFile, WorkersCopy
-from gateway.config.reload import keep_fixed_settings, reloading
+from gateway.config.file import ConfigFile
 from gateway.config.settings import Settings
-from gateway.model import discovery
 from gateway.observability.metrics import SHARED_FOLDER
 from gateway.server import log_queue
 from gateway.server.announcement import announce_start
 from gateway.server.app import create_app
+from gateway.server.handover import STORE_SOCKET, FromParent, Handover
 from gateway.server.protocol import HttpProtocol
+from gateway.server.reload import Reloader, changes_to, keep_fixed_settings
 from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
+from gateway.store.embedded import serve_workers
+from gateway.triton.client import run_blocking
 
 log = logging.getLogger(__name__)
 
@@ -66,20 +67,23 @@ def serve(
         uvicorn.Server(server_config(settings, make_app)).run(listeners)
         return
     with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-gateway-"))
-        os.environ[SHARED_FOLDER] = folder
-        open_copy = None
-        if file:
-            copy = WorkersCopy(file, Path(folder))
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="triton-gateway-")))
+        os.environ[SHARED_FOLDER] = str(folder)
+        serve_workers(settings, folder / STORE_SOCKET)
+        handover = Handover(folder)
+        handover.copy_files(config)
+        handover.publish(config, is_reload=False)
 
-            def pass_on(_: Served, is_reload: bool) -> None:
-                if is_reload:
-                    copy.update()
+        def pass_on(new: Served, is_reload: bool) -> None:
+            fixed = keep_fixed_settings(settings, new.settings)
+            handover.publish(new._replace(settings=fixed), is_reload)
 
-            stack.enter_context(reloading(file, config, Served.load, pass_on))
-            open_copy = partial(ConfigFile, copy.path, file.parse)
+        if file or config.undecided:
+            poll = changes_to(file, run_blocking)
+            reloader = Reloader(config, poll, run_blocking, handover.copy_files, pass_on)
+            stack.enter_context(reloader.running())
         del config  # The parent process needs the loaded models only to validate a reload.
-        make_app = partial(_worker_app, all_settings, discovery.FOUND, open_copy, metrics_port)
+        make_app = partial(_worker_app, folder, metrics_port)
         Workers(server_config(settings, make_app), listeners).run()
 
 
@@ -102,27 +106,20 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
     )
 
 
-def _worker_app(
-    all_settings: Sequence[Settings],
-    found: dict[Any, Any],
-    open_config: Callable[[], ConfigFile] | None,
-    metrics_port: int | None,
-) -> FastAPI:
-    started = all_settings[0]
-    logs.configure(started.log_format)
+def _worker_app(folder: Path, metrics_port: int | None) -> FastAPI:
+    parent = FromParent(folder)
+    logs.configure(parent.state.settings.log_format)
     log_queue.log_in_background()
     shut_down_with_parent()
     # Workers ignore SIGHUP: the parent does the reload.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    discovery.FOUND.update(found)
-    file = open_config() if open_config else None
-    config = Served.load(file.settings() if file else all_settings)
-    config = config._replace(settings=keep_fixed_settings(started, config.settings))
-    return _app(config, file, metrics_port)
+    return _app(parent.state.load(), parent, metrics_port)
 
 
-def _app(config: Served, file: ConfigFile | None, metrics_port: int | None) -> FastAPI:
-    app = create_app(config, file, metrics_port)
+def _app(
+    config: Served, origin: ConfigFile | FromParent | None, metrics_port: int | None
+) -> FastAPI:
+    app = create_app(config, origin, metrics_port)
     # Run the cycle collector rarely. Requests are freed by reference counting, and a collection
     # pauses every stream.
     gc.freeze()

@@ -66,12 +66,22 @@ class Tokenizer:
         if is_bos_asked and self.bos_id is not None:
             self.prefix = (self.bos_id, *self.prefix)
 
-        eos_id = self._id_named(config.get("eos_token"))
-        end_ids = ([] if eos_id is None else [eos_id]) + (eos_token_ids or _model_end_ids(folder))
+        self._eos_id = self._id_named(config.get("eos_token"))
+        # Every token id that ends the output, with the tokenizer's own EOS first.
+        self.end_ids = self._end_ids_with(eos_token_ids)
+
+    def with_eos_token_ids(self, eos_token_ids: list[int]) -> Self:
+        """A copy of the tokenizer as `load` would give it for these ids. The tables are shared."""
+        changed = copy(self)
+        changed.end_ids = self._end_ids_with(eos_token_ids)
+        return changed
+
+    def _end_ids_with(self, eos_token_ids: list[int]) -> tuple[int, ...]:
+        own = [] if self._eos_id is None else [self._eos_id]
+        end_ids = own + (eos_token_ids or _model_end_ids(self.folder))
         if strays := [i for i in end_ids if not 0 <= i < self.vocab_size]:
             raise SetupError(f"End id {strays[0]} is outside the vocabulary of {self.vocab_size}.")
-        # Every token id that ends the output, with the tokenizer's own EOS first.
-        self.end_ids = tuple(dict.fromkeys(end_ids))
+        return tuple(dict.fromkeys(end_ids))
 
     def with_end_id(self, token_id: int) -> Self:
         """A copy of the tokenizer that also treats `token_id` as an EOS."""

@@ -1,12 +1,16 @@
 """Building inference requests whose tensors match a model's Triton config."""
 
+import math
 import struct
 from array import array
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from copy import copy
+from io import BytesIO
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 from tritonclient.grpc import model_config_pb2, service_pb2
 
 from gateway.errors import InvalidRequest
@@ -22,6 +26,17 @@ FORMATS = {
     "FP32": "f",
 }
 NUMPY_TYPES: dict[str, Any] = FORMATS | {"BF16": ml_dtypes.bfloat16}
+RAW_INPUT_TAG = b"\x3a"  # What starts an entry of `raw_input_contents` in protobuf's wire format.
+
+
+class SerializedRequest(NamedTuple):
+    """A request that is already in the wire format, and can be sent in place of its message."""
+
+    id: str
+    data: bytes
+
+    def SerializeToString(self) -> bytes:
+        return self.data
 
 
 class Signature:
@@ -83,6 +98,18 @@ class Signature:
         message.inputs.add(name=name, datatype=datatype, shape=self._batch_shape + shape)
         message.raw_input_contents.append(raw)
 
+    def with_large_input(
+        self, message: Any, name: str, shape: Sequence[int], rows: Iterable[NDArray[Any]]
+    ) -> SerializedRequest:
+        """A request with one more tensor, written row by row. protobuf would make three copies."""
+        message, datatype, data = copy(message), self.inputs[name], BytesIO()
+        message.inputs.add(name=name, datatype=datatype, shape=[*self._batch_shape, *shape])
+        size = math.prod(shape) * np.dtype(NUMPY_TYPES[datatype]).itemsize
+        data.write(message.SerializeToString() + RAW_INPUT_TAG + _varint(size))
+        for row in rows:
+            data.write(row.tobytes())
+        return SerializedRequest(message.id, data.getvalue())
+
     def _stated(self, parameter: str) -> int | None:
         text = self.parameters.get(parameter, "")
         return int(text) if text.isdecimal() else None
@@ -91,6 +118,10 @@ class Signature:
 def is_filled_in(parameter: str) -> bool:
     """Whether a config parameter has a value. NVIDIA's templates leave `${name}` for none."""
     return bool(parameter) and not parameter.startswith("${")
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)
 
 
 def _lacks(tensor: str) -> InvalidRequest:

@@ -13,12 +13,12 @@ from gateway.chat.reply.parts import Reasoning, Text, ToolCall
 from gateway.chat.reply.tool_parser import ToolCallParser
 from gateway.chat.request import ChatRequest, Message
 from gateway.config.settings import Settings
-from gateway.model.model import Model
 from gateway.stream import Rules, Stream, Tokenizer
 from gateway.stream.detokenizer import Detokenizer
 from gateway.stream.events import Marker
 from tests.chat.families import ARGUMENTS, BOTH, CALLS, SPECIAL_TOKENS, TOOLS, agent_folder
 from tests.support.gateway import shared_tokenizer
+from tests.support.played_replica import model_of
 from tests.support.properties import examples
 
 
@@ -27,7 +27,7 @@ def model_for(parser, special_tags=False, reasoning_parser="think"):
     tags = ("<think>", "</think>", *SPECIAL_TOKENS[parser]) if special_tags else ()
     settings = {"tool_parser": parser, "reasoning_parser": reasoning_parser}
     with patch.object(Tokenizer, "load", shared_tokenizer):
-        return Model(Settings(tokenizer=agent_folder(*tags), **settings))
+        return model_of(Settings(tokenizer=agent_folder(*tags), **settings))
 
 
 def drawn_split(data, model, text):

@@ -4,8 +4,8 @@ import pytest
 from gateway.chat.request import ChatRequest, Message
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
-from gateway.model.model import Model
 from tests.support.gateway import running_gateway
+from tests.support.played_replica import model_of
 from tests.support.tokenizers import folder, transformers_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ def test_a_template_renders_as_in_transformers(template, own):
     request = ChatRequest(
         messages=[Message(**m) for m in messages], template_kwargs={"mood": "glad"}
     )
-    assert Model(settings).chat.prompt(request) == expected
+    assert model_of(settings).chat.prompt(request) == expected
 
 
 async def test_a_given_template_gets_one_bos_and_its_variables_and_may_refuse(

@@ -62,7 +62,19 @@ def test_a_file_of_format_2_opens_whole(config):
         "requests_per_minute": 600,
         "tokens_per_minute": 2_000_000,
         "priority": 0,
+        "reserved_streams": 0,
     }
+
+
+def test_a_file_of_format_3_opens_whole(config):
+    config.write_text((Path(__file__).parent / "files" / "v3.toml").read_text())
+    [settings] = load(Settings, {"config": config})
+    assert settings.response_store.get_secret_value() == "redis://:password@localhost:6379/2"
+    assert (settings.response_ttl, settings.response_store_mib) == (600, 1024)
+    assert [(key.reserved_streams, key.max_streams) for key in settings.keys] == [
+        (8, 16),
+        (0, None),
+    ]
 
 
 def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import signal
 from collections import Counter
 from functools import partial
@@ -9,8 +10,10 @@ from functools import partial
 import psutil
 import pytest
 
+from gateway.server.sockets import address_of, listen
+from tests.support.adapters import matrices, write_adapter
 from tests.support.gateway import Client, command, workers_of
-from tests.support.teams import as_team, config_text, serving_file
+from tests.support.teams import as_team, config_text, on_worker, serving_file
 from tests.support.tokenizers import folder
 from tests.support.triton import eventually
 
@@ -18,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 COUNT = " one two three"
 FIRST, SECOND = "served_name = 'first'", "served_name = 'second'\nmodel = 'v0.9.0'"
+WEIGHTS = shutil.ignore_patterns("*.safetensors")
 
 
 @pytest.fixture(params=[1, 2])
@@ -46,12 +50,8 @@ async def all_workers_answer(served, client, workers):
     while workers > 1 and len(workers_of(served)) < workers:  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     for worker in workers_of(served):
-        others = workers_of(served) - {worker}
-        for other in others:
-            other.suspend()
-        await client.get("/live")
-        for other in others:
-            other.resume()
+        async with on_worker(served, worker):
+            await client.get("/live")
 
 
 async def test_a_key_is_rotated_and_models_change_under_load(triton, script, file, workers):
@@ -108,6 +108,42 @@ async def test_a_broken_file_changes_nothing_even_for_a_new_worker(triton, scrip
         assert served.output().count("not reloaded") == 5
 
 
+async def test_a_new_worker_serves_the_last_good_files_whatever_is_on_disk(triton, script, file):
+    (template := file.with_name("chat.jinja")).write_text("one {{ messages[0].content }}")
+    tokenizer = shutil.copytree(folder("smollm2"), file.with_name("own"), ignore=WEIGHTS)
+    adapter = write_adapter(file.with_name("adapter"), matrices())
+    model = "tokenizer = 'own'\nchat_template = 'chat.jinja'\nlora = 'sql=adapter'"
+    file.write_text(config_text(triton, models=[model]))
+    async with serving_file(file, "--workers", 2) as (served, gateway):
+        before = await gateway.chat_ids(messages := [{"role": "user", "content": "Hi"}])
+        template.write_text("{% if")
+        shutil.rmtree(tokenizer)
+        (adapter / "adapter_model.safetensors").write_text("broken")
+        for worker in await eventually(lambda: len(w := workers_of(served)) == 2 and w):
+            worker.kill()
+        assert await gateway.chat_ids(messages) == before
+        assert [m["id"] for m in (await gateway.get("/v1/models")).json()["data"]] == ["own", "sql"]
+        assert served.output().count("is being replaced") <= 2
+
+
+async def test_keys_change_while_a_new_model_waits_for_a_frozen_triton(triton, file, workers):
+    file.write_text(config_text(triton, models=[FIRST], keys=team_with("old")))
+    async with serving_file(file, "--workers", workers) as (served, gateway):
+        await all_workers_answer(served, gateway, workers)
+        with listen("127.0.0.1", 0) as frozen:
+            silent = [f"served_name = '{n}'\ntriton = '{address_of(frozen)}'" for n in "xyz"]
+            file.write_text(config_text(triton, models=[FIRST, *silent], keys=team_with("new")))
+
+            async def models_seen_by(name):
+                reply = await gateway.get("/v1/models", headers={"x-api-key": f"{name}-secret"})
+                return len(reply.json().get("data", []))
+
+            assert await eventually(partial(models_seen_by, "new")) == 1
+            assert "Reloaded" not in served.output()
+        await eventually(lambda: served.output().count("Reloaded") == workers)
+        assert [await models_seen_by(name) for name in ("old", "new")] == [0, 4]
+
+
 async def test_sighup_reads_a_models_files_again(triton, file, workers):
     (template := file.with_name("chat.jinja")).write_text("one {{ messages[0].content }}")
     file.write_text(config_text(triton, "chat_template = 'chat.jinja'"))
@@ -145,11 +181,14 @@ async def test_a_config_map_is_followed_and_a_fixed_setting_says_so(triton, scri
         running.task.cancel()
 
 
-async def test_a_replaced_model_leaves_no_connection_behind(triton, script, file):
+async def test_a_replaced_model_keeps_its_connection_only_for_its_own_requests(
+    triton, script, file
+):
     file.write_text(config_text(triton))
     async with serving_file(file) as (served, gateway):
         process, port = psutil.Process(served.process.pid), int(triton.address.split(":")[1])
-        subprocesses = []
+        subprocesses, stream = [], gateway.follow(script(" one", then="hang"))
+        await stream.reaches(1)
         for timeout in range(10, 13):
             text = config_text(triton, f"token_timeout = {timeout}")
             await reloaded(served, 1, partial(file.write_text, text))
@@ -161,6 +200,8 @@ async def test_a_replaced_model_leaves_no_connection_behind(triton, script, file
         def connections():
             return [c for c in process.net_connections() if c.raddr and c.raddr.port == port]
 
+        await eventually(lambda: len(connections()) == 2)
+        stream.task.cancel()
         await eventually(lambda: len(connections()) == 1)
         # The grammar subprocesses belong to the worker, so a reload neither adds nor replaces any.
         assert subprocesses == [set(process.children())] * 3

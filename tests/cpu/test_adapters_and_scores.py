@@ -13,7 +13,9 @@ from gateway.cpu.launch import MODEL, write_model
 from gateway.cpu.model_runner import KvCache, ModelRunner
 from gateway.cpu.server import running_triton
 from gateway.lora.weights import read_weights
+from tests.support.adapters import tensor_of
 from tests.support.gateway import events_of, running_gateway
+from tests.support.teams import as_team, key
 from tests.support.tokenizers import ids
 from tests.support.triton import eventually
 
@@ -97,7 +99,7 @@ def test_two_adapters_and_the_base_model_share_one_forward_pass(tiny_text_model,
 
     def loaded(name):
         weights = read_weights(folder / name)
-        return runner.lora.load(1, weights.weights_tensor("f"), weights.config_tensor())
+        return runner.lora.load(1, tensor_of(weights), weights.config_tensor())
 
     caches = [KvCache(None if name == "base" else loaded(name)) for name in names]
     logits = runner.forward([(cache, PROMPT[: 5 + n]) for n, cache in enumerate(caches)])
@@ -191,6 +193,22 @@ async def test_requests_for_logits_take_turns_and_one_that_leaves_frees_its_shar
             running |= set(re.findall(r'"index":(\d+)', line))
             if len(running) == 4:
                 break
-        assert gateway.model.logits_budget._held_tokens == 4 * 340
+        assert gateway.model.logits.used == 4 * 340
     assert (await completion(gateway, logprobs=2, max_tokens=2))["finish_reason"] == "length"
-    await eventually(lambda: gateway.model.logits_budget._held_tokens == 0)
+    await eventually(lambda: gateway.model.logits.used == 0)
+
+
+async def test_a_key_that_goes_first_gets_the_next_room_for_logits(gateway):
+    keys, settings = [key("a"), key("urgent", priority=1)], gateway.model.settings
+    shared = settings.model_dump(include={"triton", "model", "tokenizer", "max_logits_mib"})
+    body = {"prompt": "Hi", "logprobs": 2, "max_tokens": 340, "ignore_eos": True}
+    async with (
+        running_gateway(**shared, keys=keys) as own,
+        as_team(own, "a") as team,
+        as_team(own, "urgent") as urgent,
+    ):
+        many = asyncio.create_task(team.post("/v1/completions", json=body | {"n": 16}))
+        await eventually(lambda: own.model.logits.used)
+        assert (await urgent.post("/v1/completions", json=body | {"max_tokens": 2})).is_success
+        assert await own.metric("key_output_tokens_total", key="a") < 8 * 340
+        many.cancel()

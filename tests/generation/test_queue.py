@@ -74,16 +74,88 @@ async def test_a_burst_that_fills_the_queue_gives_way_to_another_key(triton, scr
         assert [(await calling).status_code for calling in burst + others] == [200] * 4
 
 
-async def test_a_batch_is_not_starved_by_single_requests(triton, script):
+async def test_free_streams_are_used_while_a_batch_waits_but_it_is_not_starved(triton, script):
     async with teams_of(triton, key("a"), key("b"), max_streams=2, max_queue=4) as (a, b):
         holding, pair = await holding_a_stream(a, script), script(" one", gate_at=0)
         batch = await queued(a, pair, requests=[{}, {}])
+        passing = await holding_a_stream(b, script)
         single = await queued(b, later := script(" one"))
         holding.cancel()
+        await eventually(lambda: has_in_flight(a, 1))
+        passing.cancel()
         await pair.received()
         assert not later.journal()
         pair.open_gate()
         assert [(await calling).status_code for calling in (batch, single)] == [200, 200]
+
+
+async def has_in_flight(client, count):
+    return await client.metric("streams_in_flight") == count
+
+
+@pytest.mark.parametrize("of_model", [False, True])
+async def test_reserved_streams_are_kept_from_every_other_key(triton, script, of_model):
+    keys = key("hog", priority=5), key("safe", reserved_streams=2)
+    limit = {"max_model_streams" if of_model else "max_streams": 3}
+    async with teams_of(triton, *keys, max_queue=1, **limit) as (hog, safe):
+        holding = [await holding_a_stream(hog, script)]
+        too_many = await hog.generate(script(" one"), requests=[{}, {}])
+        assert (too_many.status_code, "reserved_streams" in too_many.text) == (422, True)
+        waiting = await queued(hog, script(" one"))
+        holding += [await holding_a_stream(safe, script) for _ in range(2)]
+        assert (await safe.generate(script(" one"))).status_code == 429
+        for task in holding:
+            task.cancel()
+        assert (await waiting).is_success
+
+
+async def test_a_queued_body_gives_its_memory_to_a_key_that_goes_first(triton, script):
+    padding = {"padding": " " * 9 * 2**20}
+    limits = {"max_streams": 1, "max_queue": 9, "body_budget_mib": 32}
+    async with teams_of(triton, key("a"), key("urgent", priority=1), **limits) as (a, urgent):
+
+        def send(team):
+            body = {"prompt": script(" one").prompt} | padding
+            return asyncio.create_task(team.post("/v1/completions", json=body))
+
+        holding, bodies = await holding_a_stream(a, script), []
+        for length in (1, 2):
+            bodies.append(send(a))
+            await queue_is(a, length)
+        first = send(urgent)
+        assert "--body-budget-mib" in (await bodies.pop()).text
+        await queue_is(a, 2)
+        bodies.append(send(a))  # This one waits for memory, since nothing gives way to it.
+        holding.cancel()
+        assert [(await calling).status_code for calling in (first, *bodies)] == [200] * 3
+
+
+async def test_queued_requests_keep_a_renamed_models_limit_and_go_with_their_key(
+    triton, script, tmp_path
+):
+    def write(model, teams):
+        keys = [f"name = '{name}'\nkey = '{name}-secret'" for name in teams]
+        models = [f"served_name = '{model}'\nmax_streams = 1"]
+        file.write_text(config_text(triton, "max_queue = 9", models=models, keys=keys))
+
+    file = tmp_path / "gateway.toml"
+    write("old", "ab")
+    async with (
+        serving_file(file) as (served, gateway),
+        as_team(gateway, "a") as a,
+        as_team(gateway, "b") as b,
+    ):
+        holding, waiting = await holding_a_stream(a, script), {}
+        removed = await queued(b, never := script(" one"))
+        for _ in range(3):
+            played = script(" one", gate_at=0)
+            waiting[played] = "a", await queued(a, played)
+        write("new", "a")
+        assert ((await removed).status_code, never.journal()) == (401, [])
+        await served.says("Reloaded")
+        await queue_is(a, 3)
+        holding.cancel()
+        assert await served_in_order(waiting) == ["a"] * 3
 
 
 async def test_a_key_gains_no_turns_or_places_by_using_more_models(triton, script, tmp_path):

@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import closing, suppress
-from types import SimpleNamespace
 
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -13,8 +12,13 @@ from gateway.generation.admission import Admission
 from gateway.generation.batch import STARTED_AT_ONCE, Batch
 from gateway.generation.generation import Generation
 from gateway.generation.leg import State
+from gateway.keys.keyring import Keyring
+from gateway.keys.streams import KeyStreams
+from gateway.model.registry import ModelRegistry
 from gateway.observability.metrics import REGISTRY
 from gateway.request import GenerateRequest, Rules
+from gateway.request_context import CURRENT, RequestContext, current
+from gateway.store.embedded import EmbeddedStore
 from gateway.stream import Finish
 from gateway.triton.chunks import IdChunk
 from tests.support.played_replica import load_model, settle, with_played_replicas
@@ -85,14 +89,18 @@ def test_a_leg_has_exactly_one_ending_in_any_order_of_events(events):
 
 
 KEYS = [
-    None,
     KeySettings(name="small", key="a", max_streams=3),
     KeySettings(name="first", key="b", priority=1),
+    KeySettings(name="safe", key="c", reserved_streams=1),
 ]
 ADMISSION_EVENTS = st.one_of(
     st.tuples(
         st.just("arrive"),
-        st.tuples(st.sampled_from(KEYS), st.lists(st.sampled_from("ab"), min_size=1, max_size=3)),
+        st.tuples(
+            st.sampled_from("abc"),
+            st.lists(st.sampled_from("ab"), min_size=1, max_size=3),
+            st.booleans(),
+        ),
     ),
     st.tuples(
         st.sampled_from(["finish", "leave", "end all and leave", "reload"]), st.integers(0, 5)
@@ -101,15 +109,20 @@ ADMISSION_EVENTS = st.one_of(
 )
 
 
-def configure(admission, max_streams, max_queue):
-    limits = Settings.model_construct(max_streams=max_streams, max_queue=max_queue)
-    admission.configure(limits, SimpleNamespace(max_streams={"a": 2}))
+def configure(admission, max_streams, max_queue, keys=()):
+    limits = Settings.model_construct(max_streams=max_streams, max_queue=max_queue, keys=keys)
+    models = ModelRegistry([load_model(name) for name in "ab"], {"a": 2})
+    admission.configure(limits, models, keyring := Keyring(limits, models))
+    return keyring
 
 
-async def call(admission, key, generations, on_update=lambda *_: None):
+async def call(admission, streams, generations, in_turns=False, on_update=lambda *_: None):
     """Admit and run a batch, as a reply does."""
-    with closing(batch := Batch(generations)), suppress(GatewayError):
-        await admission.admit(key, batch)
+    CURRENT.set(RequestContext())
+    if streams:
+        current().key_name, current().key_priority = streams.key.name, streams.key.settings.priority
+    with closing(batch := Batch(generations, may_run_in_turns=in_turns)), suppress(GatewayError):
+        await admission.admit(batch, streams)
         batch.start(on_update)
         while not batch.is_done:  # noqa: ASYNC110
             await asyncio.sleep(0)
@@ -119,11 +132,12 @@ async def play_to_admission(events, max_queue):
     rpcs, calls, errors, admission = [], [], [], Admission()
     asyncio.get_running_loop().set_exception_handler(lambda _, error: errors.append(error))
     models = {name: with_played_replicas(load_model(name), rpcs) for name in "ab"}
-    configure(admission, 4, max_queue)
+    keyring, store = configure(admission, 4, max_queue, KEYS), EmbeddedStore(Settings())
     for kind, value in events:
         if kind == "arrive":
             generations = [Generation(models[name], REQUEST) for name in value[1]]
-            calls.append(asyncio.create_task(call(admission, value[0], generations)))
+            streams = KeyStreams(keyring.find(value[0].encode()), store)
+            calls.append(asyncio.create_task(call(admission, streams, generations, value[2])))
         elif kind == "finish" and (open_rpcs := [rpc for rpc in rpcs if rpc.is_open]):
             open_rpcs[value % len(open_rpcs)].respond(IdChunk([], final=True))
         elif kind == "leave" and calls:
@@ -132,7 +146,7 @@ async def play_to_admission(events, max_queue):
             calls[value % len(calls)].cancel()
             admission.end_all()
         elif kind == "reload":
-            configure(admission, value % 4 + 1, max_queue)
+            configure(admission, value % 4 + 1, max_queue, KEYS[value % 2 :])
         elif kind == "drain":
             admission.drain()
         elif kind == "end all":
@@ -141,7 +155,7 @@ async def play_to_admission(events, max_queue):
         assert len(admission.running) <= 4
         assert sum(generation.model is models["a"] for generation in admission.running) <= 2
     # Every call must end once the backend answers: none may be stuck in the queue.
-    for _ in range(len(calls) + 1):
+    for _ in range(3 * len(calls) + 1):
         await settle()
         for rpc in [rpc for rpc in rpcs if rpc.is_open]:
             rpc.respond(IdChunk([], final=True))
@@ -150,12 +164,13 @@ async def play_to_admission(events, max_queue):
     assert not errors
     assert all(task.cancelled() or task.result() is None for task in calls)
     assert not admission.running
-    assert not any([*admission._running_by_model.values(), *admission._held_by_key.values()])
+    assert not any(p.held_by for p in [admission._all_streams, *admission._model_streams.values()])
+    assert not +store._own._streams
     gauges = [gauge(name, m) for name in ("streams_in_flight", "queued_requests") for m in "ab"]
     assert gauges == [0, 0, 0, 0]
 
 
-@example([("arrive", (None, ["a"])), ("wait", None), ("end all and leave", 0)], 0)
+@example([("arrive", ("a", ["a"], False)), ("wait", None), ("end all and leave", 0)], 0)
 @examples(300)
 @given(st.lists(ADMISSION_EVENTS, max_size=16), st.sampled_from([0, 1, 4]))
 def test_admission_keeps_its_limits_and_its_counts_return_to_zero(events, max_queue):
@@ -167,7 +182,7 @@ async def start_large_batch(on_update):
     model = with_played_replicas(load_model("b"), rpcs)
     configure(admission, 100, 0)
     generations = [Generation(model, REQUEST) for _ in range(3 * STARTED_AT_ONCE)]
-    calling = asyncio.create_task(call(admission, None, generations, on_update))
+    calling = asyncio.create_task(call(admission, None, generations, False, on_update))
     await settle()
     assert len(rpcs) == STARTED_AT_ONCE
     return rpcs, admission, calling

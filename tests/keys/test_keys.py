@@ -9,9 +9,11 @@ import pytest
 from gateway.config.settings import Settings
 from gateway.errors import SetupError
 from gateway.server.served import Served
+from tests.chat.families import TOOLS
+from tests.support.agents import ASK, agent_gateway
 from tests.support.gateway import running_gateway
 from tests.support.teams import as_team, config_text, key, serving_file, teams_of
-from tests.support.tokenizers import folder
+from tests.support.tokenizers import folder, ids
 from tests.support.triton import eventually
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,7 @@ async def test_any_of_a_keys_secrets_opens_it_and_a_digest_is_no_secret(triton):
         ([key("a"), key("a", key="other")], "Two keys are named 'a'"),
         ([key("a"), key("b", key="a-secret")], "'a' and 'b' have the same secret"),
         ([key("a", models="lama")], "lists the model 'lama', but the served names are 'llama'"),
+        ([key("a", reserved_streams=1024), key("b")], "leave each key at least one stream"),
     ],
 )
 def test_keys_that_contradict_the_rest_are_refused(keys, sentence):
@@ -103,7 +106,9 @@ async def test_requests_per_minute_holds_on_every_api_until_the_minute_is_over(
     async with teams_of(triton, key("a", requests_per_minute=3), key("b")) as (a, b):
         replies = await asyncio.gather(*(a.generate(script(COUNT)) for _ in range(8)))
         assert sorted(reply.status_code for reply in replies) == [200] * 3 + [429] * 5
-        for route in "/v1/chat/completions", "/v1/messages", "/v1/responses":
+        counting = "/v1/messages/count_tokens", "/v1/responses/input_tokens"
+        assert (await a.post("/tokenize", json=CHAT)).status_code == 429
+        for route in "/v1/chat/completions", "/v1/messages", "/v1/responses", *counting:
             refused = await a.post(route, json=CHAT)
             assert refused.json()["error"]["type"] == "rate_limit_error"
             assert "requests_per_minute of 3" in refused.text
@@ -112,6 +117,50 @@ async def test_requests_per_minute_holds_on_every_api_until_the_minute_is_over(
         assert 1 < wait_s <= 60
         monkeypatch.setattr(time, "time", lambda: now() + wait_s)
         assert (await a.generate(script(COUNT))).is_success
+
+
+async def test_replies_have_openais_rate_limit_headers(triton, script):
+    limited = key("a", requests_per_minute=5, tokens_per_minute=8)
+    async with teams_of(triton, limited, key("b")) as (a, b):
+        replies = [await a.generate(script(COUNT), stream=n == 1) for n in range(4)]
+        assert not any("ratelimit" in name for name in (await b.generate(script(COUNT))).headers)
+
+    def header(name):
+        return [reply.headers[f"x-ratelimit-{name}"] for reply in replies]
+
+    assert [reply.status_code for reply in replies] == [200, 200, 429, 429]
+    assert (header("limit-requests"), header("limit-tokens")) == (["5"] * 4, ["8"] * 4)
+    assert header("remaining-tokens") == ["8", "3", "0", "0"]
+    assert header("remaining-requests") == ["4", "3", "3", "3"]
+    assert header("reset-tokens")[-1] == replies[-1].headers["retry-after"] + "s"
+
+
+async def test_the_charge_is_the_usage(triton, script):
+    keys = [key(name) for name in ("staged", "choices", "prewarm")]
+    async with agent_gateway(triton, script, keys=keys) as gateway:
+        gateway.headers["x-api-key"] = "staged-secret"
+        chat = {"tools": TOOLS, "reasoning_effort": "none"}
+        staged = {"messages": ASK, "response_format": {"type": "json_object"}} | chat
+        script(" word" * 150, prompt=await gateway.chat_ids(**staged), guided_tokens=ids("{}"))
+        for name, route, body in [
+            ("staged", "chat/completions", staged),
+            ("choices", "completions", {"prompt": script(COUNT).prompt, "n": 3}),
+            ("prewarm", "messages", CHAT | {"max_tokens": 0}),
+        ]:
+            gateway.headers["x-api-key"] = f"{name}-secret"
+            reply = await gateway.post(f"/v1/{route}", json=body)
+            assert reply.is_success, reply.text
+            used = reply.json()["usage"]
+            tokens_in = used.get("prompt_tokens") or used["input_tokens"]
+            assert await usage(gateway, name) == [1, tokens_in, used.get("completion_tokens", 0)]
+
+
+async def test_a_series_for_a_key_or_an_adapter_exists_once_it_is_used(triton):
+    async with teams_of(triton, key("lazy"), model="vllm", lora=["used", "unused"]) as [team]:
+        assert "lazy" not in (await team.get(team.metrics_url)).text
+        await team.post("/generate", json={"inputs": "a", "model": "used"})
+        text = (await team.get(team.metrics_url)).text
+    assert ('key="lazy",model="used"' in text, '"unused"' in text) == (True, False)
 
 
 async def test_tokens_are_charged_as_used_and_not_as_asked_for(triton, script):

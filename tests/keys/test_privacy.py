@@ -17,6 +17,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 async def test_only_an_api_key_opens_the_metrics(triton):
     keys = [key("team"), key("other")]
     async with running_gateway(triton.address, keys=keys, api_key="operator") as gateway:
+        await gateway.post("/generate", json={"inputs": "a"}, headers={"x-api-key": "other-secret"})
         replies = [
             await gateway.get("/metrics", headers={"x-api-key": secret})
             for secret in ("", "team-secret", "operator")

@@ -12,7 +12,7 @@ from gateway.errors import SetupError
 from gateway.lora.loading import load_adapter
 from gateway.lora.weights import PLAIN_INITIALIZATIONS, read_weights
 from gateway.triton.engine_build import EngineBuild
-from tests.support.adapters import matrices, write_adapter
+from tests.support.adapters import matrices, tensor_of, write_adapter
 from tests.support.tokenizers import folder
 
 # As NVIDIA's hf_lora_convert.py numbers them.
@@ -29,25 +29,25 @@ def test_a_row_is_a_then_the_scaled_b_then_padding(tmp_path, module, module_id, 
     a, b = own.values()
     assert weights.config_tensor().tolist() == [[module_id, 1, 4], [1, 2, 1]]
     expected = [*a.ravel(), *(scale * b).ravel(), *[0] * 11]
-    assert weights.weights_tensor(np.float32)[0].tolist() == expected
+    assert tensor_of(weights)[0].tolist() == expected
 
 
 def test_the_halves_of_a_fused_gate_and_up_projection_are_swapped(tmp_path):
     fused = matrices("mlp.gate_up_proj", rank=8, sizes=(1, 4))
     [row] = read_weights(write_adapter(tmp_path, fused)).rows
     _, b = fused.values()
-    assert (row.module, row.values[8:].tolist()) == (5, b[[2, 3, 0, 1]].ravel().tolist())
+    assert (row.module, row.values()[8:].tolist()) == (5, b[[2, 3, 0, 1]].ravel().tolist())
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
 def test_any_float_type_is_read_from_peft_and_from_nvidias_files(tmp_path, dtype):
     tensors = {name: values.astype(dtype) for name, values in matrices().items()}
     peft = read_weights(write_adapter(tmp_path / "peft", tensors))
-    np.save(tmp_path / "model.lora_weights.npy", peft.weights_tensor(dtype)[None])
+    np.save(tmp_path / "model.lora_weights.npy", tensor_of(peft, dtype)[None])
     np.save(tmp_path / "model.lora_config.npy", peft.config_tensor()[None])
     converted = read_weights(tmp_path)
     assert converted.config_tensor().tolist() == [[1, 0, 2]]
-    assert np.array_equal(converted.weights_tensor("f"), peft.weights_tensor("f"))
+    assert np.array_equal(tensor_of(converted), tensor_of(peft))
 
 
 def test_the_fourth_column_of_nvidias_config_is_left_out_unless_it_marks_dora(tmp_path):

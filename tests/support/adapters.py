@@ -22,3 +22,7 @@ def write_adapter(folder, tensors, **config):
     defaults = {"peft_type": "LORA", "lora_alpha": 8}
     (folder / "adapter_config.json").write_text(json.dumps(defaults | config))
     return folder
+
+
+def tensor_of(weights, dtype="f"):
+    return np.stack(list(weights.padded_rows(dtype)))

@@ -11,7 +11,8 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from gateway.config.settings import Settings
-from gateway.model.model import Model
+from gateway.model.registry import ModelRegistry
+from gateway.model.source import ModelSource
 from gateway.tokenizer import Tokenizer
 from gateway.triton.facts import Facts
 from tests.support.gateway import shared_tokenizer
@@ -59,10 +60,14 @@ def engine_config():
     return text_format.Parse(text, ModelConfig())
 
 
+def model_of(settings):
+    return ModelRegistry.load([ModelSource(settings)]).base_models[0]
+
+
 @cache
 def load_model(name):
     with patch.object(Tokenizer, "load", shared_tokenizer):
-        return Model(Settings(tokenizer=str(folder("smollm2")), served_name=name))
+        return model_of(Settings(tokenizer=str(folder("smollm2")), served_name=name))
 
 
 def with_played_replicas(model, rpcs, count=3):

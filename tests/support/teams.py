@@ -3,7 +3,7 @@
 from contextlib import asynccontextmanager
 
 from gateway.server.sockets import listen
-from tests.support.gateway import Client, command, running_gateway
+from tests.support.gateway import Client, command, running_gateway, workers_of
 from tests.support.tokenizers import folder
 
 
@@ -45,6 +45,19 @@ async def serving_file(file, *flags):
             client.headers["connection"] = "close"  # So that each call may reach another worker.
             await client.get("/live")
             yield served, client
+
+
+@asynccontextmanager
+async def on_worker(served, worker):
+    """Suspend all other workers, so that this one gets each new connection."""
+    others = workers_of(served) - {worker}
+    for other in others:
+        other.suspend()
+    try:
+        yield
+    finally:
+        for other in others:
+            other.resume()
 
 
 def free_port():

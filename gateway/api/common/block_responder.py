@@ -21,7 +21,7 @@ class BlockResponder(Responder, ABC):
 
     def __init__(self, params: ConversationParams) -> None:
         self.stream, self._includes_reasoning = params.stream, params.include_reasoning
-        self.is_prewarm = params.is_prewarm
+        self.is_prewarm, self.reports_output = params.is_prewarm, not params.is_prewarm
         self.blocks: list[Block] = []
         self._has_opened = False
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
@@ -14,10 +14,11 @@ import numpy as np
 import orjson
 from starlette.requests import Request
 
-from gateway.api.common.budget import BODY_CLAIM, BodyBudget, Claim
-from gateway.api.common.disconnects import watch_for_disconnect
+from gateway.api.common.budget import BodyBudget
+from gateway.api.common.disconnects import DISCONNECT, watch_for_disconnect
 from gateway.errors import InvalidRequest, TooLarge, quoted
 from gateway.request_context import ClientLeft, Interrupted, checkpoint, current
+from gateway.scheduler import Claim, Pool, Scheduler
 
 T = TypeVar("T")
 
@@ -43,38 +44,96 @@ LONG_BYTES = 256 * 1024
 LONG_AT_ONCE, OTHERS_AT_ONCE = 2, 4
 
 
+# Holds memory for a request body that has grown by so many bytes. Raises if there is none.
+Reserve = Callable[[int], Awaitable[None]]
+
+
+class NeedsStored(Exception):
+    """Raised by a translation whose `body` refers to stored data, which only the loop can fetch.
+
+    `fetch` is awaited, and then `body` is translated again.
+    """
+
+    def __init__(self, body: dict[str, Any], fetch: Callable[[Reserve], Awaitable[None]]) -> None:
+        self.body, self.fetch = body, fetch
+
+
 class BodyReader:
     """Parses and translates request bodies, on a thread if that could take long."""
 
-    def __init__(self, budget_bytes: int) -> None:
-        self.budget = BodyBudget(budget_bytes)
-        self._long_threads = ThreadPoolExecutor(LONG_AT_ONCE)
-        self._other_threads = ThreadPoolExecutor(OTHERS_AT_ONCE)
+    def __init__(self, budget: BodyBudget) -> None:
+        self.budget, self._scheduler = budget, Scheduler()
+        self._threads = ThreadPoolExecutor(LONG_AT_ONCE + OTHERS_AT_ONCE)
+        self._long_threads = Pool("a thread to read its body", LONG_AT_ONCE)
+        self._other_threads = Pool("a thread to read its body", OTHERS_AT_ONCE)
 
     async def read(self, request: Request, translate: Callable[[dict[str, Any]], T]) -> T:
         """Receive a request's body, parse it as a JSON object, and pass that to `translate`."""
-        body, context = await _receive(request), current()
+        size = len(body := await self._receive(request))
 
-        def work() -> T:
-            checkpoint()
+        def parse_and_translate() -> T:
             content = _parse(body)
             body.clear()
             checkpoint()
-            result = translate(content)
+            return translate(content)
+
+        async def reserve(more: int) -> None:
+            nonlocal size
+            if (size := size + more) > MAX_BODY_BYTES:
+                raise TooLarge(
+                    "The body and the stored items that it refers to are over the limit of "
+                    f"{MAX_BODY_BYTES // 2**20} MiB. Send a shorter conversation in input."
+                )
+            await self.budget.cover(size, size, watch_for_disconnect(request.scope))
+
+        try:
+            if size <= INLINE_BYTES and not _is_slow_to_translate(body, small := _parse(body)):
+                with suppress(Interrupted):
+                    return _run_briefly(translate, small)
+            return await self._run_on_thread(request, size, parse_and_translate)
+        except NeedsStored as needs:
+            content, fetch = needs.body, needs.fetch
+        await fetch(reserve)
+        return await self._run_on_thread(request, size, partial(translate, content))
+
+    async def _receive(self, request: Request) -> bytearray:
+        _check_encoding(request.headers.get("content-encoding", "").lower())
+        _check_size(announced := int(request.headers.get("content-length", 0)))
+        body, client_left = bytearray(), request.scope[DISCONNECT].future
+        await self.budget.cover(0, announced, client_left)
+        async for part in request.stream():
+            body += part
+            _check_size(len(body))
+            await self.budget.cover(len(body), max(len(body), announced), client_left)
+        return body
+
+    async def _run_on_thread(self, request: Request, size: int, work: Callable[[], T]) -> T:
+        def run() -> T:
+            checkpoint()
+            result = work()
             checkpoint()
             return result
 
-        try:
-            if len(body) <= INLINE_BYTES and not _is_slow_to_translate(body, small := _parse(body)):
-                context.on_checkpoint = partial(_raise_after, monotonic() + INLINE_S)
-                with suppress(Interrupted):
-                    return translate(small)
-            context.on_checkpoint = partial(_raise_if_done, watch_for_disconnect(request.scope))
-            threads = self._long_threads if len(body) > LONG_BYTES else self._other_threads
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(threads, copy_context().run, work)
-        finally:
-            context.on_checkpoint = None
+        context, client_left = current(), watch_for_disconnect(request.scope)
+        threads = self._long_threads if size > LONG_BYTES else self._other_threads
+        with Claim(self._scheduler) as claim:
+            await claim.take({threads: 1}, client_left=client_left)
+            context.on_checkpoint = partial(_raise_if_done, client_left)
+            try:
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, copy_context().run, run)
+            finally:
+                context.on_checkpoint = None
+
+
+def _run_briefly(translate: Callable[[dict[str, Any]], T], content: dict[str, Any]) -> T:
+    """Translate a body on the event loop. Raises `Interrupted` if that takes long."""
+    context = current()
+    context.on_checkpoint = partial(_raise_after, monotonic() + INLINE_S)
+    try:
+        return translate(content)
+    finally:
+        context.on_checkpoint = None
 
 
 def _raise_after(deadline: float) -> None:
@@ -93,20 +152,11 @@ def _is_slow_to_translate(body: bytearray, content: dict[str, Any]) -> bool:
     return lists or content.get("n") not in (None, 1) or b"base64" in body
 
 
-async def _receive(request: Request) -> bytearray:
-    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+def _check_encoding(encoding: str) -> None:
+    if encoding not in ("", "identity"):
         raise InvalidRequest(
             f"Bodies must be uncompressed, and this one has Content-Encoding {quoted(encoding)}."
         )
-    claim: Claim = request.scope[BODY_CLAIM]
-    _check_size(announced := int(request.headers.get("content-length", 0)))
-    claim.check(announced)
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        _check_size(len(body))
-        claim.resize(len(body))
-    return body
 
 
 def _check_size(size: int) -> None:

@@ -1,42 +1,87 @@
-"""The limit on how many bytes of request bodies one worker holds at once."""
+"""The limit on how much memory one worker gives to request bodies and long unstreamed replies."""
 
+import asyncio
+from functools import partial
+
+from gateway import request_context
+from gateway.config.settings import ServerSettings
 from gateway.errors import Overloaded
+from gateway.generation.admission import Admission
+from gateway.request_context import RequestContext
+from gateway.scheduler import Claim, Pool, Scheduler
 
-# The bytes of each request body that are exempt from the worker's memory budget for bodies, so that
-# small requests are served however much the large ones hold.
+# The bytes of each request body that are exempt from the budget, so that small requests are served
+# however much the large ones hold.
 FREE_BYTES = 64 * 1024
-BODY_CLAIM = "gateway.body_claim"  # The ASGI scope key of a request's share of the body budget.
+BUDGET_FULL = (
+    "The gateway holds too many large requests (--body-budget-mib) to take one of this size now. "
+    "Try again shortly."
+)
 
 
 class BodyBudget:
-    """How many more bytes of request bodies a worker may hold.
+    """Counts each body from its first byte until its reply ends, since its prompt lives as long.
 
-    A body counts from its first byte until its reply ends, because its prompt lives as long.
+    A request may have at most half of the room that is left. So the largest are refused first, and
+    a body that has begun to arrive can always be finished.
     """
 
-    def __init__(self, size: int) -> None:
-        self.left = size
+    def __init__(self, size: int, admission: Admission) -> None:
+        self.pool, self._scheduler = Pool("memory for its body", size), Scheduler()
+        self._admission = admission
+        self._bodies: dict[RequestContext, Claim] = {}
+        self._replies: dict[RequestContext, Claim] = {}
 
+    def configure(self, settings: ServerSettings) -> None:
+        self._scheduler.max_queue = settings.max_queue
+        # A body is not read while it waits, so it must be refused before the client is cut off.
+        self._max_wait_s = min(settings.queue_timeout, settings.client_timeout / 2)
 
-class Claim:
-    """One request's share of the memory budget for bodies: bytes received, not bytes announced."""
+    async def cover(
+        self, received: int, expected: int, client_left: asyncio.Future[None] | None = None
+    ) -> None:
+        """Hold room for the bytes received of the current request's body, of `expected` in all.
 
-    def __init__(self, budget: BodyBudget) -> None:
-        self._budget, self._held = budget, 0
-
-    def check(self, body_bytes: int) -> None:
-        """Refuse a request body that would take more than half of the memory budget that is left.
-
-        So the largest bodies are refused first, and cannot shut out smaller ones.
+        Bytes that are only announced hold nothing, unless the request has had to wait for them.
         """
-        if 2 * (body_bytes - FREE_BYTES) > self._budget.left + self._held:
-            raise Overloaded(
-                "The gateway holds too many large requests to take one of this size now. Try again "
-                "shortly."
-            )
+        received, expected = max(received - FREE_BYTES, 0), expected - FREE_BYTES
+        if expected <= 0:
+            return
+        claim = self._claim(self._bodies, request_context.current())
+        if expected <= (held := claim.held.get(self.pool, 0)):
+            return
+        needs = {self.pool: 2 * expected - held}
+        if not claim.try_take(needs):
+            if not self._scheduler.max_queue:
+                raise Overloaded(BUDGET_FULL)
+            drop = partial(self._drop_request_behind, claim.context)
+            await claim.take(needs, self._max_wait_s, client_left=client_left, make_room=drop)
+            received = expected
+        claim.give_back({self.pool: claim.held[self.pool] - received})
 
-    def resize(self, body_bytes: int) -> None:
-        self.check(body_bytes)
-        held = max(body_bytes - FREE_BYTES, 0)
-        self._budget.left -= held - self._held
-        self._held = held
+    def hold_reply(self, context: RequestContext, size: int) -> bool:
+        """Hold this much in all for a request's reply, if that fits now. A reply cannot wait."""
+        claim = self._claim(self._replies, context)
+        held = claim.held.get(self.pool, 0)
+        while 2 * size > self.pool.room_for(claim.caller) + held:
+            if not self._drop_request_behind(context):
+                return False
+        claim.hold({self.pool: size - held})
+        return True
+
+    def _claim(self, claims: dict[RequestContext, Claim], context: RequestContext) -> Claim:
+        if context not in claims:
+            claims[context] = Claim(self._scheduler, context)
+            context.on_end.append(partial(self._release, context))
+        return claims[context]
+
+    def _release(self, context: RequestContext) -> None:
+        for claims in (self._bodies, self._replies):
+            if claim := claims.pop(context, None):
+                claim.give_back()
+
+    def _drop_request_behind(self, context: RequestContext) -> bool:
+        """Free the body of a request that is queued for a stream, and must give way to this one."""
+        if dropped := self._admission.drop_for(context, self._bodies):
+            self._release(dropped)
+        return bool(dropped)

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import orjson
 from starlette.responses import Response
@@ -18,23 +18,55 @@ DONE = b"data: [DONE]\n\n"  # The end of a stream in OpenAI's APIs.
 # Unicode line separators. JSON allows them unescaped, but a client that reads events with
 # `splitlines` would cut an event there.
 LINE_BREAKS = {c.encode(): f"\\u{ord(c):04x}".encode() for c in "\u0085\u2028\u2029"}
-# Stands for the text in the sample of an `EventTemplate`. It is random, so nothing else holds it.
+# Stands for a value that is serialized apart from what is around it. It is random, so nothing else
+# holds it.
 PLACEHOLDER = secrets.token_hex()
+QUOTED_PLACEHOLDER = orjson.dumps(PLACEHOLDER)
+PIECE_BYTES = 256 * 1024
+
+
+class JsonList(NamedTuple):
+    """The items of a long JSON list, which are made and serialized one at a time.
+
+    All at once they would take much memory, and hold the GIL, which stalls every stream.
+    """
+
+    items: Iterable[Any]
+
+
+def json_list(items: Iterable[T]) -> list[T]:
+    """A `JsonList`, typed as the list that it stands for. It can be serialized only once."""
+    return cast(list[T], JsonList(items))
 
 
 def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(orjson.dumps(content), status, headers, media_type="application/json")
+    return Response(orjson.dumps(content, _as_list), status, headers, media_type="application/json")
 
 
-def json_list(items: Iterable[T]) -> list[T]:
-    """Serialize a list now, as a JSON fragment to embed in a response. It is not a real list.
+def json_pieces(content: Any) -> list[bytes]:
+    """Serialize a reply that may be very long, in pieces, so that no copy of the whole is made."""
+    lists: list[JsonList] = []
 
-    Each item is serialized and freed alone. A long list in one call would hold the GIL, and stall
-    every stream.
-    """
-    return cast(list[T], orjson.Fragment(b"[%b]" % b",".join(map(orjson.dumps, items))))
+    def placeholder_for(long_list: JsonList) -> str:
+        lists.append(long_list)
+        return PLACEHOLDER
+
+    if len(around := orjson.dumps(content, placeholder_for).split(QUOTED_PLACEHOLDER)) == 1:
+        return around
+    pieces, buffer = [], bytearray(around[0])
+    for long_list, after in zip(lists, around[1:], strict=True):
+        buffer += b"["
+        for position, item in enumerate(long_list.items):
+            buffer += b"," * bool(position)
+            for piece in json_pieces(item):
+                buffer += piece
+                if len(buffer) >= PIECE_BYTES:
+                    pieces.append(bytes(buffer))
+                    buffer.clear()
+        buffer += b"]" + after
+    return [*pieces, bytes(buffer)]
 
 
 def event(content: Any) -> bytes:
@@ -54,14 +86,18 @@ class EventTemplate:
 
     def __init__(self, sample: bytes) -> None:
         """`sample` is the event with `PLACEHOLDER` as that string."""
-        self._pieces = sample.split(_one_line(PLACEHOLDER))
+        self._pieces = sample.split(QUOTED_PLACEHOLDER)
 
     def filled_with(self, text: str) -> bytes:
         return _one_line(text).join(self._pieces)
 
 
+def _as_list(long_list: JsonList) -> orjson.Fragment:
+    return orjson.Fragment(b"".join(json_pieces(long_list)))
+
+
 def _one_line(content: Any) -> bytes:
-    data = orjson.dumps(content)
+    data = orjson.dumps(content, _as_list)
     if not data.isascii():
         for raw, escaped in LINE_BREAKS.items():
             data = data.replace(raw, escaped)

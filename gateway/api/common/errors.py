@@ -23,6 +23,7 @@ ERROR_KINDS = {
     "too_large": ErrorKind(413, "validation"),
     "unauthorized": ErrorKind(401, "validation", {"www-authenticate": "Bearer"}),
     "unknown_model": ErrorKind(404, "validation"),
+    "not_found": ErrorKind(404, "validation"),
     "overloaded": ErrorKind(429, "overloaded", {"retry-after": "1"}),
     "rate_limited": ErrorKind(429, "overloaded"),
     "stop_overrun": ErrorKind(502, "generation", {"x-should-retry": "false"}, has_text=True),

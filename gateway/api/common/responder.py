@@ -55,6 +55,11 @@ class Responder:
     stream: bool
     # If true, one generation's error cancels the others and becomes the whole request's error.
     fails_fast = True
+    # If true, generations that cannot all have a stream at once run a few at a time.
+    may_run_in_turns = False
+    # What `usage` counts, and so what a key is charged: one prompt for this many generations, and
+    # their output or not.
+    choices_per_prompt, reports_output = 1, True
 
     def error_context(self, position: int) -> AbstractContextManager[None]:
         """A context manager that adds to a validation error which item of a batch it is about."""
@@ -81,6 +86,13 @@ class Responder:
 
     def closing_events(self, finishes: list[Finish]) -> bytes:
         """The events that close the stream, once its last generation has finished normally."""
+        return b""
+
+    async def conclude(self) -> bytes:
+        """Do what must be done before the client sees the reply end, such as storing it.
+
+        Returns a stream's very last events. For an unstreamed reply, this is called after `body`.
+        """
         return b""
 
     def body(self, results: list[Result]) -> Any:

@@ -15,7 +15,7 @@ from gateway.api.common.auth import KeyedRoute
 from gateway.api.common.errors import DEFAULT_ENVELOPE, ERROR_KINDS, ErrorEnvelope
 
 # The error codes of a route that reads a body and generates nothing, such as a token count.
-BODY_ERRORS = ("invalid_request", "too_large", "unknown_model")
+BODY_ERRORS = ("invalid_request", "too_large", "unknown_model", "overloaded", "rate_limited")
 
 
 class Router(APIRouter):

@@ -74,7 +74,7 @@ NORMALIZER = Normalizer(
 class EmbeddingResponder(Responder):
     """Answers `/v1/embeddings`. Each input runs as a generation that has no tokens."""
 
-    stream = False
+    stream, may_run_in_turns = False, True
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         self._params = params = NORMALIZER.validate(NORMALIZER.normalize(body.items()))

@@ -91,7 +91,7 @@ class OpenAiResponder(Responder):
     ) -> None:
         self.stream = params.stream
         self.generations = [choice.generation for choice in choices]
-        self._model, self._choices, self._choices_per_prompt = model, choices, params.n
+        self._model, self._choices, self.choices_per_prompt = model, choices, params.n
         self._has_opened = False
         self._completion: shapes.Completion[Any] = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
@@ -150,7 +150,7 @@ class OpenAiResponder(Responder):
     def _usage(self, finishes: list[Finish]) -> shapes.Usage:
         generated = sum(finish.generated_tokens for finish in finishes)
         # A prompt's tokens count once in `usage`, however many choices it has.
-        firsts = finishes[:: self._choices_per_prompt]
+        firsts = finishes[:: self.choices_per_prompt]
         usage = _usage_of(sum(finish.prompt_tokens for finish in firsts), generated)
         if cached := [f.cached_tokens for f in firsts if f.cached_tokens is not None]:
             usage["prompt_tokens_details"] = {"cached_tokens": sum(cached)}

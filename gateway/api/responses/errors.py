@@ -8,7 +8,7 @@ from gateway.errors import GatewayError, InvalidRequest, PromptTooLong
 
 
 class PreviousResponseNotFound(InvalidRequest):
-    """The request continues a stored response, and the gateway stores none."""
+    """The request continues a response that is not stored."""
 
 
 class StreamedOverflow(PromptTooLong):

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from gateway.api.common import custom_tools
 from gateway.api.responses.tools import Toolbox, function_name
@@ -23,16 +23,31 @@ PACKED = "base64:"
 OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{24}_\d+")
 
 
+class Continued(NamedTuple):
+    """A request's own `input`, after the `earlier` items of the conversation that it continues."""
+
+    earlier: list[Any]
+    input: Any
+
+
 class Conversation:
     """What a request's input items add up to: messages, tools, and changes of the settings."""
 
-    def __init__(self, tools: Sequence[Any], items: Sequence[Any]) -> None:
+    def __init__(self, tools: Sequence[Any], given: Any) -> None:
+        """`given` is the request's `input`, or a `Continued`."""
+        earlier, items = given if isinstance(given, Continued) else ([], given)
+        if isinstance(items, str):
+            items = [{"role": "user", "content": items}]
+        if not isinstance(items, list):
+            raise InvalidRequest("input must be a string or a list of items.")
+        self.items = earlier + items
         self.toolbox = Toolbox()
         self.toolbox.add(tools, "tools")
         # The effort and the text format of the last configuration_update items that have them.
         self.effort: str | None = None
         self.text_format: Any = None
-        read = (self._read_item(item, f"input[{n}]") for n, item in enumerate(items))
+        read = [self._read_item(item, "An item of the previous response") for item in earlier]
+        read += [self._read_item(item, f"input[{n}]") for n, item in enumerate(items)]
         self.messages = list(filter(None, read))
 
     def _read_item(self, item: Any, where: str) -> Message | None:
@@ -64,7 +79,7 @@ class Conversation:
             case "item_reference" if not OWN_REASONING_ID.fullmatch(str(item.get("id"))):
                 raise InvalidRequest(
                     f"{where} is an item_reference to an item that this server does not have. Send "
-                    "the item itself; most clients do so when store is false."
+                    "the item itself, as most clients do when store is false."
                 )
             case kind if kind != "item_reference" and not SKIPPED_TYPES.fullmatch(kind[:100]):
                 raise InvalidRequest(

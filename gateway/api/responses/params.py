@@ -7,7 +7,6 @@ from pydantic import BaseModel, Field
 
 from gateway.api.common.params import fields
 from gateway.api.common.params.conversation import ConversationParams
-from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import Conversation
 from gateway.chat.request import ChatRequest, Message, without_earlier_reasoning
 from gateway.errors import InvalidRequest
@@ -15,12 +14,10 @@ from gateway.model.model import Model
 from gateway.model.registry import ModelRegistry
 from gateway.request import Grammar
 
-SEND_HISTORY = "Send the whole conversation in input, with the output items of earlier responses."
-# The Responses fields that are refused because they need stored state, each with what to do
-# instead.
+# The Responses fields that are refused because they need more than stored responses, each with
+# what to do instead.
 STATEFUL = {
-    "previous_response_id": SEND_HISTORY,
-    "conversation": SEND_HISTORY,
+    "conversation": "Give previous_response_id, or send the whole conversation in input.",
     "background": "Leave it out, and set stream to follow a long response.",
     "prompt": "Send the prompt's text in instructions and input.",
 }
@@ -94,8 +91,9 @@ class ResponsesParams(ConversationParams):
     truncation: Literal["auto", "disabled"] = Field(
         "disabled", description="With either value, a prompt that is too long is an error."
     )
-    store: bool = Field(
-        True, description="Keep the output items for an hour, for a later item_reference."
+    store: bool = Field(True, description="Keep the response, by default for an hour.")
+    previous_response_id: str | None = Field(
+        None, description="A stored response, whose input and output come before this input."
     )
     prompt_cache_options: CacheOptions = CacheOptions()
     metadata: dict[str, Any] = Field(
@@ -106,12 +104,7 @@ class ResponsesParams(ConversationParams):
     def read(cls, models: ModelRegistry, body: dict[str, Any]) -> tuple[Model, Self]:
         for name, way_out in STATEFUL.items():
             if body.get(name):
-                refusal = (
-                    PreviousResponseNotFound if name == "previous_response_id" else InvalidRequest
-                )
-                raise refusal(
-                    f"{name} is not supported: this server stores no responses. {way_out}"
-                )
+                raise InvalidRequest(f"{name} is not supported. {way_out}")
         model, params = super().read(models, body)
         if "message.output_text.logprobs" in params.include:
             raise InvalidRequest("include cannot ask for logprobs. /v1/chat/completions has them.")
@@ -145,11 +138,7 @@ class ResponsesParams(ConversationParams):
 
     @cached_property
     def conversation(self) -> Conversation:
-        is_text = isinstance(self.input, str)
-        items = [{"role": "user", "content": self.input}] if is_text else self.input
-        if not isinstance(items, list):
-            raise InvalidRequest("input must be a string or a list of items.")
-        return Conversation(self.tools, items)
+        return Conversation(self.tools, self.input)
 
 
 def _read_format(text_format: Any) -> Grammar | None:

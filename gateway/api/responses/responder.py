@@ -5,7 +5,8 @@ import time
 from itertools import count
 from typing import Any
 
-from gateway import request_context
+import orjson
+
 from gateway.api.common import custom_tools
 from gateway.api.common.block_responder import BlockResponder
 from gateway.api.common.encoding import DONE, typed_event
@@ -13,7 +14,7 @@ from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope, StreamedOverflow
 from gateway.api.responses.input_items import packed
 from gateway.api.responses.params import ResponsesParams
-from gateway.api.responses.stored_items import StoredItems
+from gateway.api.responses.stored import StoredResponses
 from gateway.api.responses.tools import ClientTool
 from gateway.chat.reply.blocks import Block
 from gateway.errors import GatewayError, PromptTooLong
@@ -33,14 +34,18 @@ FAILURE_CODES = {
 class ResponsesResponder(BlockResponder):
     """Answers `/v1/responses`."""
 
-    def __init__(self, stored: StoredItems, models: ModelRegistry, body: dict[str, Any]) -> None:
+    def __init__(
+        self, stored: StoredResponses, models: ModelRegistry, body: dict[str, Any]
+    ) -> None:
         model, params = ResponsesParams.read(models, stored.resolved(body))
         super().__init__(params)
-        self._stored = stored if params.store else None
-        self._key_name = request_context.current().key_name
+        self._stored = stored if params.store and stored.is_on else None
+        self._input_json = orjson.dumps(params.conversation.items) if self._stored else b""
+        self._finished: shapes.ResponseObject | None = None
         self._tools = params.conversation.toolbox.tools
         self._numbers, self._unique = count(), secrets.token_hex(12)
         self._empty_response = _new_response(f"resp_{self._unique}", model, params)
+        self._empty_response["store"] = bool(self._stored)
         try:
             self.generations = [params.generation(model)]
         except PromptTooLong as error:
@@ -98,7 +103,17 @@ class ResponsesResponder(BlockResponder):
         )
 
     def finish_events(self, finish: Finish) -> bytes:
-        response = self.whole(finish)
+        self.whole(finish)
+        return b""
+
+    async def conclude(self) -> bytes:
+        """Store the response before the client has it, since its next request may need it."""
+        if not (response := self._finished):
+            return b""
+        if self._stored:
+            response["store"] = await self._stored.save(response, self._input_json)
+        if not self.stream:
+            return b""
         return self._event(f"response.{response['status']}", response=response) + DONE
 
     def streams_early_error(self, error: GatewayError) -> bool:
@@ -115,6 +130,7 @@ class ResponsesResponder(BlockResponder):
         events += self._event("error", code=code, message=message, param=None, error=detail)
         failed = self._empty_response | {
             "status": "failed",
+            "store": False,
             "error": {"code": FAILURE_CODES.get(code, "server_error"), "message": message},
             "output": self._items(),
         }
@@ -122,12 +138,13 @@ class ResponsesResponder(BlockResponder):
 
     def whole(self, finish: Finish) -> shapes.ResponseObject:
         response = self._empty_response | {"output": self._items(), "usage": _usage(finish)}
-        if self._stored:
-            self._stored.add(self._key_name, response["output"])
         if finish.reason == "length" and not self.is_prewarm:
             response["incomplete_details"] = {"reason": "max_output_tokens"}
-            return response | {"status": "incomplete"}
-        return response | {"status": "completed", "completed_at": int(time.time())}
+            response["status"] = "incomplete"
+        else:
+            response |= {"status": "completed", "completed_at": int(time.time())}
+        self._finished = response
+        return response
 
     def _items(self) -> list[shapes.OutputItem]:
         return [self._item(block, _final_status(block)) for block in self.blocks]
@@ -222,7 +239,7 @@ def _new_response(response_id: str, model: Model, params: ResponsesParams) -> sh
         "store": False,
         "background": False,
         "service_tier": "default",
-        "previous_response_id": None,
+        "previous_response_id": params.previous_response_id or None,
         "max_tool_calls": None,
         "safety_identifier": None,
         "prompt_cache_key": params.prompt_cache_key,

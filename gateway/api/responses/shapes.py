@@ -73,7 +73,7 @@ class ResponseObject(TypedDict):
     store: bool
     background: bool
     service_tier: Literal["default"]
-    previous_response_id: None
+    previous_response_id: str | None
     max_tool_calls: None
     safety_identifier: None
     prompt_cache_key: str | None
@@ -91,6 +91,14 @@ class ResponseEvent(TypedDict):
     content_index: NotRequired[int]
     part: NotRequired[ContentPart]
     delta: NotRequired[str]
+
+
+class Deleted(TypedDict):
+    """The reply to deleting a stored response."""
+
+    id: str
+    object: Literal["response.deleted"]
+    deleted: bool
 
 
 class InputTokens(TypedDict):

@@ -1,5 +1,7 @@
 """The health, metrics and info routes."""
 
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from fastapi import Query, Request, Response
@@ -19,6 +21,7 @@ from gateway.observability import metrics
 
 # Health probes and metrics are polled constantly, so traces and the request log leave them out.
 PROBE_PATHS = {"/health", "/live", "/metrics", "/v2/health/ready", "/v2/health/live"}
+SCRAPES = ThreadPoolExecutor(1)  # Many series take long to write out, which must stall no stream.
 
 
 class Status(TypedDict):
@@ -110,7 +113,7 @@ def routers(context: AppContext) -> list[Router]:
                 "/metrics shows every key's usage, so a named key does not open it. Send an "
                 "--api-key value, or start the gateway with --metrics-port and read it there."
             )
-        return metrics_response(context)
+        return await metrics_response(context)
 
     @reports.get("/info")
     async def info(request: Request) -> Info:
@@ -122,13 +125,14 @@ def routers(context: AppContext) -> list[Router]:
     return [reports, probes]
 
 
-def metrics_response(context: AppContext) -> Response:
+async def metrics_response(context: AppContext) -> Response:
     ready = {
         (model.names[0], replica.address): replica.is_ready
         for model in context.all_models.base_models
         for replica in model.fleet.replicas
     }
-    return Response(metrics.exposition(ready), media_type="text/plain; version=0.0.4")
+    text = await asyncio.wrap_future(SCRAPES.submit(metrics.exposition, ready))
+    return Response(text, media_type="text/plain; version=0.0.4")
 
 
 def _model_info(model: Model, visible: ModelRegistry) -> ModelInfo:

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from gateway.api.common.body import LONG_AT_ONCE, LONG_BYTES, check_json_limits
 from gateway.errors import InvalidRequest
 from gateway.tokenizer import Tokenizer
+from tests.support.gateway import running_gateway
 from tests.support.sockets import connection_to, post
+from tests.support.teams import as_team, key
 from tests.support.triton import eventually
 
 
@@ -80,3 +82,30 @@ async def test_prompts_of_clients_that_left_are_neither_tokenized_nor_sent(
     reply = await gateway.post("/generate", content=b'{"inputs": "Live"}' + b" " * LONG_BYTES)
     assert reply.json()["generated_text"] == " live"
     assert (len(begun), left.journal(), bool(live.journal())) == (LONG_AT_ONCE + 1, [], True)
+
+
+async def test_a_key_that_goes_first_gets_the_next_thread(triton, monkeypatch):
+    begun, turns, locate = [], threading.Semaphore(0), Tokenizer.locate
+
+    def held_up(tokenizer, text, **options):
+        begun.append(text)
+        assert turns.acquire(timeout=60)
+        return locate(tokenizer, text, **options)
+
+    def tokenize(team, text):
+        body = json.dumps({"inputs": text}) + " " * LONG_BYTES
+        return asyncio.create_task(team.post("/tokenize", content=body))
+
+    monkeypatch.setattr(Tokenizer, "locate", held_up)
+    async with running_gateway(triton.address, keys=[key("a"), key("u", priority=1)]) as gateway:
+        queued = gateway.context.bodies._scheduler._queued_by
+        async with as_team(gateway, "a") as team, as_team(gateway, "u") as urgent:
+            calls = [tokenize(team, "busy") for _ in range(8)]
+            await eventually(lambda: queued.total() == 8 - LONG_AT_ONCE)
+            calls.append(tokenize(urgent, "urgent"))
+            await eventually(lambda: queued["u"])
+            turns.release()
+            await eventually(lambda: len(begun) > LONG_AT_ONCE)
+            turns.release(len(calls))
+            assert all(reply.is_success for reply in await asyncio.gather(*calls))
+    assert begun.index("urgent") == LONG_AT_ONCE

@@ -3,6 +3,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from gateway.api.common import unstreamed_reply
 from tests.support.gateway import running_gateway
 from tests.support.sockets import connection_to, post
 from tests.support.triton import eventually
@@ -48,7 +49,7 @@ async def test_slow_senders_hold_the_budget_only_against_large_bodies(gateway, s
             unfinished = post({}, missing=size + 1) + b" " * size
             await stack.enter_async_context(connection_to(gateway, unfinished))
             left -= size
-            await eventually(lambda left=left: budget.left < left + MIB)
+            await eventually(lambda left=left: budget.pool.room_for(None) < left + MIB)
         assert await status_of(gateway, script, 3) == 429
         assert await status_of(gateway, script, 3, chunked=True) == 429
         assert await status_of(gateway, script, 2) == 200
@@ -64,3 +65,24 @@ async def test_a_body_counts_until_its_reply_ends(gateway, script):
     played.open_gate()
     assert (await calling).is_success
     assert await status_of(gateway, script, 15) == 200
+
+
+async def test_an_unstreamed_reply_has_a_limit_and_a_stream_has_none(gateway, script, monkeypatch):
+    monkeypatch.setattr(unstreamed_reply, "MAX_VALUES", 1000)
+    body = {"prompt": script(" one" * 600, burst=50).prompt, "max_tokens": 700}
+    assert (await gateway.post("/v1/completions", json=body)).is_success
+    refused = await gateway.post("/v1/completions", json=body | {"n": 2})
+    assert (refused.status_code, "Stream it" in refused.text) == (413, True)
+    streamed = await gateway.post("/v1/completions", json=body | {"n": 2, "stream": True})
+    assert streamed.text.count('"finish_reason":"stop"') == 2
+
+
+async def test_a_long_unstreamed_reply_needs_room_in_the_budget(gateway, script, monkeypatch):
+    pool, played = gateway.context.bodies.budget.pool, script(" one" * 5000, burst=500)
+    monkeypatch.setattr(pool, "limit", 1000)
+    assert (await gateway.generate(played, max_tokens=4000)).is_success
+    assert "no memory" in (await gateway.generate(played, max_tokens=5000)).text
+    monkeypatch.undo()
+    reply = await gateway.generate(played, max_tokens=5000, details=True)
+    assert len(reply.json()["details"]["tokens"]) == 5000
+    assert pool.used == 0

@@ -101,7 +101,7 @@ async def test_a_client_that_never_finishes_its_request_is_dropped(triton, scrip
 async def test_a_client_that_stops_reading_is_bounded(
     triton, script, monkeypatch, seconds, backlog
 ):
-    monkeypatch.setattr("gateway.api.common.reply.BACKLOG_BYTES_PER_STREAM", backlog)
+    monkeypatch.setattr("gateway.api.common.streamed_reply.BACKLOG_BYTES_PER_STREAM", backlog)
     played = script(ids(" word") * 200_000, burst=500, step_s=0.005, then="hang")
     async with running_gateway(
         triton.address, client_timeout=seconds, max_total_tokens=10**6, max_streams=1

@@ -62,3 +62,16 @@ async def test_a_key_is_charged_the_input_alone(triton):
         await team.post("/v1/embeddings", json={"input": [[1, 2, 3], [4]]})
         names = ("key_requests_total", "key_input_tokens_total", "key_output_tokens_total")
         assert [await team.metric(name, key="embedder") for name in names] == [1, 4, 0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "limits"),
+    [({"max_streams": 1}, {}), ({"max_model_streams": 6}, {}), ({}, {"max_streams": 3})],
+)
+async def test_a_list_longer_than_the_free_streams_runs_in_turns(triton, settings, limits):
+    async with teams_of(triton, key("a", **limits), model="vllm", **settings) as [team]:
+        for _ in range(2):
+            reply = await team.post("/v1/embeddings", json={"input": [[n] for n in range(40)]})
+            assert [item["embedding"] for item in reply.json()["data"]] == [
+                [n / 2] for n in range(40)
+            ]

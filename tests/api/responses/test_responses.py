@@ -103,7 +103,7 @@ async def test_events_come_in_openais_order_and_fit_open_responses(agent):
         "completed",
     ]
     for event in events[0], events[-1]:
-        assert ResponseResource.model_validate(event["response"]).store is False
+        assert ResponseResource.model_validate(event["response"]).store is True
     assert events[0]["response"]["output"] == []
 
 
@@ -250,7 +250,7 @@ async def test_any_other_error_before_the_first_token_has_its_status(agent):
 
 
 async def test_a_silent_stream_is_kept_alive_by_events(agent, monkeypatch):
-    monkeypatch.setattr("gateway.api.common.reply.KEEP_ALIVE_AFTER_S", 0.05)
+    monkeypatch.setattr("gateway.api.common.streamed_reply.KEEP_ALIVE_AFTER_S", 0.05)
     played, kinds = await agent.says("Hi", gate_at=0), []
     async with agent.sdk.responses.stream(model="tensorrt_llm", input=ASK) as stream:
         async for event in stream:

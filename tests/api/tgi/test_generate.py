@@ -174,7 +174,7 @@ async def test_truncating_keeps_the_bos_and_the_end_of_any_prompt(triton, script
 async def test_a_silent_stream_gets_comments_and_with_them_its_headers(
     gateway, script, monkeypatch
 ):
-    monkeypatch.setattr("gateway.api.common.reply.KEEP_ALIVE_AFTER_S", 0.05)
+    monkeypatch.setattr("gateway.api.common.streamed_reply.KEEP_ALIVE_AFTER_S", 0.05)
     played = script(" one", gate_at=0)
     stream = gateway.follow(played)
     await eventually(lambda: stream.lines[:2] == [": waiting", ""])
