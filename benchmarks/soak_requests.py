@@ -15,6 +15,7 @@ TEXT = " the end is 🦜 not the end."
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 # The errors with which a replica's fault may end a request, on any API.
 FAULT_CODES = {"backend_unavailable", "backend_timeout", "backend_error"}
+REFUSED = "429"
 
 
 class Kind(NamedTuple):
@@ -49,13 +50,24 @@ class Requests:
             return messages
 
         good = prompt(TEXT, step_s=0.002)
+        on_vllm = prompt(TEXT) | {"model": "vllm", "max_tokens": 30}
         overrun = prompt(TEXT, honours_stops=False) | {"stop": " is"}
         flood = prompt(" word" * 60_000, burst=2000, then="hang") | {"max_tokens": 70_000}
         guided = good | {"grammar": {"type": "regex", "value": "[ a-z🦜]+[.]"}}
         calling = {"messages": await chat(["Hi"], BOTH["hermes"], tools=TOOLS), "tools": TOOLS}
         calls = "".join(name + arguments for name, arguments in CALLS)
         kinds = [
-            Kind("plain", 25, "/generate", good | {"stop": " the end is near"}, "eos_token"),
+            Kind("vLLM", 4, "/generate", on_vllm, "eos_token"),
+            Kind(
+                "vLLM, stop",
+                2,
+                "/generate",
+                on_vllm | {"stop": "ot the"},
+                "stop_sequence",
+                TEXT[:15],
+            ),
+            Kind("vLLM, leaves", 2, "/generate", on_vllm),
+            Kind("plain", 17, "/generate", good | {"stop": " the end is near"}, "eos_token"),
             Kind("stop", 12, "/generate", good | {"stop": "ot the"}, "stop_sequence", TEXT[:15]),
             Kind("overrun", 6, "/generate", overrun, "stop_overrun", " the end"),
             Kind("bad", 10, "/generate", good | {"max_tokens": -1}, "invalid_request", ""),
@@ -77,11 +89,13 @@ class Requests:
     def draw(self, count: int) -> list[Kind]:
         return random.choices(self._kinds, [kind.share for kind in self._kinds], k=count)
 
-    async def send(self, kind: Kind) -> str:
-        """The outcome: the kind's name, a replica's fault, or what was WRONG."""
+    async def send(self, kind: Kind, key: str) -> str:
+        """The outcome: the kind's name, a refusal, a replica's fault, or what was WRONG."""
         reader, writer = await asyncio.open_connection("127.0.0.1", self._port, limit=2**16)
         body = json.dumps(kind.body | {"stream": True}).encode()
-        head = f"POST {kind.route} HTTP/1.0\r\ncontent-length: {len(body)}\r\n\r\n"
+        head = (
+            f"POST {kind.route} HTTP/1.0\r\nx-api-key: {key}\r\ncontent-length: {len(body)}\r\n\r\n"
+        )
         writer.write(head.encode() + body)
         try:
             if kind.ending:
@@ -93,6 +107,8 @@ class Requests:
 
 
 def judge(kind: Kind, reply: bytes) -> str:
+    if reply.startswith(b"HTTP/1.1 429"):
+        return REFUSED
     lines = reply.decode().splitlines()
     events = [json.loads(line.removeprefix("data: ")) for line in lines if line.endswith("}")]
     endings = list(filter(None, map(ending_of, events)))

@@ -140,7 +140,7 @@ async def test_the_charge_is_the_usage(triton, script):
     async with agent_gateway(triton, script, keys=keys) as gateway:
         gateway.headers["x-api-key"] = "staged-secret"
         chat = {"tools": TOOLS, "reasoning_effort": "none"}
-        staged = {"messages": ASK, "response_format": {"type": "json_object"}} | chat
+        staged = {"messages": ASK, "guided_json": {"type": "object"}} | chat
         script(" word" * 150, prompt=await gateway.chat_ids(**staged), guided_tokens=ids("{}"))
         for name, route, body in [
             ("staged", "chat/completions", staged),

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 COUNT = " one two three"
 CHAT = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
-SEEDS = count()
+SEEDS = count(1)  # Other tests send the adapter of seed 0.
 
 
 @pytest.fixture

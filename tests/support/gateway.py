@@ -114,22 +114,29 @@ async def running_gateway(triton, **settings):
         "model": "tensorrt_llm",
     } | settings
     settings = Settings(**{name: value for name, value in given.items() if value is not None})
+    async with gateway_from([settings]) as client:
+        yield client
+
+
+@asynccontextmanager
+async def gateway_from(all_settings, file=None):
+    settings = all_settings[0]
     with patch.object(Tokenizer, "load", shared_tokenizer):
         loop = asyncio.get_running_loop()
         config = await asyncio.to_thread(
             Served.load,
-            [settings],
+            all_settings,
             run=lambda c: asyncio.run_coroutine_threadsafe(c, loop).result(),
         )
     with listen("127.0.0.1", 0) as listener, listen("127.0.0.1", 0) as for_metrics:
-        app = create_app(config, metrics_port=for_metrics.getsockname()[1])
+        app = create_app(config, file, metrics_port=for_metrics.getsockname()[1])
         server = uvicorn.Server(server_config(settings, lambda: app))
         url = f"http://{address_of(listener)}"
         serving = asyncio.create_task(server.serve([listener, for_metrics]))
         await eventually(lambda: server.started)
         try:
             async with Client(url) as client:
-                [client.model], client.context = config.models.base_models, app.state.context
+                client.model, client.context = config.models.base_models[0], app.state.context
                 client.metrics_url = f"http://{address_of(for_metrics)}/metrics"
                 yield client
         finally:

@@ -1,11 +1,13 @@
 """Serializing JSON responses and server-sent events."""
 
 import secrets
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar, cast
 
 import orjson
 from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
 T = TypeVar("T")
 
@@ -43,6 +45,25 @@ def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(content, _as_list), status, headers, media_type="application/json")
+
+
+class LongJsonResponse(Response):
+    """A response that is sent in pieces, and lasts until the client has taken them.
+
+    So a slow client's reply still counts against the body budget.
+    """
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        length = {"content-length": str(sum(map(len, pieces)))}
+        super().__init__(headers=length, media_type="application/json")
+        self._pieces = deque(pieces)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while len(self._pieces) > 1 or (self._pieces and len(self._pieces[0]) > PIECE_BYTES):
+            piece = self._pieces.popleft()
+            await send({"type": "http.response.body", "body": piece, "more_body": True})
+        await send({"type": "http.response.body", "body": b"".join(self._pieces)})
 
 
 def json_pieces(content: Any) -> list[bytes]:

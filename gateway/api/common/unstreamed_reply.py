@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from gateway import request_context
-from gateway.api.common.encoding import json_pieces
+from gateway.api.common.encoding import LongJsonResponse, json_pieces
 from gateway.api.common.reply import Reply
 from gateway.api.common.responder import Result
 from gateway.api.common.router import envelope_for
@@ -49,14 +49,9 @@ class UnstreamedReply(Reply):
             return
         content = await self._render(self._responder.body, results)
         await self._responder.conclude()
-        pieces = await self._render(json_pieces, content)
+        response = LongJsonResponse(await self._render(json_pieces, content))
         results.clear()
-        length = b"%d" % sum(map(len, pieces))
-        headers = [(b"content-length", length), (b"content-type", b"application/json")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        while pieces:
-            piece = pieces.pop(0)
-            await send({"type": "http.response.body", "body": piece, "more_body": bool(pieces)})
+        await response(scope, receive, send)
 
     async def _render(self, function: Callable[[Any], T], argument: Any) -> T:
         is_short = self._values <= RENDERED_INLINE_VALUES

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from gateway.api.common.app_context import AppContext
-from gateway.api.common.encoding import json_response
+from gateway.api.common.encoding import LongJsonResponse, json_response
 from gateway.api.common.router import BODY_ERRORS, Router
 from gateway.api.responses import shapes
 from gateway.api.responses.errors import ResponsesEnvelope
@@ -45,7 +45,7 @@ def routers(context: AppContext) -> list[Router]:
             raise InvalidRequest("A stored response cannot be streamed. Leave stream out.")
         budget = context.bodies.budget
         found = await stored().response_json(id, lambda size: budget.cover(size, size))
-        return Response(found, media_type="application/json")
+        return LongJsonResponse([found])
 
     @router.delete("/v1/responses/{id}", responses=missing)
     async def delete(id: str) -> shapes.Deleted:

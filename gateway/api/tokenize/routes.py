@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from typing_extensions import TypedDict
 
 from gateway.api.common.app_context import AppContext
-from gateway.api.common.encoding import json_response
+from gateway.api.common.encoding import LongJsonResponse, json_pieces
 from gateway.api.common.router import BODY_ERRORS, Router
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import body_schema, read_params
@@ -81,6 +81,10 @@ def routers(context: AppContext) -> list[Router]:
     return [router]
 
 
+def _reply(content: Any) -> Response:
+    return LongJsonResponse(json_pieces(content))
+
+
 def _detokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     model, ids = models.named(body.get("model")), body.get("tokens")
     if not isinstance(ids, list):
@@ -88,7 +92,7 @@ def _detokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     if len(ids) > (most := _most_tokens(model)):
         raise InvalidRequest(f"tokens has more than {most} ids, which is the limit of /detokenize.")
     model.check_ids(ids, "tokens")
-    return json_response(DecodedText(prompt=model.tokenizer.decode(ids)))
+    return _reply(DecodedText(prompt=model.tokenizer.decode(ids)))
 
 
 def _most_tokens(model: Model) -> int:
@@ -100,11 +104,11 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     if not isinstance(wants_texts, bool | None):
         raise InvalidRequest("return_token_strs must be true or false.")
     if body.get("messages") is not None:
-        return json_response(_chat_prompt(models, body, bool(wants_texts)))
+        return _reply(_chat_prompt(models, body, bool(wants_texts)))
     model, tokens = _tokens(models, body)
     if wants_texts is None:
-        return json_response(tokens)
-    return json_response(_counted(model, [token["id"] for token in tokens], wants_texts))
+        return _reply(tokens)
+    return _reply(_counted(model, [token["id"] for token in tokens], wants_texts))
 
 
 def _counted(model: Model, ids: list[int], wants_texts: bool) -> TokenCount:
