@@ -7,10 +7,8 @@ that has most loses its oldest records. Every method returns None if the store d
 from collections.abc import Sequence
 from hashlib import sha256
 from itertools import chain
-from typing import Any
 
 from pydantic import SecretStr
-from redis.asyncio import Redis
 
 from gateway.config.settings import ServerSettings
 from gateway.observability.metrics import RESPONSE_STORE_ERRORS
@@ -21,7 +19,7 @@ from gateway.store.redis_client import PREFIX, RedisClient
 Places = Sequence[tuple[str, str]]  # Pairs of a record's name and one of its fields.
 
 # `MemoryStore.put` for Redis. `totals` ranks the owners by their bytes. Each owner is a sorted set
-# of its records, as "SIZE NAME", by the time when they expire.
+# of its records, as "SIZE NAME", by the time when they expire. A record has its SIZE as a field.
 PUT = """
 local name, owner, totals = KEYS[1], KEYS[2], KEYS[3]
 local size, max_bytes, ttl_ms = tonumber(ARGV[1]), tonumber(ARGV[2]), tonumber(ARGV[3])
@@ -35,7 +33,7 @@ local function drop(its_owner, entry)
   total = total - its_size
 end
 if redis.call('EXISTS', owner) == 0 then redis.call('ZREM', totals, owner) end
-redis.call('HSET', name, unpack(ARGV, 4))
+redis.call('HSET', name, 'SIZE', size, unpack(ARGV, 4))
 redis.call('ZADD', owner, now + ttl_ms, size .. ' ' .. name)
 redis.call('ZINCRBY', totals, size, owner)
 for _, key in ipairs(KEYS) do redis.call('PEXPIRE', key, ttl_ms) end
@@ -55,6 +53,14 @@ while total > max_bytes do
   drop(largest, redis.call('ZRANGE', largest, 0, 0)[1])
 end
 return redis.call('EXISTS', name)
+"""
+DELETE = """
+local name, owner, totals = KEYS[1], KEYS[2], KEYS[3]
+local size = redis.call('HGET', name, 'SIZE')
+if size and redis.call('ZREM', owner, size .. ' ' .. name) == 1 then
+  redis.call('ZINCRBY', totals, -size, owner)
+end
+return redis.call('DEL', name)
 """
 
 
@@ -86,33 +92,23 @@ class RedisRecords:
     async def put(self, owner: str, name: str, record: Record) -> bool | None:
         if (size := size_of(record)) > self._max_bytes:
             return False
-        keys = _name_in_redis(owner, name), _name_in_redis(owner, ""), f"{PREFIX}response-bytes"
         values = size, self._max_bytes, self._ttl_ms, *chain(*record.items())
-        [is_kept] = await self._run([("EVAL", PUT, len(keys), *keys, *values)]) or [None]
-        return None if is_kept is None else bool(is_kept)
+        return await self._run_script(PUT, owner, name, *values)
 
     async def size(self, owner: str, places: Places) -> list[int] | None:
-        return await self._run([("HSTRLEN", _name_in_redis(owner, n), f) for n, f in places])
+        return await self.client.ask([("HSTRLEN", _name_in_redis(owner, n), f) for n, f in places])
 
     async def get(self, owner: str, places: Places) -> list[bytes] | None:
-        values = await self._run([("HGET", _name_in_redis(owner, n), f) for n, f in places])
+        values = await self.client.ask([("HGET", _name_in_redis(owner, n), f) for n, f in places])
         return values and [value or b"" for value in values]
 
     async def delete(self, owner: str, name: str) -> bool | None:
-        answer = await self._run([("DEL", _name_in_redis(owner, name))])
-        return None if answer is None else bool(answer[0])
+        return await self._run_script(DELETE, owner, name)
 
-    async def aclose(self) -> None:
-        await self.client.redis.aclose()
-
-    async def _run(self, commands: list[tuple[Any, ...]]) -> list[Any] | None:
-        async def send(redis: Redis) -> list[Any]:
-            pipeline = redis.pipeline(transaction=False)
-            for command in commands:
-                pipeline.execute_command(*command)
-            return await pipeline.execute()
-
-        return await self.client.use(send)
+    async def _run_script(self, script: str, owner: str, name: str, *values: object) -> bool | None:
+        keys = _name_in_redis(owner, name), _name_in_redis(owner, ""), f"{PREFIX}response-bytes"
+        answers = await self.client.ask([("EVAL", script, len(keys), *keys, *values)])
+        return None if answers is None else bool(answers[0])
 
 
 Records = EmbeddedRecords | RedisRecords

@@ -32,4 +32,4 @@ class Stores:
         async with self.embedded.running():
             await asyncio.gather(*(store.client.probe() for store in stores))
             yield
-            await asyncio.gather(*(store.aclose() for store in stores))
+            await asyncio.gather(*(store.client.aclose() for store in stores))

@@ -7,6 +7,7 @@ import signal
 import pytest
 from pydantic import SecretStr
 
+from gateway.observability.metrics import REGISTRY
 from gateway.store import redis_client
 from gateway.store.redis_counts import RedisCounts
 from tests.support.gateway import workers_of
@@ -113,16 +114,19 @@ async def test_the_gateway_goes_by_its_own_counts_while_redis_is_down(
         assert "up again" in caplog.text.rpartition("store is down")[2]
 
 
-async def test_a_burst_costs_a_slow_redis_two_round_trips(monkeypatch):
+async def test_a_burst_costs_a_slow_redis_two_round_trips():
+    def round_trips():
+        return REGISTRY.get_sample_value("gateway_store_seconds_count", {"store": "limits"})
+
     async with running_redis(port := free_port()):
-        counts, calls = RedisCounts(SecretStr(f"redis://127.0.0.1:{port}")), []
-        use = counts.client.use
-        monkeypatch.setattr(counts.client, "use", lambda work: calls.append(work) or use(work))
-        first = counts.add({"a": 1})
+        counts = RedisCounts(SecretStr(f"redis://127.0.0.1:{port}"))
+        before = round_trips()
+        counts.add({"a": 1})
         await asyncio.sleep(0)
-        windows = await asyncio.gather(first, *(counts.add({"a": 1}) for _ in range(200)))
-        await counts.aclose()
-    assert ([window.used for [window] in windows], len(calls)) == (list(range(1, 202)), 2)
+        windows = await asyncio.gather(*(counts.add_and_read({"a": 1}, 30) for _ in range(200)))
+        await counts.client.aclose()
+    assert [window.used for [window] in windows] == list(range(2, 202))
+    assert round_trips() - before == 2
     assert all(30 < window.seconds_left <= 60 for [window] in windows)
 
 
