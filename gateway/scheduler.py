@@ -4,7 +4,7 @@ A `Pool` is a limited amount of something. A request's `Claim` takes amounts fro
 at once, and waits if they have no room. Waiting claims are served by these rules:
 
 1. A higher priority goes first. Callers of equal priority take turns, and a wait that times out
-   counts as a turn. One caller's claims go in the order of their arrival.
+   counts as a turn. One caller's claims for the same amounts go in the order of their arrival.
 2. A claim may pass one of its own priority that does not fit, so that free room is used. That ends
    once all that the passed claim lacks was taken after it arrived, so it is not starved.
 3. What a pool reserves for a caller is always that caller's, whoever else is waiting.
@@ -15,7 +15,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from time import monotonic
 from typing import Any
 
@@ -168,7 +168,7 @@ class Scheduler:
         self.max_queue = max_queue
         self._lines: dict[Hashable, deque[Claim]] = {}
         self._queued_by: Counter[Caller] = Counter()
-        self._holders: set[Claim] = set()
+        self._holders: dict[Claim, None] = {}  # In the order of their last grants.
         self._clock = count(1)
         # Turns are kept for each pool, so that using one costs a caller no turn at another.
         self._turns: LRUCache[tuple[Caller, Pool | None], int] = LRUCache(REMEMBERED_TURNS)
@@ -193,7 +193,7 @@ class Scheduler:
             pool.count(claim.caller, amount)
             claim.held[pool] = claim.held.get(pool, 0) + amount
         claim.granted_at, claim.context.last_served_at = next(self._clock), monotonic()
-        self._holders.add(claim)
+        self._holders[claim] = self._holders.pop(claim, None)
 
     def release(self, claim: Claim, amounts: Amounts) -> None:
         for pool, amount in amounts.items():
@@ -201,7 +201,7 @@ class Scheduler:
             if left := claim.held.pop(pool, 0) - amount:
                 claim.held[pool] = left
         if not claim.held:
-            self._holders.discard(claim)
+            self._holders.pop(claim, None)
         self._serve()
 
     def withdraw(self, claim: Claim) -> None:
@@ -277,7 +277,5 @@ class Scheduler:
         """Whether a claim would not fit even without all that has been taken since it arrived."""
         if (room := pool.room_for(claim.caller)) <= 0:
             return False
-        since = (
-            each.held.get(pool, 0) for each in self._holders if each.granted_at > claim.arrival
-        )
-        return claim.needs[pool] > room + sum(since)
+        since = takewhile(lambda each: each.granted_at > claim.arrival, reversed(self._holders))
+        return claim.needs[pool] > room + sum(each.held.get(pool, 0) for each in since)

@@ -90,3 +90,20 @@ async def test_a_client_that_leaves_or_is_cancelled_just_as_it_is_served_holds_n
     late.task.cancel()
     await settle()
     assert await bench.order() == "h"
+
+
+async def test_passing_a_claim_costs_no_look_at_each_holder_that_came_before_it():
+    looked_at = set()
+
+    class Watched(Claim):
+        def __getattribute__(self, name):
+            looked_at.add(self)
+            return super().__getattribute__(name)
+
+    bench = Bench(101)
+    for _ in range(100):
+        Watched(bench.scheduler).hold({bench.pool: 1})
+    looked_at.clear()
+    large, small = await bench.claim("a", 2), await bench.claim("b")
+    assert (bench.granted, len(looked_at)) == ([small], 1)
+    large.task.cancel()
