@@ -1,6 +1,6 @@
 """How the parent process hands its last good config to its workers, with copies of its files.
 
-A worker reads none of the operator's files and asks Triton for no setting. So one that is started
+A worker loads its models from those copies, and asks Triton for no setting. So one that is started
 later serves just what the others do, whatever has happened on disk since.
 """
 
@@ -41,6 +41,9 @@ class Handover:
     def __init__(self, folder: Path) -> None:
         self._folder, self._reloads = folder, 0
         self._sources: WeakKeyDictionary[Model, ModelSource] = WeakKeyDictionary()
+        # The copy of each served tokenizer's folder, by its source. A reload reuses a tokenizer
+        # that is being served, so it must reuse the copy: nothing has checked the folder since.
+        self._tokenizer_copies: dict[str, Path | None] = {}
 
     def copy_files(self, config: Served) -> None:
         """Copy the files of the models that have just been loaded."""
@@ -56,6 +59,10 @@ class Handover:
             limit = {"max_model_streams": config.models.max_streams.get(model.base_name)}
             source = self._sources[model]
             sources.append(source._replace(settings=source.settings.model_copy(update=limit)))
+        self._tokenizer_copies = {
+            model.tokenizer_source: self._sources[model].tokenizer_copy
+            for model in config.models.base_models
+        }
         draft = self._folder / "draft"
         draft.write_bytes(pickle.dumps(State(config.settings, sources, self._reloads)))
         draft.replace(self._folder / STATE_FILE)
@@ -66,12 +73,13 @@ class Handover:
             if isinstance(path, Path) and name not in changes:
                 file = path / "config.json" if path.is_dir() else path  # An engine's folder.
                 changes[name] = self._copied(file.parent, [file]) / file.name
-        folder = model.tokenizer.folder
-        patterns = [*TOKENIZER_FILES, "*.model", "vocab.*"]
-        files = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
+        if not (tokenizer_copy := self._tokenizer_copies.get(model.tokenizer_source)):
+            folder, patterns = model.tokenizer.folder, [*TOKENIZER_FILES, "*.model", "vocab.*"]
+            files = {file for each in patterns for file in folder.glob(each) if file.is_file()}
+            tokenizer_copy = self._copied(folder, sorted(files))
         return ModelSource(
             model.settings.model_copy(update=changes),
-            self._copied(folder, sorted(files)),
+            tokenizer_copy,
             [adapted.adapter for adapted in model.adapted if adapted.adapter],
         )
 

@@ -105,10 +105,12 @@ class Reloader:
 
     def _start(self, change: Change) -> None:
         result, before = Future[Served](), self._config
-        self._loading = change, result
+        self._loading = loading = change, result
 
         def load() -> None:
             with self._one_at_a_time:
+                if self._loading is not loading:  # A newer change has come meanwhile.
+                    return
                 try:
                     new = change.load(before)
                     if change.is_reload or not new.undecided:
@@ -137,7 +139,14 @@ class Reloader:
     def _use_keys_of(self, settings: Settings) -> None:
         before, self._keys_of = self._keys_of, settings
         if (before.keys, before.api_key) != (settings.keys, settings.api_key):
-            self._apply(self._config.with_keys_of(settings), False)
+            # Reserves stay as they are, since new ones may fit only the new config's max_streams.
+            reserved = {key.name: key.reserved_streams for key in self._config.settings.keys}
+            keys = [
+                key.model_copy(update={"reserved_streams": reserved.get(key.name, 0)})
+                for key in settings.keys
+            ]
+            early = settings.model_copy(update={"keys": keys})
+            self._apply(self._config.with_keys_of(early), False)
 
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:

@@ -4,12 +4,16 @@ import asyncio
 import os
 import shutil
 import signal
+import threading
 from collections import Counter
 from functools import partial
 
 import psutil
 import pytest
 
+from gateway.config.settings import Settings
+from gateway.server.reload import Change, Reloader
+from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
 from tests.support.adapters import matrices, write_adapter
 from tests.support.gateway import Client, command, workers_of
@@ -142,6 +146,52 @@ async def test_keys_change_while_a_new_model_waits_for_a_frozen_triton(triton, f
             assert "Reloaded" not in served.output()
         await eventually(lambda: served.output().count("Reloaded") == workers)
         assert [await models_seen_by(name) for name in ("old", "new")] == [0, 4]
+
+
+async def test_new_reserves_wait_for_the_max_streams_that_they_need(triton, script, file):
+    file.write_text(config_text(triton, "max_streams = 2", models=[FIRST], keys=team_with("old")))
+    async with serving_file(file) as (served, gateway), as_team(gateway, "new") as team:
+        with listen("127.0.0.1", 0) as frozen:
+            models = [FIRST, f"served_name = 'silent'\ntriton = '{address_of(frozen)}'"]
+            keys = [*team_with("new"), "name = 'safe'\nkey = 'safe-secret'\nreserved_streams = 4"]
+            file.write_text(config_text(triton, "max_streams = 8", models=models, keys=keys))
+
+            async def status_unless_unknown():
+                status = (await team.generate(script(COUNT))).status_code
+                return status != 401 and status
+
+            assert await eventually(status_unless_unknown) == 200
+            assert "Reloaded" not in served.output()
+
+
+async def test_a_reload_hands_on_a_tokenizer_as_it_was_loaded(triton, script, file):
+    tokenizer = shutil.copytree(folder("smollm2"), file.with_name("own"), ignore=WEIGHTS)
+    file.write_text(config_text(triton, models=["tokenizer = 'own'"]))
+    async with serving_file(file, "--workers", 2) as (served, gateway):
+        await all_workers_answer(served, gateway, 2)
+        (tokenizer / "tokenizer.json").write_text("broken")
+        text = config_text(triton, models=["tokenizer = 'own'\ntoken_timeout = 11"])
+        await reloaded(served, 2, partial(file.write_text, text))
+        assert (await gateway.generate(script(COUNT))).is_success
+
+
+async def test_a_change_that_is_replaced_while_it_waits_is_never_loaded():
+    config, loaded, applied = Served(Settings(), None, None), [], []
+    may_finish = threading.Event()
+
+    def load(name, _):
+        loaded.append(name)
+        may_finish.wait(30)
+        return config
+
+    changes = [Change(config.settings, partial(load, name), is_reload=True) for name in "abc"]
+
+    def poll():
+        return changes.pop(0) if changes else may_finish.set()
+
+    with Reloader(config, poll, None, id, lambda *_: applied.append(1)).running():
+        await eventually(lambda: applied)
+    assert loaded == ["a", "c"]
 
 
 async def test_sighup_reads_a_models_files_again(triton, file, workers):
