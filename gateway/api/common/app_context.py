@@ -11,6 +11,7 @@ from starlette.requests import Request
 from gateway import request_context
 from gateway.api.common.body import LONG_BYTES, BodyReader, T
 from gateway.api.common.budget import BodyBudget
+from gateway.api.common.encoding import LongJsonResponse
 from gateway.api.common.reply import Reply, Services
 from gateway.api.common.responder import Responder
 from gateway.api.common.streamed_reply import StreamedReply
@@ -60,7 +61,10 @@ class AppContext:
         models = self.models_for(request)
         if request.auth:
             await self.quotas.admit(request.auth.settings)
-        return await self.bodies.read(request, partial(translate, models))
+        result = await self.bodies.read(request, partial(translate, models))
+        if isinstance(result, LongJsonResponse):
+            self.bodies.budget.hold_json(result)
+        return result
 
     async def reply(
         self, request: Request, translate: Callable[[ModelRegistry, dict[str, Any]], Responder]

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from gateway import request_context
+from gateway.api.common.encoding import LongJsonResponse
 from gateway.config.settings import ServerSettings
 from gateway.errors import Overloaded
 from gateway.generation.admission import Admission
@@ -13,6 +14,13 @@ from gateway.scheduler import Claim, Pool, Scheduler
 # The bytes of each request body that are exempt from the budget, so that small requests are served
 # however much the large ones hold.
 FREE_BYTES = 64 * 1024
+# A reply's JSON is exempt up to this size. The rest counts at a discount, because a byte of the
+# budget stands for a byte of a request's body, which takes about this many bytes of memory.
+FREE_JSON_BYTES, MEMORY_PER_BYTE = 256 * 1024, 16
+NO_MEMORY = (
+    "The gateway has no memory for so long an unstreamed reply now (--body-budget-mib). Ask for "
+    "less, or try again shortly."
+)
 BUDGET_FULL = (
     "The gateway holds too many large requests (--body-budget-mib) to take one of this size now. "
     "Try again shortly."
@@ -60,14 +68,24 @@ class BodyBudget:
         claim.give_back({self.pool: claim.held[self.pool] - received})
 
     def hold_reply(self, context: RequestContext, size: int) -> bool:
-        """Hold this much in all for a request's reply, if that fits now. A reply cannot wait."""
+        """Hold at least this much for a request's reply, if that fits now. A reply cannot wait."""
         claim = self._claim(self._replies, context)
-        held = claim.held.get(self.pool, 0)
+        if size <= (held := claim.held.get(self.pool, 0)):
+            return True
         while 2 * size > self.pool.room_for(claim.caller) + held:
             if not self._drop_request_behind(context):
                 return False
         claim.hold({self.pool: size - held})
         return True
+
+    def hold_json(self, response: LongJsonResponse) -> None:
+        """Hold room for the current request's reply until its client has read it, or raise.
+
+        A short body can have a long reply, such as a list of its tokens or many echoes of it.
+        """
+        size = (int(response.headers["content-length"]) - FREE_JSON_BYTES) // MEMORY_PER_BYTE
+        if size > 0 and not self.hold_reply(request_context.current(), size):
+            raise Overloaded(NO_MEMORY)
 
     def _claim(self, claims: dict[RequestContext, Claim], context: RequestContext) -> Claim:
         if context not in claims:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from starlette.types import Receive, Scope, Send
 
 from gateway import request_context
+from gateway.api.common.budget import NO_MEMORY
 from gateway.api.common.encoding import LongJsonResponse, json_pieces
 from gateway.api.common.reply import Reply
 from gateway.api.common.responder import Result
@@ -20,15 +21,13 @@ T = TypeVar("T")
 # Each takes about 300 bytes of memory, which is as much as 16 bytes of a request's body do.
 NUMBERS_PER_VALUE, BUDGET_BYTES_PER_VALUE = 12, 16
 MAX_VALUES = 1_000_000
-FREE_VALUES = 4096  # How many values each running generation may have outside the body budget.
+# How many values a reply may have outside the body budget. The number of its generations does not
+# raise this, because a reply outlasts their streams for as long as its client takes to read it.
+FREE_VALUES = 4096
 RENDERED_INLINE_VALUES = 256  # A longer reply is rendered on a thread.
 TOO_LARGE = (
     f"The reply is over the limit of {MAX_VALUES:,} tokens and log probabilities, or "
     f"{MAX_VALUES * NUMBERS_PER_VALUE:,} numbers of embeddings. Stream it, or ask for less."
-)
-NO_MEMORY = (
-    "The gateway has no memory for so long an unstreamed reply now (--body-budget-mib). Stream it, "
-    "or try again shortly."
 )
 
 
@@ -38,8 +37,8 @@ class UnstreamedReply(Reply):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         results = self._results = [Result() for _ in self._batch.generations]
         self._values, self._context = 0, request_context.current()
-        self._free_values = min(FREE_VALUES * self._batch.at_once, MAX_VALUES)
-        self._room = self._free_values  # How many values the reply may have before it must ask.
+        # How many values the reply may have before it must ask for more of the budget.
+        self._room = min(FREE_VALUES, MAX_VALUES)
         with self._running():
             await self._done
         self._raise_if_client_left()
@@ -51,6 +50,7 @@ class UnstreamedReply(Reply):
         await self._responder.conclude()
         response = LongJsonResponse(await self._render(json_pieces, content))
         results.clear()
+        self._services.budget.hold_json(response)
         await response(scope, receive, send)
 
     async def _render(self, function: Callable[[Any], T], argument: Any) -> T:
@@ -73,7 +73,7 @@ class UnstreamedReply(Reply):
         if self._values > MAX_VALUES:
             return TooLarge(TOO_LARGE)
         self._room = min(self._values + FREE_VALUES, MAX_VALUES)
-        size = (self._room - self._free_values) * BUDGET_BYTES_PER_VALUE
+        size = (self._room - FREE_VALUES) * BUDGET_BYTES_PER_VALUE
         fits = self._services.budget.hold_reply(self._context, size)
         return None if fits else Overloaded(NO_MEMORY)
 

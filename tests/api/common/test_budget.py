@@ -86,3 +86,27 @@ async def test_a_long_unstreamed_reply_needs_room_in_the_budget(gateway, script,
     reply = await gateway.generate(played, max_tokens=5000, details=True)
     assert len(reply.json()["details"]["tokens"]) == 5000
     assert pool.used == 0
+
+
+async def test_a_reply_of_many_choices_counts_until_its_client_has_read_it(gateway, script):
+    pool, played = gateway.context.bodies.budget.pool, script(" one" * 3000, burst=500)
+    body = {"requests": [{}] * 32, "inputs": played.prompt, "max_tokens": 3000, "details": True}
+    async with connection_to(gateway, post(body)):
+        await played.received()
+        await eventually(lambda: not gateway.context.admission.running)
+        assert pool.used > MIB
+    await eventually(lambda: pool.used == 0)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("/tokenize", {"inputs": "1" * 60_000}),
+        ("/v1/completions", {"prompt": " information" * 2000, "n": 32, "echo": True}),
+    ],
+)
+async def test_a_short_bodys_long_reply_needs_room_too(gateway, monkeypatch, route, body):
+    assert (await gateway.post(route, json=body)).is_success
+    monkeypatch.setattr(pool := gateway.context.bodies.budget.pool, "limit", 1000)
+    refused = await gateway.post(route, json=body)
+    assert (refused.status_code, "no memory" in refused.text, pool.used) == (429, True, 0)
