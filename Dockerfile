@@ -38,9 +38,11 @@ COPY --from=build /opt/venv /opt/venv
 ENV GATEWAY_HOST=0.0.0.0
 EXPOSE 8080
 HEALTHCHECK --interval=5s --start-period=10m CMD ["python3", "-c", \
-    "import http.client, os, sys; \
+    "import http.client, os, ssl, sys; \
     port = os.environ.get('GATEWAY_PORT', ''); \
-    gateway = http.client.HTTPConnection('127.0.0.1', int(port) if port.isdigit() else 8080, 3); \
+    place = '127.0.0.1', int(port) if port.isdigit() else 8080; \
+    gateway = http.client.HTTPSConnection(*place, timeout=3, context=ssl._create_unverified_context()) \
+        if os.environ.get('GATEWAY_TLS_CERT') else http.client.HTTPConnection(*place, timeout=3); \
     gateway.request('GET', '/health'); \
     sys.exit(gateway.getresponse().status != 200)"]
 CMD ["serve"]

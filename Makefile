@@ -6,12 +6,12 @@ BIN = .venv/bin
 TOKENIZERS_1 = 1.0.1
 INSTALL = $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo bench test test-fast test-properties browser redis lint constraints
+.PHONY: demo bench test test-fast test-properties browser redis tools lint constraints
 
 demo: .venv/demo-installed
 	exec $(BIN)/triton-gateway demo $(FLAGS)
 
-test: .venv/dev-installed .venv/vllm/installed browser redis
+test: .venv/dev-installed .venv/vllm/installed browser redis tools
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 # For work in progress. The ignored folders have only slow tests, and take seconds to import torch.
@@ -35,6 +35,19 @@ redis:
 	@command -v redis-server > /dev/null \
 		|| { test "$$(id -u)" = 0 && apt-get update -qq && apt-get install -y -qq redis-server; } \
 		|| { echo 'The tests need redis-server. Install it with your package manager.'; exit 1; }
+
+# For the tests of the chart and the alerts: the machine's helm and promtool, or else conda-forge's
+# helm and Debian's promtool, which is unpacked and not installed, since that would start Prometheus.
+tools: export PATH := $(PATH):$(CURDIR)/.venv/tools/bin
+tools: | $(BIN)/pip
+	@command -v helm > /dev/null \
+		|| micromamba create --quiet --yes --prefix "$(CURDIR)/.venv/tools" --channel conda-forge kubernetes-helm \
+		|| { echo 'The tests need helm. Install it, or micromamba.'; exit 1; }
+	@command -v promtool > /dev/null \
+		|| { mkdir -p .venv/tools/bin && cd .venv/tools && { test "$$(id -u)" != 0 || apt-get update -qq; } \
+			&& apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb debian \
+			&& mv debian/usr/bin/promtool bin && rm -r debian prometheus_*.deb; } \
+		|| { echo 'The tests need promtool. Install it with your package manager.'; exit 1; }
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check

@@ -95,7 +95,7 @@ def demo(settings: DemoSettings) -> None:
         running_cpu_triton(settings.hf_model, "127.0.0.1", 0) as triton,
         triton.interrupting_on_death(),
     ):
-        url = f"http://{address_of(listener)}"
+        url = f"{settings.scheme}://{address_of(listener)}"
         print(
             f"\nTriton:   {triton.address} (gRPC), model {MODEL}\n"
             f"Gateway:  {url} (playground), {url}/docs (API reference)\n\n"

@@ -20,6 +20,7 @@ from gateway.config.settings import (
     KeySettings,
     ModelSettings,
     ServerSettings,
+    Settings,
 )
 from gateway.errors import SetupError
 
@@ -125,11 +126,11 @@ def _resolve_path(file: Path, name: str, value: Any) -> Any:
     """Resolve a relative path in the config file against that file's own folder."""
     if name == "lora":
         return _resolve_lora(file, value)
-    if not isinstance(value, str) or name not in PER_MODEL:
+    if not isinstance(value, str) or name not in Settings.model_fields:
         return value
     path = file.parent / Path(value).expanduser()
-    is_path = PER_MODEL[name].annotation == Path | None or (name == "tokenizer" and path.is_dir())
-    return str(path) if is_path else value
+    is_path = Settings.model_fields[name].annotation == Path | None
+    return str(path) if is_path or (name == "tokenizer" and path.is_dir()) else value
 
 
 def _resolve_lora(file: Path, value: Any) -> Any:

@@ -209,6 +209,10 @@ class ServerSettings(CommandSettings):
 
     host: str = Field("127.0.0.1", description="the address to listen on")
     port: Port = Field(8080, description="the port to listen on; 0 picks a free one")
+    tls_cert: Path | None = Field(
+        None, description="serve HTTPS, with the certificate chain in this PEM file"
+    )
+    tls_key: Path | None = Field(None, description="the private key (PEM) of --tls-cert")
     metrics_port: Port | None = Field(
         None, description="a second port, which serves only /metrics and needs no API key"
     )
@@ -259,6 +263,10 @@ class ServerSettings(CommandSettings):
     shutdown_grace: Grace = 20
     playground: bool = Field(True, description="serve the playground web page at /")
     log_format: Literal["text", "json"] = Field("text", description="the log format: text or json")
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.tls_cert else "http"
 
 
 class Settings(ServerSettings, ModelSettings, BackendSettings):

@@ -2,6 +2,7 @@
 
 from math import inf
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,8 @@ class Sampler:
 
     def __init__(self, request: EngineRequest) -> None:
         self._request = request
-        self._random = torch.Generator().manual_seed(request.seed)
+        # torch's own generator would use only the low 32 bits of the seed.
+        self._random = np.random.default_rng(request.seed)
 
     def scores(self, logits: Tensor, sequence: list[int]) -> Tensor:
         """Apply bias, temperature, penalties and bans to logits. `sequence` includes the prompt."""
@@ -47,4 +49,5 @@ class Sampler:
         return int(ids[self._draw(nucleus)])
 
     def _draw(self, weights: Tensor) -> int:
-        return int(torch.multinomial(weights, 1, generator=self._random))
+        totals = weights.double().cumsum(0)
+        return int(torch.searchsorted(totals, totals[-1] * self._random.random(), right=True))

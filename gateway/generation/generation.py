@@ -90,8 +90,10 @@ class Generation:
         """Run the generation, and return its last update. Earlier updates go to `on_update`."""
         if self._failure:
             return Update(ending=self._failure)
-        model, prompt_tokens = self.model, len(self.request.prompt_ids)
-        self._telemetry = GenerationTelemetry(model.names[0], model.metrics, prompt_tokens)
+        model, is_chat = self.model, self._chat is not None
+        self._telemetry = GenerationTelemetry(
+            model.names[0], model.metrics, self.request, is_chat=is_chat
+        )
         self._task, self._meter, last = asyncio.current_task(), meter, Update()
         try:
             last = await self._plan(meter.charging(on_update) if meter else on_update)

@@ -15,8 +15,11 @@ from prometheus_client.registry import Collector
 
 # The environment variable that names the folder in which worker processes share metric values.
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+RELOAD_FAILED_FILE = "reload-failed"  # In that folder. It is empty after a reload that succeeded.
 REGISTRY = prometheus.CollectorRegistry()
 SECONDS = (0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+_has_reload_failed = False
 
 prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -52,6 +55,8 @@ def _gauge(name: str, about: str) -> Gauge:
 
 REQUESTS = _counter("requests", "Finished generations and refused requests.", ["route", "ending"])
 QUEUED = _gauge("queued_requests", "Requests that are waiting in the queue now.")
+QUEUE_SECONDS = _histogram("queue_seconds", "Time that a queued request waited for its streams.")
+KEY_REFUSALS = _counter("key_refusals", "Requests of a key that were refused.", ["key", "code"])
 DROPPED_LOG_LINES = _counter("dropped_log_lines", "Log lines lost because nothing read them.", [])
 LIMITS_STORE_ERRORS = _counter(
     "limits_store_errors", "Calls to --limits-store that failed, were skipped or came late.", []
@@ -101,7 +106,7 @@ class ModelMetrics(_Labelled):
         "time_between_tokens_seconds", "Time between two of Triton's responses in one stream."
     )
     in_flight = _gauge("streams_in_flight", "Generations that are running now.")
-    queued = QUEUED
+    queued, queue_seconds = QUEUED, QUEUE_SECONDS
 
 
 class KeyMetrics(_Labelled):
@@ -112,10 +117,18 @@ class KeyMetrics(_Labelled):
     output_tokens = _counter("key_output_tokens", "Tokens generated for a key.", ["key", "model"])
 
 
-def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
+def note_reload(*, has_failed: bool) -> None:
+    """Record the outcome of a reload. With several workers, their parent does so in a file."""
+    global _has_reload_failed
+    _has_reload_failed = has_failed
+    if folder := os.environ.get(SHARED_FOLDER):
+        Path(folder, RELOAD_FAILED_FILE).write_text("failed" * has_failed)
+
+
+def exposition(replicas_ready: dict[str, dict[str, bool]]) -> bytes:
     """The body of `/metrics`, with the values of all workers added up.
 
-    `replicas_ready` is keyed by model and replica. It needs no adding up, because every worker
+    `replicas_ready` is keyed by model and then replica. It needs no adding up, because every worker
     probes every replica.
     """
     ready = GaugeMetricFamily(
@@ -123,13 +136,23 @@ def exposition(replicas_ready: dict[tuple[str, str], bool]) -> bytes:
         "1 if the replica can serve the model, else 0.",
         labels=["model", "replica"],
     )
-    for labels, is_ready in replicas_ready.items():
-        ready.add_metric(labels, is_ready)
+    count = GaugeMetricFamily(
+        "gateway_ready_replicas", "Replicas that can serve the model.", labels=["model"]
+    )
+    # While Triton has not said what to serve, a model with no name shows that nothing is ready.
+    for model, replicas in (replicas_ready or {"": {}}).items():
+        count.add_metric([model], sum(replicas.values()))
+        for replica, is_ready in replicas.items():
+            ready.add_metric([model, replica], is_ready)
+    has_failed = _has_reload_failed
     collector: Collector = REGISTRY
     if folder := os.environ.get(SHARED_FOLDER):
         _forget_dead_workers(Path(folder))
+        has_failed = (file := Path(folder, RELOAD_FAILED_FILE)).exists() and bool(file.read_text())
         collector = multiprocess.MultiProcessCollector(None)  # type: ignore[no-untyped-call]
-    families = [*collector.collect(), ready]
+    about = "1 if the last reload of the config failed, else 0."
+    reload = GaugeMetricFamily("gateway_reload_failed", about, value=has_failed)
+    families = [*collector.collect(), ready, count, reload]
     return prometheus.generate_latest(SimpleNamespace(collect=lambda: families))
 
 

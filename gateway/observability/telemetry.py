@@ -7,11 +7,12 @@ from itertools import pairwise
 from time import monotonic, time_ns
 from typing import Any
 
-from opentelemetry.trace import Span, SpanKind, StatusCode, get_current_span
+from opentelemetry.trace import Span, get_current_span
 
 from gateway import request_context
 from gateway.errors import GatewayError, InvalidRequest
 from gateway.observability import metrics, tracing
+from gateway.request import Request
 from gateway.request_context import RequestContext
 from gateway.stream import Finish, Token
 
@@ -33,6 +34,8 @@ def record_refusal(route_pattern: str, error: GatewayError | None) -> None:
     context, ending = request_context.current(), error.code if error else CANCELLED
     context.is_logged = True
     metrics.REQUESTS.labels(route_pattern, ending).inc()
+    if error and context.key_name:
+        metrics.KEY_REFUSALS.labels(context.key_name, ending).inc()
     reason = str(error or "The connection closed.")[:LONGEST_REASON]
     if isinstance(error, InvalidRequest):
         reason = QUOTATION.sub(r"\1...", reason)
@@ -60,8 +63,11 @@ def _describe(span: Span, fields: dict[str, Any]) -> None:
 class GenerationTelemetry:
     """Records one generation's metrics, log line and trace span, without affecting its reply."""
 
-    def __init__(self, model: str, series: metrics.ModelMetrics, prompt_tokens: int) -> None:
-        self._model, self._series, self._prompt_tokens = model, series, prompt_tokens
+    def __init__(
+        self, model: str, series: metrics.ModelMetrics, request: Request, *, is_chat: bool
+    ) -> None:
+        self._model, self._series = model, series
+        self._prompt_tokens = prompt_tokens = len(request.prompt_ids)
         self._context = request_context.current()
         self._context.is_logged = True
         self._start = self._last = monotonic()
@@ -73,7 +79,7 @@ class GenerationTelemetry:
         self._replicas: list[str] = []
         first_byte_at = self._context.phase_starts.get("read", self._start)
         began = time_ns() - round((self._start - first_byte_at) * 1e9)
-        self.span = tracing.TRACER.start_span("generate", kind=SpanKind.CLIENT, start_time=began)
+        self.span = tracing.start_span(model, request, began, is_chat=is_chat)
         series.in_flight.inc()
         series.input_tokens.inc(prompt_tokens)
 
@@ -122,26 +128,13 @@ class GenerationTelemetry:
             fields["input_tokens"] = ending.prompt_tokens
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
-            self.span.set_status(StatusCode.ERROR, ending.code)
         self._update_token_metrics()
         self._series.in_flight.dec()
         metrics.REQUESTS.labels(context.route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields})
         if self.span.is_recording():
-            self._end_span(fields, times)
-
-    def _end_span(self, fields: dict[str, Any], times: dict[str, float | None]) -> None:
-        self.span.set_attributes(
-            {
-                "gen_ai.request.model": self._model,
-                "gen_ai.response.finish_reasons": [fields["ending"]],
-                "gen_ai.usage.input_tokens": fields["input_tokens"],
-                "gen_ai.usage.output_tokens": self._tokens,
-                "server.address": fields["replica"],
-            }
-        )
-        _describe(self.span, {"key": fields["key"]} | times)
-        self.span.end()
+            _describe(self.span, {"key": fields["key"], "replicas": fields["replica"]} | times)
+            tracing.end_span(self.span, fields, is_error=isinstance(ending, GatewayError))
 
     def _times(self) -> dict[str, float | None]:
         context, sent_at, first_token_at = self._context, self._start, self._first_token_at

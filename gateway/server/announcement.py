@@ -44,7 +44,7 @@ def announce(model: Model, dialect: Dialect | None, url: str | None = None) -> N
 
 def announce_start(config: Served, listener: socket.socket) -> None:
     address = address_of(listener)
-    url, models = f"http://{address}", config.models.base_models
+    url, models = f"{config.settings.scheme}://{address}", config.models.base_models
     dialects = list(map(_dialect_at_start, models))
     for model, dialect in zip(models, dialects, strict=True):
         announce(model, dialect, url)

@@ -8,6 +8,7 @@ from typing import Any
 import uvloop
 
 GRPC_POLLER = "PollerCompletionQueue"
+TLS_HANDSHAKE_S = 10  # Until its handshake ends, a connection is under none of our other limits.
 
 
 class EventLoop(uvloop.Loop):
@@ -23,6 +24,11 @@ class EventLoop(uvloop.Loop):
             super().add_reader(fd, _empty_then_call, fd, callback, *args)
         else:
             super().add_reader(fd, callback, *args)
+
+    async def create_server(self, *args: Any, **options: Any) -> Any:
+        if options.get("ssl"):
+            options["ssl_handshake_timeout"] = TLS_HANDSHAKE_S
+        return await super().create_server(*args, **options)
 
 
 def _empty_then_call(wake_ups: socket, callback: Callable[..., Any], *args: Any) -> None:

@@ -32,6 +32,7 @@ FIRST_BYTE_AT = "gateway.first_byte_at"  # The ASGI scope key of the time when a
 MAX_HEAD_BYTES = 64 * 1024  # The limit on the request line and the headers together.
 MAX_HEADERS = 256
 MAX_PIPELINED = 64
+TLS_LINGER_S = 2
 LATE = {"request": "had not sent its whole request", "reading": "had stopped reading"}
 HEAD_TOO_LARGE = (
     f"The request line and headers are over the limit of {MAX_HEAD_BYTES // 1024} KiB, or of "
@@ -212,7 +213,10 @@ class HttpProtocol(HttpToolsProtocol):
         """Discard input until the client closes, since closing first could lose it the response."""
         self._is_refused = True
         self._start_deadline("request")
-        self.transport.write_eof()
+        if self.transport.can_write_eof():  # TLS cannot close one direction alone.
+            self.transport.write_eof()
+        else:
+            self.loop.call_later(TLS_LINGER_S, self.transport.close)
 
     def _start_deadline(self, what: str) -> None:
         if what not in self._deadlines:

@@ -19,7 +19,7 @@ from fastapi import FastAPI
 from gateway import logs
 from gateway.call_batcher import CallBatcher
 from gateway.config.file import ConfigFile
-from gateway.config.settings import Settings
+from gateway.config.settings import ServerSettings, Settings
 from gateway.observability.metrics import SHARED_FOLDER
 from gateway.server import log_queue
 from gateway.server.announcement import announce_start
@@ -29,6 +29,7 @@ from gateway.server.protocol import HttpProtocol
 from gateway.server.reload import Reloader, changes_to, keep_fixed_settings
 from gateway.server.served import Served
 from gateway.server.sockets import address_of, listen
+from gateway.server.tls import check_certificate, with_certificate_in
 from gateway.server.workers import HUNG_AFTER_S, Workers, shut_down_with_parent
 from gateway.store.embedded import serve_workers
 from gateway.triton.client import run_blocking
@@ -51,6 +52,7 @@ def serve(
     all_settings: Sequence[Settings], listener: socket.socket, file: ConfigFile | None = None
 ) -> None:
     """Run the HTTP server until a signal stops it. `all_settings` has an entry for each model."""
+    check_certificate(all_settings[0])
     # Load the models before starting workers, so that a bad setting is reported only once.
     config, settings = Served.load(all_settings), all_settings[0]
     listeners, metrics_port = [listener], None
@@ -60,7 +62,8 @@ def serve(
     log_queue.log_in_background()
     announce_start(config, listener)
     if metrics_port:
-        log.info("Metrics are at http://%s/metrics, with no key.", address_of(listeners[-1]))
+        url = f"{settings.scheme}://{address_of(listeners[-1])}"
+        log.info("Metrics are at %s/metrics, with no key.", url)
     if settings.workers == 1:
         listeners += [listener.dup() for _ in range(ACCEPTS_PER_ITERATION - 1)]
         make_app = partial(_app, config, file, metrics_port)
@@ -84,10 +87,10 @@ def serve(
             stack.enter_context(reloader.running())
         del config  # The parent process needs the loaded models only to validate a reload.
         make_app = partial(_worker_app, folder, metrics_port)
-        Workers(server_config(settings, make_app), listeners).run()
+        Workers(server_config(with_certificate_in(folder, settings), make_app), listeners).run()
 
 
-def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
+def server_config(settings: ServerSettings, make_app: Callable[[], FastAPI]) -> uvicorn.Config:
     writes = CallBatcher(waits_if_overloaded=True)
     protocol = partial(HttpProtocol, timeout_s=settings.client_timeout, writes=writes)
     return uvicorn.Config(
@@ -96,6 +99,8 @@ def server_config(settings: Settings, make_app: Callable[[], FastAPI]) -> uvicor
         loop="gateway.server.event_loop:EventLoop",
         http=protocol,  # type: ignore[arg-type]
         workers=settings.workers,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         log_config=None,
         access_log=False,
         ws="none",

@@ -141,7 +141,7 @@ async def test_top_k_and_top_p_decide_whether_it_samples(engine, greedy, inputs,
 
 async def test_a_seed_repeats_whatever_else_is_running(engine):
     alone = await engine.ids(runtime_top_p=1.0)
-    seeds = [0, 2**64 - 1, 0]
+    seeds = [0, 2**63, 0]
     first, other, again = await asyncio.gather(
         *(engine.ids(runtime_top_p=1.0, seed=s) for s in seeds)
     )

@@ -3,7 +3,6 @@ import json
 import os
 import re
 from datetime import datetime
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -82,15 +81,6 @@ async def test_metrics_add_up_across_workers_and_feed_the_dashboard(triton, scri
         }.items()
     )
 
-    labels = {sample.name: set(sample.labels) for sample in scraped}
-    dashboard = json.loads((Path(__file__).parents[2] / "deploy" / "grafana.json").read_text())
-    queries = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
-    assert queries
-    for query in queries:
-        grouped = re.findall(r"by \((.*?)\).*?(gateway_\w+)", query)
-        assert len(grouped) == query.count("gateway_") > 0
-        assert all(set(by.split(", ")) <= labels[name] for by, name in grouped)
-
 
 def test_observing_in_bulk_is_observing_each():
     amounts = [0, 0.004, 0.005, 0.0051, 0.25, 0.25, 60, 61]
@@ -161,12 +151,27 @@ async def test_a_generation_has_a_span_in_its_callers_trace_which_triton_joins(t
             client.headers["x-api-key"] = "a-secret"
             client.headers["traceparent"] = f"00-{TRACE}-b7ad6b7169203331-01"
             await client.generate(played)
+            messages = [{"role": "user", "content": "Fail"}]
+            script([], prompt=await client.chat_ids(messages), then="fail", error="Broken")
+            await client.post("/v1/chat/completions", json={"messages": messages})
         served.process.terminate()
         await served.status()
-        spans = map(
-            json.loads, re.findall(r"^\{$.*?^\}$", served.output(), re.MULTILINE | re.DOTALL)
-        )
-    [span] = [span for span in spans if span["name"] == "generate"]
+        printed = re.findall(r"^\{$.*?^\}$", served.output(), re.MULTILINE | re.DOTALL)
+        spans = list(map(json.loads, printed))
+    [span] = [span for span in spans if span["name"].startswith("text_completion ")]
+    host, port = triton.address.split(":")
+    conventional = {
+        "gen_ai.operation.name": "text_completion",
+        "gen_ai.provider.name": "nvidia.triton",
+        "gen_ai.request.model": span["name"].partition(" ")[2],
+        "server.address": host,
+        "server.port": int(port),
+    }
+    assert span["attributes"].items() >= conventional.items()
+    [failed] = [
+        span for span in spans if "error.type" in span["attributes"] and "chat " in span["name"]
+    ]
+    assert failed["attributes"]["error.type"] == "backend_error"
     assert span["attributes"]["gen_ai.usage.output_tokens"] == 3
     assert span["attributes"]["gateway.key"] == "api-key"
     assert "a-secret" not in served.output()

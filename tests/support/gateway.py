@@ -30,8 +30,8 @@ EXECUTABLE = Path(sys.executable).with_name("triton-gateway")
 
 
 class Client(httpx.AsyncClient):
-    def __init__(self, url):
-        super().__init__(base_url=url, timeout=60, trust_env=False)
+    def __init__(self, url, **options):
+        super().__init__(base_url=url, timeout=60, trust_env=False, **options)
         self.url, self.metrics_url = url, f"{url}/metrics"
 
     @cached_property
@@ -166,7 +166,7 @@ class Command:
         return await eventually(found, seconds)
 
     async def url(self):
-        return (await self.says(r"(?:Serving .*|Listening) at (http://[\d.:]+)", 600))[1]
+        return (await self.says(r"(?:Serving .*|Listening) at (https?://[\d.:]+)", 600))[1]
 
     async def status(self):
         return await asyncio.to_thread(self.process.wait, 60)

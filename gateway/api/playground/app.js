@@ -28,6 +28,9 @@ const EXAMPLES = {
   JSON: { prompt: "Put this in JSON: Ada is an engineer, aged 36.", chat: true, kind: "json_schema", grammar: pretty(PERSON), max_tokens: 80 },
   "A tool": { prompt: "What is the weather in Paris?", chat: true, tools: pretty([WEATHER]) },
 };
+const TEXT_FIELDS = ["prompt", "stops", "max_tokens", "temperature", "top_p", "seed", "kind", "grammar", "tools"];
+// How an error names the field that has the grammar, on either route.
+const GRAMMAR_FIELD = /^(The output does not fit )?(structured_outputs\.\w+|grammar(\.value)?)\b/;
 const CHAT_GRAMMARS = { json_schema: "json", regex: "regex", choice: "choice", ebnf: "grammar" };
 
 const fields = $("form").elements;
@@ -36,9 +39,11 @@ const lines = (text) => text.split("\n").filter(Boolean);
 const unescaped = (text) => text.replace(/\\([nrt\\])/g, (_, c) => ({ n: "\n", r: "\r", t: "\t" })[c] ?? c);
 let conversation = new Conversation();
 let running = null;
+let describedKey = null; // The API key with which the header was last filled in.
+let lastRun = {}; // The last request's body, and the seed that was drawn for it.
 
 // The body for /generate or, given messages, for /v1/chat/completions.
-function requestBody(messages) {
+function requestBody(messages, seed = fields.seed.value.trim()) {
   const body = messages ? { messages } : { prompt: fields.prompt.value };
   if (!$("model-field").hidden) body.model = fields.model.value;
   const stops = fields.stops.value;
@@ -56,7 +61,6 @@ function requestBody(messages) {
     body.grammar = { type, value };
   }
   // The seed is written as typed, because a JavaScript number would round one above 2^53.
-  const seed = fields.seed.value.trim();
   if (!/^\d*$/.test(seed)) throw new Failure("The seed must be a whole number.");
   return `${JSON.stringify(body).slice(0, -1)}${seed ? `,"seed":${BigInt(seed)}` : ""},"stream":true}`;
 }
@@ -81,12 +85,13 @@ async function stream(messages, signal) {
   conversation.show(messages ?? []);
   $("text").append(turn.element);
   const path = messages ? "playground/chat" : "playground/stream";
+  const body = requestBody(messages);
   let first;
-  for await (const { token, parts, details } of events(await call(path, { key: key(), body: requestBody(messages), signal }))) {
+  for await (const event of events(await call(path, { key: key(), body, signal }))) {
+    const { parts, details } = event;
     if (details) {
-      drawing.end(details.finish_reason === "stop_sequence");
-      // A chat's tokens come without the one that ended it.
-      if (messages && details.finish_reason === "eos_token") $("tokens").append(element("li", "silent", element("code", "", "EOS")));
+      drawing.end(details.matched_stop);
+      lastRun = { body, seed: details.seed };
       $("ending").textContent = inWords(details, turn.message);
       $("count").textContent = details.generated_tokens;
       $("seed").textContent = details.seed ?? "none: greedy";
@@ -94,7 +99,7 @@ async function stream(messages, signal) {
     }
     const now = performance.now();
     first ??= now;
-    drawing.add(token);
+    drawing.add(event);
     for (const part of parts) turn.add(part);
     $("first").textContent = `${Math.round(first - start)} ms`;
     $("count").textContent = drawing.count;
@@ -105,15 +110,26 @@ async function stream(messages, signal) {
 
 function showError(error) {
   $("error").hidden = !error;
-  $("error").textContent = error?.message ?? "";
+  $("error").textContent = error?.message.replace(GRAMMAR_FIELD, (_, lead) => (lead ? `${lead}the grammar` : "The grammar")) ?? "";
   if (error) $("error").scrollIntoView({ block: "nearest" });
 }
 
 function showConversation(messages) {
   conversation.messages = messages;
+  const isChatting = fields.chat.checked && messages.length;
   const tool = conversation.openCall?.function.name;
-  $("prompt-name").textContent = tool ? `The result of ${tool}` : messages.length ? "Your next message" : "Prompt";
-  $("new-chat").hidden = !messages.length;
+  $("prompt-name").textContent = !isChatting ? "Prompt" : tool ? `The result of ${tool}` : "Your next message";
+  $("go-on").textContent = tool ? `Enter the result of ${tool}` : "Write your next message";
+  $("new-chat").hidden = $("go-on").hidden = !isChatting;
+}
+
+// Shows the conversation if Chat is ticked. It is kept either way.
+function showMode() {
+  running?.abort();
+  showConversation(conversation.messages);
+  conversation.show(fields.chat.checked ? conversation.messages : []);
+  clearResult();
+  showError(null);
 }
 
 function clearResult() {
@@ -122,6 +138,7 @@ function clearResult() {
 }
 
 async function generate() {
+  if (key() !== describedKey) describe();
   running?.abort();
   const messages = fields.chat.checked ? conversation.with(fields.prompt.value) : null;
   if (messages && new Conversation(messages).openCall) {
@@ -133,6 +150,7 @@ async function generate() {
   }
   const run = (running = new AbortController());
   $("cancel").disabled = false;
+  $("go-on").hidden = true;
   clearResult();
   $("ending").textContent = "Running…";
   showError(null);
@@ -141,7 +159,7 @@ async function generate() {
   try {
     const reply = await stream(messages, run.signal);
     if (messages) {
-      showConversation([...messages, reply]);
+      conversation.messages = [...messages, reply];
       if (fields.prompt.value === messages.at(-1).content) fields.prompt.value = "";
     }
   } catch (error) {
@@ -150,6 +168,7 @@ async function generate() {
     if (!run.signal.aborted) showError(error);
   }
   running = null;
+  showConversation(conversation.messages);
   if (document.activeElement === $("cancel")) $("run").focus({ preventScroll: true });
   $("cancel").disabled = true;
 }
@@ -163,7 +182,9 @@ async function copyAsCurl() {
   // The command names a variable, so that the API key never reaches the clipboard.
   const header = key() ? ' -H "Authorization: Bearer $API_KEY"' : "";
   const url = new URL(messages ? "v1/chat/completions" : "generate", location.href).href;
-  $("curl").textContent = `curl -N ${quoted(url)}${header} -d ${quoted(requestBody(messages))}`;
+  // The same request gets the seed that was drawn for it, so that the command gives the same reply.
+  const body = requestBody(messages, (requestBody(messages) === lastRun.body && lastRun.seed) || undefined);
+  $("curl").textContent = `curl -N ${quoted(url)}${header} -d ${quoted(body)}`;
   $("curl").hidden = false;
   showError(null);
   // Browsers offer no clipboard API over plain HTTP, so the command is also left selected.
@@ -179,31 +200,35 @@ function formChanged() {
   $("blank-stop").hidden = !(lines(stops).length && /^\n|\n\n/.test(stops));
 }
 
-function startOver() {
-  running?.abort();
-  conversation = new Conversation();
-  showConversation([]);
-  conversation.show();
-  clearResult();
+function startOver(messages = []) {
+  conversation = new Conversation(messages);
+  showMode();
 }
 
-function fill(example) {
-  for (const name of ["prompt", "stops", "max_tokens", "temperature", "top_p", "seed", "kind", "grammar", "tools"]) {
-    fields[name].value = example[name] ?? "";
-  }
-  fields.chat.checked = Boolean(example.chat);
-  startOver();
+function fill(values) {
+  for (const name of TEXT_FIELDS) fields[name].value = values[name] ?? "";
+  fields.chat.checked = Boolean(values.chat);
+  startOver(values.messages);
   formChanged();
 }
 
+// Keeps the form and the conversation for as long as this tab is open, but not the API key.
+function remember() {
+  const values = Object.fromEntries(TEXT_FIELDS.map((name) => [name, fields[name].value]));
+  sessionStorage.playground = JSON.stringify({ ...values, chat: fields.chat.checked, messages: conversation.messages });
+}
+
 async function describe() {
+  const [asked, chosen] = [(describedKey = key()), fields.model.value];
   try {
-    const { version, models } = await (await call("info", { key: key() })).json();
-    fields.model.replaceChildren(...models.map(({ name }) => element("option", "", name)));
+    const { version, models } = await (await call("info", { key: asked })).json();
+    fields.model.replaceChildren(...models.map(({ name }) => new Option(name, name, false, name === chosen)));
     $("model-field").hidden = models.length < 2;
     $("about").textContent = [version, ...models.map(({ name }) => name)].join(" · ");
     $("examples").lastChild.hidden = !models.some(({ tool_parser }) => tool_parser);
   } catch (error) {
+    if (asked !== key()) return; // A later call has another key.
+    describedKey = null;
     $("about").textContent = error.message;
   }
 }
@@ -222,12 +247,15 @@ $("form").onsubmit = (event) => {
 };
 $("cancel").onclick = () => running?.abort();
 $("copy").onclick = () => copyAsCurl().catch(showError);
-$("new-chat").onclick = fields.chat.onchange = startOver;
+$("new-chat").onclick = () => startOver();
+$("go-on").onclick = () => fields.prompt.focus();
+fields.chat.onchange = showMode;
+window.onpagehide = remember;
 $("form").oninput = window.onpageshow = formChanged;
 fields.key.onchange = describe;
 document.onkeydown = (event) => {
   if (event.key === "Escape") running?.abort();
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) $("form").requestSubmit();
 };
-fill(EXAMPLES["A stop"]);
+fill(sessionStorage.playground ? JSON.parse(sessionStorage.playground) : EXAMPLES["A stop"]);
 describe();

@@ -1,22 +1,26 @@
 """The event streams for the playground web page, with what it needs to draw each token."""
 
+from itertools import chain
 from typing import Any
 
 from gateway.api.common.encoding import event
 from gateway.api.common.responder import Responder
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.tgi.params import read_params
+from gateway.chat.prompt.format import ChatFormat
 from gateway.chat.reply.parts import CallArguments, CallStart, Part, Reasoning, Text, ToolCall
-from gateway.generation.update import Update
+from gateway.generation.update import Ending, Update
 from gateway.model.registry import ModelRegistry
-from gateway.stream import Finish
+from gateway.stream import Finish, Token
+from gateway.stream.events import NO_ID
 
 
 class PlaygroundResponder(Responder):
     """Answers a `/generate` body for the playground: an event per token, and one for the ending."""
 
     stream = True
-    _is_chat = False
+    _is_chat = _has_ids = False
+    _drawn_tokens = 0
 
     def __init__(self, models: ModelRegistry, body: dict[str, Any]) -> None:
         params = read_params(body)
@@ -25,18 +29,30 @@ class PlaygroundResponder(Responder):
         self.generations = [params.generation_for(model, self._request)]
 
     def events(self, position: int, update: Update) -> bytes:
-        """A token's event. `released` is the text that became safe to send, before tool parsing."""
-        if (token := update.token) is None:
-            return b""
-        tokenizer = self.generations[0].model.tokenizer
-        drawn = {
-            "id": token.id,
-            "piece": list(tokenizer.piece(token.id)),
-            "released": token.reasoning + token.text,
-            "is_silent": token.special or token.id in tokenizer.end_ids,
-        }
+        """A token as the model wrote it, with the `parts` that a client gets at that moment."""
+        token = update.token or Token(NO_ID, "")
+        model, token_id = self.generations[0].model, self._id_of(token, update.ending)
+        self._has_ids |= token.id != NO_ID or not model.text_backend
+        piece = model.tokenizer.piece(token_id)
+        if not self._has_ids:  # Such a backend shows the model's output only as it is released.
+            piece = piece or (token.reasoning + token.text).encode()
+        content: dict[str, Any] = {}
+        if token_id != NO_ID or piece:
+            is_silent = (
+                token_id in model.tokenizer.special_ids or token_id in model.tokenizer.end_ids
+            )
+            content["token"] = {"id": token_id, "piece": list(piece), "is_silent": is_silent}
+            if not self._drawn_tokens:
+                content["markup"] = _markup(model.chat) if self._is_chat else []
+            self._drawn_tokens += 1
         parts = update.parts if self._is_chat else [Text(token.text)]
-        return event({"token": drawn, "parts": list(map(_part, parts))})
+        return event(content | {"parts": list(map(_part, parts))})
+
+    def _id_of(self, token: Token, ending: Ending | None) -> int:
+        """A token's id. In a chat, only the finish has that of the token that ended it."""
+        if token.id == NO_ID and isinstance(ending, Finish) and ending.end_id is not None:
+            return ending.end_id if ending.generated_tokens > self._drawn_tokens else NO_ID
+        return token.id
 
     def closing_events(self, finishes: list[Finish]) -> bytes:
         [finish], sampling = finishes, self._request.sampling
@@ -66,6 +82,14 @@ class PlaygroundChatResponder(PlaygroundResponder):
         chat = model.chat.prepare(params.to_chat_request())
         self._request = params.request_for(model, chat)
         self.generations = [params.generation_for(model, self._request, chat=chat)]
+
+
+def _markup(chat: ChatFormat) -> list[str]:
+    """The tags that a model writes around its reasoning, answer and calls, and no client gets."""
+    tags, calls = chat.reasoning_tags, chat.tool_format
+    around_thought = (tags.open, tags.close, tags.after_close, tags.answer_header) if tags else ()
+    markup = *around_thought, *chain(*chat.framing), *(calls.delimiters if calls else ())
+    return [tag for tag in map(str.strip, markup) if len(tag) > 1]
 
 
 def _part(part: Part) -> dict[str, Any]:

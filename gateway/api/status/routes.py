@@ -127,9 +127,8 @@ def routers(context: AppContext) -> list[Router]:
 
 async def metrics_response(context: AppContext) -> Response:
     ready = {
-        (model.names[0], replica.address): replica.is_ready
+        model.names[0]: {replica.address: replica.is_ready for replica in model.fleet.replicas}
         for model in context.all_models.base_models
-        for replica in model.fleet.replicas
     }
     text = await asyncio.wrap_future(SCRAPES.submit(metrics.exposition, ready))
     return Response(text, media_type="text/plain; version=0.0.4")

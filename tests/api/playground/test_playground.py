@@ -1,12 +1,14 @@
 import asyncio
 import json
+import re
 import shutil
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from tests.chat.families import BOTH, TOOLS, agent_folder
-from tests.support.gateway import running_gateway
+from tests.chat.families import BOTH, TOOLS, agent_folder, written
+from tests.support.agents import ASK, agent_gateway
+from tests.support.gateway import events_of, running_gateway, texts
 
 # Playwright's timeout is generous, since its only job is to keep a failing test from hanging.
 expect.set_options(timeout=60_000)
@@ -61,9 +63,11 @@ async def test_it_shows_what_was_held_released_and_cut(page, script):
 
 
 async def test_escape_cancels_the_generation(page, script):
+    await page.set_viewport_size({"width": 390, "height": 700})
     played = script(" one two", prompt="Hang", then="hang")
     await run(page, "Hang", " two four")
     await expect(page.locator("#tokens .held")).to_contain_text("␣two")
+    await expect(page.get_by_role("button", name="Cancel")).to_be_in_viewport()
     await page.keyboard.press("Escape")
     await expect(page.get_by_role("status")).to_have_text("You cancelled it")
     assert await played.ended() == "stopped"
@@ -122,6 +126,10 @@ async def test_a_chat_shows_thinking_and_calls_and_goes_on_with_their_results(
         await ended(page, "Called a tool")
         await expect(page.locator(".thinking")).to_have_text("I <b>need</b> tools.")
         await expect(page.locator(".call")).to_have_count(2)
+        await page.set_viewport_size({"width": 390, "height": 700})
+        await page.get_by_role("button", name="Enter the result of weather").click()
+        await expect(page.get_by_label("The result of weather")).to_be_focused()
+        await expect(page.get_by_label("The result of weather")).to_be_in_viewport()
         assert not {"held", "cut"} & {kind for kind, _ in await chips(page)}
         for tool, result in zip(TOOLS, ["Sunny", "Done"], strict=False):
             await page.get_by_label(f"The result of {tool['function']['name']}").fill(result)
@@ -136,8 +144,19 @@ async def test_a_chat_shows_thinking_and_calls_and_goes_on_with_their_results(
         await page.get_by_label("Your next message").fill("Thanks")
         await page.keyboard.press("Control+Enter")
         await expect(page.locator(".turn")).to_have_count(7)
+        await ended(page, "The model finished")
+        await page.get_by_label("Chat, with").uncheck()
+        await expect(page.locator(".turn")).to_have_count(0)
+        await page.get_by_label("Chat, with").check()
+        await page.get_by_role("link", name="API docs").click()
+        await page.go_back()
+        await expect(page.locator(".turn")).to_have_count(7)
+        await page.get_by_label("Tools").fill("[")
+        await page.get_by_role("button", name="Copy as curl").click()
+        await expect(page.get_by_role("alert")).to_be_visible()
         await page.get_by_role("button", name="New chat").click()
         await expect(page.locator(".turn")).to_have_count(0)
+        await expect(page.get_by_role("alert")).to_be_hidden()
         await page.close()
 
 
@@ -151,6 +170,8 @@ async def test_a_seed_keeps_every_digit_and_can_be_copied(page, script):
         await expect(page.locator("#seed")).to_have_text(typed or str(seed))
         await page.locator("#seed").click()
         assert await page.evaluate("getSelection().toString().trim()") == str(seed)
+        await page.get_by_role("button", name="Copy as curl").click()
+        await expect(page.locator("#curl")).to_contain_text(f'"seed":{seed},')
 
 
 async def test_on_a_phone_the_result_and_errors_come_into_view_and_follow(page, script):
@@ -180,6 +201,81 @@ async def test_the_part_of_a_token_before_a_stop_is_drawn_as_sent(page, script):
     colour = "e => getComputedStyle(e).color"
     colours = {await page.eval_on_selector(f"#tokens {part}", colour) for part in (".sent", "s")}
     assert len(colours) == 2
+
+
+async def drawn(page):
+    """Each run of bytes that fared alike, as its token's number, its fate and its text."""
+    runs = await page.eval_on_selector_all(
+        "#tokens code > *",
+        """all => all.map(run => [parseInt(run.parentNode.nextSibling.textContent),
+            run.className || run.closest("li").className, run.textContent])""",
+    )
+    return [(n, fate, text.replace("␣", " ").replace("↵", "\n")) for n, fate, text in runs]
+
+
+def joined(runs, *fates):
+    return "".join(text for _, fate, text in runs if fate in fates)
+
+
+@pytest.mark.parametrize(
+    ("output", "stops"),
+    [(" Thursday, Friday, Saturday", ["year"]), (" banana bandana", ["anas", "a band"])],
+)
+async def test_each_byte_is_drawn_as_the_api_sends_it(page, gateway, script, output, stops):
+    script(output, prompt="Days")
+    await run(page, "Days", "\n".join(stops))
+    await expect(page.get_by_role("status")).to_have_text(re.compile("finished|Stopped"))
+    body = {"prompt": "Days", "stop": stops, "stream": True}
+    sent, runs = texts(events_of(await gateway.post("/generate", json=body))), await drawn(page)
+    assert joined(runs, "sent", "released") == "".join(sent)
+    for number in range(1, len(sent) + 1):
+        at_once = joined([run for run in runs if run[0] == number], "sent")
+        waited = len(joined([run for run in runs if run[0] < number], "sent", "released"))
+        assert at_once == "".join(sent[:number])[waited:]
+    if stops == ["year"]:
+        assert runs[:2] == [(1, "sent", " Thursda"), (1, "released", "y")]
+
+
+@pytest.mark.parametrize(
+    ("parser", "reply", "stop", "got"),
+    [
+        (
+            "hermes",
+            "<think>think</think>\n\nSo\n"
+            + written("hermes", [("weather", {"city": "A"}), ("time", {})]),
+            "",
+            'thinkSoweather{"city": "A"}time{}',
+        ),
+        ("qwen3_xml", written("qwen3_xml", [("weather", {"city": "a\nb"})]), "", "weathercitya\nb"),
+        ("hermes", "<think>Hm</think>\n\nEND", "END", "Hm"),
+    ],
+)
+async def test_a_chat_is_drawn_without_its_markup_and_with_no_token_made_up(
+    browser, triton, script, parser, reply, stop, got
+):
+    async with agent_gateway(triton, script, tool_parser=parser) as gateway:
+        await gateway.says(reply, chat={"tools": TOOLS})
+        await (page := await browser.new_page()).goto(gateway.url)
+        await page.get_by_label("Chat, with").check()
+        await page.get_by_label("Limit").fill("")
+        await page.get_by_label("Tools").fill(json.dumps(TOOLS))
+        await run(page, ASK[0]["content"], stop)
+        await expect(page.get_by_role("status")).to_have_text(re.compile("Called|Stopped"))
+        runs, count = await drawn(page), await page.text_content("#count")
+        await page.close()
+    assert (joined(runs, "sent", "released"), joined(runs, "cut")) == (got, stop)
+    assert "weather" not in joined(runs, "sent")
+    assert "".join(text for *_, text in runs).removesuffix("<|im_end|>") == reply
+    assert runs[-1][0] == int(count)
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+async def test_an_error_in_the_grammar_names_the_forms_field(page, is_chat):
+    await page.get_by_label("Chat, with").set_checked(is_chat)
+    await page.get_by_role("combobox", name="Grammar").select_option("regex")
+    await page.get_by_label("The grammar's text").fill("(")
+    await run(page, "Hi")
+    await expect(page.get_by_role("alert")).to_contain_text("The grammar cannot be enforced")
 
 
 async def test_the_legend_has_every_kind_of_chip_and_a_limit_is_said_in_words(page, script):
@@ -221,6 +317,10 @@ async def test_a_missing_key_and_a_gateway_that_is_down_are_said_in_the_pages_te
             await page.get_by_label("API key").fill(typed)
             await run(page, "Hi")
             await expect(page.get_by_role("alert")).to_contain_text(words)
+        await page.get_by_label("Prompt").fill("Hi")
+        await page.get_by_label("API key").fill("right")
+        await page.keyboard.press("Control+Enter")
+        await expect(page.locator("#about")).to_contain_text(gateway.model.names[0])
     await run(page, "Hi")
     await expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
     await page.close()
