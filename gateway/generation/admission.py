@@ -1,6 +1,7 @@
 """Admission control: the limits on how many generations one worker runs at once."""
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 from gateway import request_context
@@ -141,16 +142,13 @@ class Admission:
             full = (m for m in models if self._model_streams[m.base_name] is claim.awaited)
             name = next(full, batch.generations[0].model).names[0]
             raise Overloaded(f"The model {name} is at its max_streams. Try again shortly.")
-        gauges = [metrics.QUEUED.labels(n) for n in {g.model.base_name for g in batch.generations}]
         self._queued[claim] = check
-        for gauge in gauges:
-            gauge.inc()
-        try:
+        with ExitStack() as stack:
+            stack.callback(self._queued.pop, claim)
+            for name in {generation.model.base_name for generation in batch.generations}:
+                stack.enter_context(metrics.QUEUED.labels(name).track_inprogress())
+                stack.enter_context(metrics.QUEUE_SECONDS.labels(name).time())
             await claim.take(needs)
-        finally:
-            del self._queued[claim]
-            for gauge in gauges:
-                gauge.dec()
         if self._draining:
             claim.give_back()
             raise BackendUnavailable(SHUTTING_DOWN)

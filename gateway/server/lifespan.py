@@ -64,6 +64,7 @@ async def lifespan(
             run_on_loop,
             prepare=lambda new: run_on_loop(running.start(new.models.base_models)),
             apply=lambda new, is_reload: run_on_loop(apply(new, is_reload)),
+            is_following=isinstance(origin, FromParent),
         )
         stack.enter_context(reloader.running())
         yield {CONNECTIONS: connections}

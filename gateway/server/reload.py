@@ -17,6 +17,7 @@ from gateway.config.file import ConfigFile
 from gateway.config.settings import ServerSettings, Settings
 from gateway.errors import SetupError
 from gateway.model.discovery import Run
+from gateway.observability import metrics
 from gateway.server.served import Served
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,10 @@ def changes_to(file: ConfigFile | None, run: Run) -> Callable[[], Change | None]
 
 
 class Reloader:
-    """Applies each new config. `prepare` does the slow part of that, and `apply` the switch."""
+    """Applies each new config. `prepare` does the slow part of that, and `apply` the switch.
+
+    One that `is_following` a parent process leaves it to the parent to report a success.
+    """
 
     def __init__(
         self,
@@ -59,7 +63,10 @@ class Reloader:
         run: Run,
         prepare: Callable[[Served], object],
         apply: Callable[[Served, bool], object],
+        *,
+        is_following: bool = False,
     ) -> None:
+        self._is_following = is_following
         self._config, self._poll, self._run = config, poll, run
         self._prepare, self._apply = prepare, apply
         self._loading: tuple[Change, Future[Served]] | None = None  # Only the newest counts.
@@ -77,8 +84,10 @@ class Reloader:
                     self._step()
                 except SetupError as error:
                     log.error("%s %s", NOT_RELOADED, error)
+                    metrics.note_reload(has_failed=True)
                 except Exception:
                     log.exception(NOT_RELOADED)
+                    metrics.note_reload(has_failed=True)
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -132,6 +141,8 @@ class Reloader:
         elif not (is_asking_triton and (problem := result.result().undecided)):
             self._apply(new := result.result(), change.is_reload)
             self._config, self._keys_of = new, new.settings
+            if change.is_reload and not self._is_following:
+                metrics.note_reload(has_failed=False)
         if problem and str(problem) != self._last_problem:
             self._last_problem = str(problem)
             log.warning("%s", problem)

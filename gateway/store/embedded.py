@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from gateway.config.settings import ServerSettings
+from gateway.errors import SetupError
 from gateway.observability import metrics
 from gateway.store.memory import MemoryStore
 
@@ -88,7 +89,10 @@ async def answer_to(call: asyncio.Future[T | None]) -> T | None:
 def serve_workers(settings: ServerSettings, socket_path: Path) -> None:
     """Keep the store on a thread of the parent process, for as long as that runs."""
     listener, store = socket.socket(socket.AF_UNIX), _new_store(settings)
-    listener.bind(str(socket_path))
+    try:
+        listener.bind(str(socket_path))
+    except OSError as error:
+        raise SetupError(f"Cannot make {socket_path} ({error}): set a shorter TMPDIR.") from error
     listener.listen()
 
     async def serve() -> None:

@@ -195,11 +195,13 @@ async def test_a_wait_ends_at_the_timeout(triton, script):
     settings = {"max_streams": 1, "max_queue": 1, "queue_timeout": 0.2}
     async with running_gateway(triton.address, **settings) as gateway:
         holding = await holding_a_stream(gateway, script)
+        before = await gateway.metric("queue_seconds_sum")
         late = await gateway.generate(played := script(" one"), stream=True)
         assert (late.status_code, late.headers["retry-after"]) == (429, "1")
         assert "--queue-timeout" in late.text
         holding.cancel()
         await queue_is(gateway, 0)
+        assert await gateway.metric("queue_seconds_sum") >= before + 0.2
     assert not played.journal()
 
 
