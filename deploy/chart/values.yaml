@@ -28,6 +28,7 @@ triton:
   gpus: 1
   # vLLM's options for model.json, such as max_model_len.
   options: {}
+  # Request the CPU and memory that your model needs, or its pod is the first to be evicted.
   resources: {}
   nodeSelector: {}
   tolerations: []

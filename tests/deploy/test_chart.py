@@ -132,6 +132,30 @@ async def test_the_init_container_writes_the_model_with_its_options(tmp_path):
     assert triton["resources"]["limits"] == {"nvidia.com/gpu": 2}
 
 
+def test_a_fraction_from_set_reaches_vllm_as_a_number():
+    fractions = "triton.options.gpu_memory_utilization=0.8", "triton.options.revision=1.0"
+    options = rendered("model=org/m", *fractions)["ConfigMap", "triton"]["data"]["model.json"]
+    assert json.loads(options).items() >= {("gpu_memory_utilization", 0.8), ("revision", "1.0")}
+
+
+def test_empty_values_render_and_labels_and_variables_are_strings(tmp_path):
+    empty = "config", "env", "triton.options", "triton.resources", "serviceMonitor.labels"
+    monitored = "model=org/m", "serviceMonitor.enabled=true"
+    assert rendered(*monitored, *(f"{name}=null" for name in empty))
+    objects = rendered(*monitored, "serviceMonitor.labels.a=true", "env.Y=1", "env.GONE=null")
+    assert objects["ServiceMonitor", "gateway"]["metadata"]["labels"]["a"] == "true"
+    env = Container(objects, "gateway", tmp_path).env
+    assert (env["Y"], env.get("GONE")) == ("1", None)
+
+
+def test_the_config_file_can_choose_a_store_but_cannot_move_the_port(tmp_path):
+    (config := tmp_path / "gateway.toml").write_text("port = 80\nresponse_store = 'off'\n")
+    objects = rendered("model=org/m", flags=[f"--set-file=config={config}"])
+    env = Container(objects, "gateway", tmp_path).env
+    assert [name for name in env if name.endswith("_STORE")] == ["GATEWAY_LIMITS_STORE"]
+    assert env["GATEWAY_PORT"] == "8080"
+
+
 def test_only_the_gateways_pods_may_call_triton_and_redis():
     objects = rendered("model=org/m")
 

@@ -6,14 +6,16 @@
 {{- end }}
 {{- $name := include "name" (list . "gateway") }}
 {{- $labels := include "labels" (list . "gateway") }}
-{{- $env := dict "GATEWAY_CONFIG" "/config/gateway.toml" "GATEWAY_METRICS_PORT" 9090 "GATEWAY_SHUTDOWN_GRACE" 100 "GATEWAY_LOG_FORMAT" "json" }}
+{{- $config := .Values.config | default "" }}
+{{- $env := dict "GATEWAY_CONFIG" "/config/gateway.toml" "GATEWAY_PORT" 8080 "GATEWAY_METRICS_PORT" 9090 "GATEWAY_SHUTDOWN_GRACE" 100 "GATEWAY_LOG_FORMAT" "json" }}
 {{- if include "runsTriton" . }}
 {{- $_ := set $env "GATEWAY_TRITON" (printf "%s:8001" (include "name" (list . "triton"))) }}
 {{- $_ := set $env "GATEWAY_MODEL" "vllm_tokens" }}
 {{- else if .Values.triton.address }}
 {{- $_ := set $env "GATEWAY_TRITON" .Values.triton.address }}
-{{- $_ := set $env "GATEWAY_TOKENIZER" .Values.model }}
+{{- $_ := set $env "GATEWAY_TOKENIZER" (.Values.model | default "") }}
 {{- end }}
+{{- $env = mergeOverwrite $env (.Values.env | default dict) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: { name: {{ $name }}, labels: {{ $labels }} }
@@ -40,13 +42,17 @@ spec:
           image: {{ quote .Values.image }}
           args: [serve]
           env:
-            {{- range $variable, $value := mergeOverwrite $env .Values.env }}
-            - { name: {{ $variable }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }} }
+            {{- range $variable, $value := $env }}
+            {{- if not (kindIs "invalid" $value) }}
+            - { name: {{ quote $variable }}, value: {{ kindIs "string" $value | ternary $value (toJson $value) | quote }} }
+            {{- end }}
             {{- end }}
             {{- if or .Values.redis.enabled .Values.redis.url }}
-            {{- range list "GATEWAY_LIMITS_STORE" "GATEWAY_RESPONSE_STORE" }}
-            {{- if not (hasKey $.Values.env .) }}
-            - name: {{ . }}
+            {{- range list "limits" "response" }}
+            {{- $variable := printf "GATEWAY_%s_STORE" (upper .) }}
+            {{- /* A variable beats the file, so it would undo a `response_store = "off"` there. */}}
+            {{- if not (or (hasKey $env $variable) (regexMatch (printf `(?m)^\s*%s[_-]store\s*=` .) $config)) }}
+            - name: {{ $variable }}
               valueFrom:
                 secretKeyRef: { name: {{ include "name" (list $ "redis") }}, key: url }
             {{- end }}
@@ -90,7 +96,7 @@ apiVersion: v1
 kind: Secret
 metadata: { name: {{ $name }}, labels: {{ $labels }} }
 data:
-  gateway.toml: {{ b64enc .Values.config | quote }}
+  gateway.toml: {{ b64enc $config | quote }}
 {{- end }}
 ---
 apiVersion: v1

@@ -1,6 +1,10 @@
 {{- if .Values.serviceMonitor.enabled }}
 {{- $name := include "name" (list . "gateway") }}
-{{- $labels := mergeOverwrite (include "labels" (list . "gateway") | fromJson) .Values.serviceMonitor.labels | toJson }}
+{{- $labels := include "labels" (list . "gateway") | fromJson }}
+{{- range $label, $value := .Values.serviceMonitor.labels }}
+{{- $_ := set $labels $label (toString $value) }}
+{{- end }}
+{{- $labels = toJson $labels }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata: { name: {{ $name }}, labels: {{ $labels }} }

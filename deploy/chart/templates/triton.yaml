@@ -1,7 +1,13 @@
 {{- if include "runsTriton" . }}
 {{- $name := include "name" (list . "triton") }}
 {{- $labels := include "labels" (list . "triton") }}
-{{- $options := mergeOverwrite (dict "model" .Values.model "tensor_parallel_size" (int .Values.triton.gpus)) .Values.triton.options }}
+{{- $options := mergeOverwrite (dict "model" .Values.model "tensor_parallel_size" (int .Values.triton.gpus)) (.Values.triton.options | default dict) }}
+{{- /* --set makes a string of 0.9, where vLLM needs a number. Only a name can be such a string. */}}
+{{- range $option, $value := $options }}
+{{- if and (regexMatch `^\d*\.\d+$` (toString $value)) (not (regexMatch "(revision|name)$" $option)) }}
+{{- $_ := set $options $option (float64 $value) }}
+{{- end }}
+{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata: { name: {{ $name }}, labels: {{ $labels }} }
@@ -59,7 +65,7 @@ spec:
             # The gateway needs a moment to see that this pod has left the Service.
             preStop:
               exec: { command: [sleep, "10"] }
-          resources: {{ mergeOverwrite (dict "limits" (dict "nvidia.com/gpu" .Values.triton.gpus)) .Values.triton.resources | toJson }}
+          resources: {{ mergeOverwrite (dict "limits" (dict "nvidia.com/gpu" .Values.triton.gpus)) (.Values.triton.resources | default dict) | toJson }}
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: cache, mountPath: /cache }
