@@ -108,9 +108,16 @@ async function stream(messages, signal) {
   throw new Failure("The connection closed before the stream ended.");
 }
 
+// An error's message, with the form's name for a field in place of the API's.
+function inFormsTerms(message) {
+  return message
+    .replace(GRAMMAR_FIELD, (_, lead) => (lead ? `${lead}the grammar` : "The grammar"))
+    .replace(/^stop\[(\d+)\]:/, (_, index) => `Stop ${Number(index) + 1}`);
+}
+
 function showError(error) {
   $("error").hidden = !error;
-  $("error").textContent = error?.message.replace(GRAMMAR_FIELD, (_, lead) => (lead ? `${lead}the grammar` : "The grammar")) ?? "";
+  $("error").textContent = inFormsTerms(error?.message ?? "");
   if (error) $("error").scrollIntoView({ block: "nearest" });
 }
 

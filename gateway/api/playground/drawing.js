@@ -60,12 +60,22 @@ export class Drawing {
     }
     for (const { reasoning, content, call, arguments: json } of parts) {
       if (reasoning || content) this.send(reasoning || content);
-      if (call) this.send(call.name);
-      // A model may write its arguments in another notation, in which only their words are the same.
-      if (json && !this.send(json)) {
-        for (const [leaf, inQuotes] of json.matchAll(JSON_LEAF)) this.send(inQuotes ?? leaf) || (inQuotes && this.send(JSON.parse(leaf)));
+      if (call || json) this.sendCall(call?.name, json);
+    }
+  }
+
+  // Sends a call's name and arguments, in the order in which the model wrote them.
+  sendCall(name, json) {
+    const start = (run) => (run ? this.pending.indexOf(run[0]) : Infinity);
+    const isNameLast = name && json && start(this.find(json)) < start(this.find(name, true));
+    if (!isNameLast) this.send(name, true);
+    // A model may write its arguments in another notation, in which only their words are the same.
+    if (json && !this.send(json)) {
+      for (const [leaf, inQuotes] of json.matchAll(JSON_LEAF)) {
+        this.send(inQuotes ?? leaf, true) || (inQuotes && this.send(JSON.parse(leaf), true));
       }
     }
+    if (isNameLast) this.send(name, true);
   }
 
   end(stop) {
@@ -75,8 +85,8 @@ export class Drawing {
     this.settle(this.pending.length, () => "cut");
   }
 
-  send(text) {
-    const found = text && this.find(text);
+  send(text, isWord = false) {
+    const found = text && this.find(text, isWord);
     if (!found) return false;
     this.settle(this.pending.indexOf(found[0]), () => "silent");
     this.settle(this.pending.indexOf(found.at(-1)) + 1, (chip) => {
@@ -88,7 +98,8 @@ export class Drawing {
   }
 
   // The first run of pending bytes that spells a text, and if possible one that is in no tag.
-  find(text) {
+  // A word, such as an argument's name, is if possible not found inside a longer one.
+  find(text, isWord = false) {
     const spelled = (bytes) => bytes.map(({ value }) => value).join("");
     const runs = function* (bytes, wanted) {
       const [pattern, all] = [patternFor(wanted), spelled(bytes)];
@@ -98,8 +109,11 @@ export class Drawing {
     };
     const inTags = new Set(this.markup.flatMap((tag) => [...runs(this.pending, tag)].flat()));
     const ordinary = [...runs(this.pending.filter(({ chip }) => !chip.isSilent), text)];
+    const untagged = ordinary.filter((run) => !run.some((byte) => inTags.has(byte)));
+    const isLetterAt = (index) => this.pending[index]?.chip.isSilent === false && /\w/.test(this.pending[index].value);
+    const standsAlone = (run) => !isLetterAt(this.pending.indexOf(run[0]) - 1) && !isLetterAt(this.pending.indexOf(run.at(-1)) + 1);
     // A special token is sent too, if it is part of a tool call that comes back as text.
-    return ordinary.find((run) => !run.some((byte) => inTags.has(byte))) ?? ordinary[0] ?? runs(this.pending, text).next().value;
+    return (isWord ? untagged.find(standsAlone) : null) ?? untagged[0] ?? ordinary[0] ?? runs(this.pending, text).next().value;
   }
 
   // Decides the fate of the first pending bytes. A special token's stays, unless it is in `sent`.

@@ -247,6 +247,12 @@ async def test_each_byte_is_drawn_as_the_api_sends_it(page, gateway, script, out
             'thinkSoweather{"city": "A"}time{}',
         ),
         ("qwen3_xml", written("qwen3_xml", [("weather", {"city": "a\nb"})]), "", "weathercitya\nb"),
+        (
+            "hermes",
+            '<tool_call>\n{"arguments": {"city": "A"}, "name": "weather"}\n</tool_call>',
+            "",
+            '{"city": "A"}weather',
+        ),
         ("hermes", "<think>Hm</think>\n\nEND", "END", "Hm"),
     ],
 )
@@ -269,13 +275,31 @@ async def test_a_chat_is_drawn_without_its_markup_and_with_no_token_made_up(
     assert runs[-1][0] == int(count)
 
 
+async def test_an_argument_is_not_drawn_inside_a_longer_word_of_the_call(browser, triton, script):
+    reply = '<tool_call>\n{"name": "other", "arguments": {"a":1}}\n</tool_call>'
+    async with agent_gateway(triton, script, tool_parser="hermes") as gateway:
+        await gateway.says(reply, chat={"tools": TOOLS})
+        await (page := await browser.new_page()).goto(gateway.url)
+        await page.get_by_label("Chat, with").check()
+        await page.get_by_label("Tools").fill(json.dumps(TOOLS))
+        await run(page, ASK[0]["content"])
+        await ended(page, "Called a tool")
+        runs = await drawn(page)
+        await page.close()
+    assert '"arguments": {"":}' in joined(runs, "silent")
+
+
 @pytest.mark.parametrize("is_chat", [False, True])
-async def test_an_error_in_the_grammar_names_the_forms_field(page, is_chat):
+async def test_an_error_in_the_grammar_or_a_stop_names_the_forms_field(page, is_chat):
     await page.get_by_label("Chat, with").set_checked(is_chat)
     await page.get_by_role("combobox", name="Grammar").select_option("regex")
     await page.get_by_label("The grammar's text").fill("(")
     await run(page, "Hi")
     await expect(page.get_by_role("alert")).to_contain_text("The grammar cannot be enforced")
+    await page.get_by_role("combobox", name="Grammar").select_option("")
+    await page.get_by_label("Stops").fill("a\n" + "b" * 2000)
+    await page.keyboard.press("Control+Enter")
+    await expect(page.get_by_role("alert")).to_contain_text("Stop 2 must have at most")
 
 
 async def test_the_legend_has_every_kind_of_chip_and_a_limit_is_said_in_words(page, script):
