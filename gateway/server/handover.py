@@ -23,7 +23,7 @@ from gateway.tokenizer.files import TOKENIZER_FILES
 STATE_FILE, STORE_SOCKET = "config.pickle", "store"
 
 
-class State(NamedTuple):
+class HandedConfig(NamedTuple):
     """A config as workers get it. `reloads` counts those that the operator has asked for."""
 
     settings: Settings
@@ -64,7 +64,7 @@ class Handover:
             for model in config.models.base_models
         }
         draft = self._folder / "draft"
-        draft.write_bytes(pickle.dumps(State(config.settings, sources, self._reloads)))
+        draft.write_bytes(pickle.dumps(HandedConfig(config.settings, sources, self._reloads)))
         draft.replace(self._folder / STATE_FILE)
 
     def _source_of(self, model: Model) -> ModelSource:
@@ -102,7 +102,7 @@ class FromParent:
     def __init__(self, folder: Path) -> None:
         self._file, self.store_socket = folder / STATE_FILE, folder / STORE_SOCKET
         self._content = self._file.read_bytes()
-        self.state: State = pickle.loads(self._content)
+        self.state: HandedConfig = pickle.loads(self._content)
 
     def poll(self) -> Change | None:
         before, self._content = self._content, self._file.read_bytes()

@@ -146,8 +146,15 @@ class Detokenizer:
         return possible_starts(tags if self._is_reasoning else tags + self.stops.first_bytes)
 
     def _add_pieces(self, pieces: list[Piece]) -> Match | None:
-        matches = [self._add_to_answer(*piece) for piece in pieces]
+        matches = [self._add_to_answer(*self._as_answer(piece)) for piece in pieces]
         return next(filter(None, matches), None)
+
+    def _as_answer(self, piece: Piece) -> Piece:
+        """Skip a special token after all, if it was kept only as the possible start of a tag."""
+        rules, token_id = self._rules, piece.token_id
+        may_skip = rules.skip_special_tokens and token_id not in rules.marked_ids
+        is_skipped = may_skip and token_id in self._tokenizer.special_ids
+        return piece._replace(data=b"") if is_skipped else piece
 
     def _add_to_answer(self, token_id: int, data: bytes, may_stop: bool) -> Match | None:
         # If the backend gives token ids, only the special token itself is a tool-call marker, and

@@ -14,7 +14,9 @@ FOR_AGES = "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor 
 
 
 def run(source, seconds=sandbox.MAX_SECONDS, **variables):
-    return sandbox.run(sandbox.compile_template(source), variables, sandbox.Budget(seconds))
+    return sandbox.run(
+        sandbox.compile_template(source), variables, sandbox.RenderingBudget(seconds)
+    )
 
 
 @pytest.mark.parametrize(

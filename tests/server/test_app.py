@@ -40,16 +40,17 @@ async def test_the_openapi_page_is_true_of_real_calls(gateway, script):
         "/v1/messages": [messages, messages | streamed, messages | {"model": "b"}],
         "/v1/messages/count_tokens": [messages],
     }
-    for path, operations in document["paths"].items():
-        [(method, operation)] = operations.items()
+    stored = (await gateway.post("/v1/responses", json=asking)).json()["id"]
+    routes = [(path, *each) for path, its in document["paths"].items() for each in its.items()]
+    for path, method, operation in routes:
         for body in (
-            [None] if method == "get" else others.get(path[:3] if "/v2" in path else path, bodies)
+            [None] if method != "post" else others.get(path[:3] if "/v2" in path else path, bodies)
         ):
             if body:
                 content = operation["requestBody"]["content"]["application/json"]
                 jsonschema.validate(body, content["schema"])
             reply = await gateway.request(
-                method, path.format(name="tensorrt_llm", version=1), json=body
+                method, path.format(name="tensorrt_llm", version=1, id=stored), json=body
             )
             if path.endswith("/ready"):
                 assert (reply.status_code, reply.content) == (200, b"")
@@ -105,21 +106,20 @@ def routers(context):
 
     return [router]
 """
-NEW_FAMILY = """
-from gateway.request import ReasoningTags
-
-REASONING_TAGS = ReasoningTags("((", "))")
-"""
+NEW_FAMILY = """{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}(({{ m.reasoning_content }})){% endif %}{{ m.content }}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
 
 
 @pytest.mark.slow
-async def test_a_new_api_is_one_folder_and_a_new_family_one_file(triton, script, tmp_path):
+async def test_a_new_api_is_one_folder_and_a_new_family_only_its_template(triton, script, tmp_path):
     copy = shutil.copytree(Path(__file__).parents[2] / "gateway", tmp_path / "gateway")
     (copy / "api" / "parts").mkdir()
     (copy / "api" / "parts" / "routes.py").write_text(NEW_API)
-    (copy / "chat" / "families" / "brackets.py").write_text(NEW_FAMILY)
+    (template := tmp_path / "chat.jinja").write_text(NEW_FAMILY)
     flags = ["--triton", triton.address, "--tokenizer", folder("smollm2"), "--port", 0]
-    flags += ["--reasoning-parser", "brackets", "--api-key", "k"]
+    flags += ["--chat-template", template, "--api-key", "k"]
     with command("serve", *flags, env=os.environ | {"PYTHONPATH": str(tmp_path)}) as served:
         async with Client(await served.url()) as client:
             assert (await client.post("/parts")).json() == {"oops": "unauthorized"}
@@ -142,7 +142,7 @@ async def test_a_new_api_is_one_folder_and_a_new_family_one_file(triton, script,
         ("POST", "/v1/nowhere", 404, True),
         ("POST", "/chat/completions", 404, True),
         ("POST", "/responses", 404, True),
-        ("GET", "/v1/responses/resp_1", 404, True),
+        ("GET", "/v1/responses/resp_1/input_items", 404, True),
         ("POST", "/v1/v1/messages", 404, True),
     ],
 )

@@ -30,7 +30,7 @@ class Continued(NamedTuple):
     input: Any
 
 
-class Conversation:
+class InputItems:
     """What a request's input items add up to: messages, tools, and changes of the settings."""
 
     def __init__(self, tools: Sequence[Any], given: Any) -> None:

@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from gateway.api.common.params import fields
 from gateway.api.common.params.conversation import ConversationParams
-from gateway.api.responses.input_items import Conversation
+from gateway.api.responses.input_items import InputItems
 from gateway.chat.request import ChatRequest, Message, without_earlier_reasoning
 from gateway.errors import InvalidRequest
 from gateway.model.model import Model
@@ -137,8 +137,8 @@ class ResponsesParams(ConversationParams):
         )
 
     @cached_property
-    def conversation(self) -> Conversation:
-        return Conversation(self.tools, self.input)
+    def conversation(self) -> InputItems:
+        return InputItems(self.tools, self.input)
 
 
 def _read_format(text_format: Any) -> Grammar | None:

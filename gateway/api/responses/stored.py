@@ -26,6 +26,7 @@ RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
 ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_\d+")  # It has the random part of its response's id.
 MAX_SOURCES = 2000
 STORE_DOWN = "The store of responses does not answer. Try again, or send the whole conversation."
+SEND_ALL = "Send the whole conversation in input."
 WHY_MISSING = "It has expired, was deleted or not stored, or belongs to another key."
 
 
@@ -82,7 +83,7 @@ class StoredResponses:
             return body | {"input": items} if any(sources) else body
         if not {(previous, "input"), (previous, "output")} <= stored.keys():
             problem = self._not_found(previous)
-            raise PreviousResponseNotFound(f"{problem} Send the whole conversation in input.")
+            raise PreviousResponseNotFound(f"previous_response_id: {problem} {SEND_ALL}")
         earlier = stored[previous, "input"] + stored[previous, "output"]
         return body | {"input": Continued(earlier, [] if items is None else items)}
 

@@ -29,7 +29,7 @@ class InputToken(TypedDict):
     stop: int
 
 
-class TokenCount(TypedDict):
+class CountedTokens(TypedDict):
     """A prompt's tokens in the form of vLLM's server. `token_strs` is null unless asked for."""
 
     count: int
@@ -38,7 +38,7 @@ class TokenCount(TypedDict):
     token_strs: list[str] | None
 
 
-class ChatPrompt(TokenCount):
+class ChatPrompt(CountedTokens):
     """The text that the chat template makes of `messages`, and its token ids."""
 
     prompt: str
@@ -64,7 +64,10 @@ def routers(context: AppContext) -> list[Router]:
     either = {"anyOf": [body_schema(), ChatParams.model_json_schema()]}
 
     @post(
-        "/tokenize", either, {"inputs": "Hello, world"}, list[InputToken] | TokenCount | ChatPrompt
+        "/tokenize",
+        either,
+        {"inputs": "Hello, world"},
+        list[InputToken] | CountedTokens | ChatPrompt,
     )
     async def tokenize(request: Request) -> Response:
         """List the tokens of `inputs`. Given `messages`, return the chat prompt and its ids.
@@ -111,7 +114,7 @@ def _tokenize(models: ModelRegistry, body: dict[str, Any]) -> Response:
     return _reply(_counted(model, [token["id"] for token in tokens], wants_texts))
 
 
-def _counted(model: Model, ids: list[int], wants_texts: bool) -> TokenCount:
+def _counted(model: Model, ids: list[int], wants_texts: bool) -> CountedTokens:
     texts = (model.tokenizer.piece(token_id).decode(errors="replace") for token_id in ids)
     return {
         "count": len(ids),

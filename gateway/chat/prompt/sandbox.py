@@ -3,7 +3,7 @@
 Importing transformers for this would cost seconds of start-up and hundreds of MB.
 
 A template is a program, and some published ones take quadratic time or multiply their input. So
-each is compiled with calls that report its loops, assignments and output to a `Budget`.
+each is compiled with calls that report its loops, assignments and output to a `RenderingBudget`.
 """
 
 import json
@@ -41,7 +41,7 @@ class TemplateRefusal(Exception):
     """A chat template raised an exception, by design or by a bug."""
 
 
-class Budget:
+class RenderingBudget:
     """The CPU time left for a conversation's renderings, and the size of the current one."""
 
     def __init__(self, seconds: float = MAX_SECONDS) -> None:
@@ -78,7 +78,7 @@ def compile_template(source: str) -> jinja2.Template:
     return JINJA.from_string(_Metering().visit(JINJA.parse(source)))
 
 
-def run(template: jinja2.Template, variables: Mapping[str, Any], budget: Budget) -> str:
+def run(template: jinja2.Template, variables: Mapping[str, Any], budget: RenderingBudget) -> str:
     """Render a template. Raises `TemplateRefusal` if it fails, or `InvalidRequest` at a limit."""
     budget.written = 0
     try:
@@ -110,7 +110,7 @@ def _filtered(value: Any, name: str) -> nodes.Filter:
 
 @pass_context
 def _write(context: Context, value: Any) -> str:
-    budget: Budget = context.parent[BUDGET]
+    budget: RenderingBudget = context.parent[BUDGET]
     return budget.write(str(value))
 
 
@@ -124,7 +124,7 @@ def _step(context: Context, value: Any) -> Any:
 def _to_json(context: Context, value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """The `tojson` filter that models were trained with. Jinja's sorts keys and escapes HTML."""
     encoder = json.JSONEncoder(ensure_ascii=ensure_ascii, default=_marked_decimal, **options)
-    budget: Budget = context.parent[BUDGET]
+    budget: RenderingBudget = context.parent[BUDGET]
     if encoder.indent is None:
         text = budget.write(encoder.encode(value))
     else:  # Indentation can make a nested value a hundred times larger, so count it as it grows.

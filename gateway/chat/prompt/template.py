@@ -26,7 +26,7 @@ from gateway.chat.prompt import images, losses, probing, sandbox
 from gateway.chat.prompt.fitting import fit
 from gateway.chat.prompt.history import in_order
 from gateway.chat.prompt.message_dicts import as_dict
-from gateway.chat.prompt.sandbox import Budget, TemplateRefusal
+from gateway.chat.prompt.sandbox import RenderingBudget, TemplateRefusal
 from gateway.chat.prompt.thinking import ThinkingControls, Variables
 from gateway.chat.prompt.tools import ToolForm
 from gateway.chat.prompt.traits import Traits
@@ -154,7 +154,7 @@ class ChatTemplate:
         if (learnt := self.traits.get(bool(tools))) is None:
             raise InvalidRequest(self.error or NO_TEMPLATE)
         wants_reply = bool(variables.get("add_generation_prompt", True))
-        ordered, budget = in_order(messages, wants_reply=wants_reply), Budget()
+        ordered, budget = in_order(messages, wants_reply=wants_reply), RenderingBudget()
         form: _Form | None = _Form(learnt, checks_tools=not tools)
         refusals = []
         while form:
@@ -215,7 +215,9 @@ class ChatTemplate:
         variables["strftime_now"] = PROBE_TIME.strftime
         with suppress(TemplateRefusal, InvalidRequest):
             if bool(variables.get("tools")) in self._templates:
-                return self._run(fitted, traits, variables, TRUSTED_TEXT, Budget(PROBE_SECONDS))
+                return self._run(
+                    fitted, traits, variables, TRUSTED_TEXT, RenderingBudget(PROBE_SECONDS)
+                )
         return ""
 
     def _run(
@@ -224,7 +226,7 @@ class ChatTemplate:
         traits: Traits,
         variables: Variables,
         user_text: UserText,
-        budget: Budget,
+        budget: RenderingBudget,
     ) -> str:
         has_images = any(images.END in m.content for m in fitted if m.role != "user")
         image = self.image_placeholder if has_images else ""

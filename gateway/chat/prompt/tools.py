@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 from gateway.chat.prompt.flat_schemas import flattened
-from gateway.chat.prompt.sandbox import Budget
+from gateway.chat.prompt.sandbox import RenderingBudget
 from gateway.chat.request import Tool, function_tool
 from gateway.grammar.references import SchemaDocument
 from gateway.grammar.schemas import Schema
@@ -61,7 +61,7 @@ class ToolForm:
         self.keywords_shown = cache(self._find_keywords_shown)
         self.is_name_shown = cache(self._find_if_name_shown)
 
-    def fit(self, tools: Sequence[Any], budget: Budget, *, checks_each: bool) -> list[Any]:
+    def fit(self, tools: Sequence[Any], budget: RenderingBudget, *, checks_each: bool) -> list[Any]:
         """The tools to give the template.
 
         With `checks_each`, a tool on which the template raises has its whole schema as JSON.
@@ -120,7 +120,7 @@ class ToolForm:
 class _Splitter:
     """Splits the schemas of one request's tools into what a template shows, and the rest."""
 
-    def __init__(self, form: ToolForm, budget: Budget, most_characters: int) -> None:
+    def __init__(self, form: ToolForm, budget: RenderingBudget, most_characters: int) -> None:
         self._form, self._budget, self._characters_left = form, budget, most_characters
 
     def fit(self, function: dict[str, Any]) -> dict[str, Any]:

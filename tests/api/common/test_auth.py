@@ -23,7 +23,7 @@ async def test_every_route_but_the_probes_and_static_pages_needs_a_key(triton, s
                 {"authorization": "Bearer é".encode()},
             ):
                 reply = await gateway.request(
-                    method, path.format(name="ensemble", version=1), headers=headers
+                    method, path.format(name="ensemble", version=1, id=1), headers=headers
                 )
                 assert reply.status_code == (200 if (method, path) in OPEN else 401), path
         for page in "/", "/playground/app.js", "/docs":

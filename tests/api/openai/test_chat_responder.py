@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from gateway.api.common.responder import Result
 from gateway.api.openai.chat_params import ChatParams
 from gateway.api.openai.chat_responder import ChatRenderer
+from gateway.grammar.checker import Prepared
 from gateway.triton.chunks import IdChunk
 from tests.chat.families import BOTH
 from tests.chat.test_parsers import model_for, prepared
@@ -15,11 +16,22 @@ from tests.support.played_replica import with_played_replicas
 pytestmark = pytest.mark.slow
 
 
+class NoRepairs:
+    """A grammar checker for which every whole call fits, and no other can be repaired."""
+
+    async def prepare(self, *_):
+        return Prepared(error="it is off")
+
+    async def output_error(self, *_):
+        return None
+
+
 async def reply(model, text, limit, *, stream):
     """What a client gets when the model writes a text, as (reasoning, content, calls, reason)."""
     rpcs, updates, result = [], [], Result()
     params = ChatParams(messages=[{}], max_tokens=limit, stream=stream)
     generation = params.chat_generation(with_played_replicas(model, rpcs), prepared(model))
+    await generation.prepare(NoRepairs())
     running = asyncio.create_task(generation.run(updates.append))
     await asyncio.sleep(0)
     for token_ids in [*([i] for i in model.tokenizer.encode(text)), []]:

@@ -154,6 +154,7 @@ TABLES = {
         honoured=VLLM_HONOURED
         + """ chat_template_kwargs include_reasoning input instructions max_output_tokens
         parallel_tool_calls reasoning.context reasoning.effort stop text.format text.verbosity
+        previous_response_id
         prompt_cache_options.prewarm thinking_token_budget tool_choice tools""",
         refused=VLLM_REFUSED
         | ONE_REPLY_REFUSED
@@ -166,7 +167,6 @@ TABLES = {
             "moderation": {"model": "m"},
             "personality": "friendly",
             "previous_input_messages": HELLO,
-            "previous_response_id": "resp_1",
             "prompt": {"id": "pmpt_1"},
             "reasoning.experimental": {"a": 1},
             "reasoning.mode": "pro",
