@@ -90,8 +90,8 @@ class Replica:
         self.triton = self._stack.enter_context(running_triton(repository.models))
 
     def check_alive(self) -> None:
-        if self.triton.process.poll() is not None:
-            raise RuntimeError("Triton has crashed.")
+        if (status := self.triton.process.poll()) is not None:
+            raise RuntimeError(f"Triton has crashed, with {status}:\n{self.triton.log()[-3000:]}")
 
     async def suffer(self, fault: str) -> None:
         self.check_alive()
