@@ -39,7 +39,8 @@ class Recording:
         """Record a request until it ends, has sent `most_chunks`, or has taken `seconds`."""
         recording = cls(start, encoded, most_chunks)
         try:
-            await asyncio.wait_for(recording._ended.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await recording._ended.wait()
         except TimeoutError:
             recording.error = BackendTimeout(f"A test generation took over {seconds:g} s.")
         finally:

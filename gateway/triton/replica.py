@@ -123,8 +123,9 @@ class Replica:
             await self._probe()
             self.probed.set()
             with suppress(TimeoutError):
-                state = self._channel.get_state()
-                await asyncio.wait_for(self._channel.wait_for_state_change(state), PROBE_EVERY_S)
+                # Python 3.11's `wait_for` could swallow the cancellation that retires the replica.
+                async with asyncio.timeout(PROBE_EVERY_S):
+                    await self._channel.wait_for_state_change(self._channel.get_state())
 
     async def _probe(self) -> None:
         try:
