@@ -11,7 +11,7 @@ from tests.chat.families import BOTH, CALLS, TOOLS
 from tests.support.gateway import Client
 from tests.support.triton import Repository
 
-TEXT = " the end is 🦜 not the end."
+TEXT, STOP = " the end is 🦜 not the end.", "ot the"
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 # The errors with which a replica's fault may end a request, on any API.
 FAULT_CODES = {"backend_unavailable", "backend_timeout", "backend_error"}
@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     body: dict
     ending: str = ""  # None is expected if the client does not stay.
     text: str = TEXT
-    raw: str = ""  # The model's own text, if the gateway parses it.
+    raw: str = ""  # What may be held back, and so come before an error: a call, or part of a stop.
 
 
 class Requests:
@@ -56,19 +56,13 @@ class Requests:
         guided = good | {"grammar": {"type": "regex", "value": "[ a-z🦜]+[.]"}}
         calling = {"messages": await chat(["Hi"], BOTH["hermes"], tools=TOOLS), "tools": TOOLS}
         calls = "".join(name + arguments for name, arguments in CALLS)
+        stopped = "stop_sequence", TEXT.partition(STOP)[0], STOP[:-1]
         kinds = [
             Kind("vLLM", 4, "/generate", on_vllm, "eos_token"),
-            Kind(
-                "vLLM, stop",
-                2,
-                "/generate",
-                on_vllm | {"stop": "ot the"},
-                "stop_sequence",
-                TEXT[:15],
-            ),
+            Kind("vLLM, stop", 2, "/generate", on_vllm | {"stop": STOP}, *stopped),
             Kind("vLLM, leaves", 2, "/generate", on_vllm),
             Kind("plain", 17, "/generate", good | {"stop": " the end is near"}, "eos_token"),
-            Kind("stop", 12, "/generate", good | {"stop": "ot the"}, "stop_sequence", TEXT[:15]),
+            Kind("stop", 12, "/generate", good | {"stop": STOP}, *stopped),
             Kind("overrun", 6, "/generate", overrun, "stop_overrun", " the end"),
             Kind("bad", 10, "/generate", good | {"max_tokens": -1}, "invalid_request", ""),
             Kind("grammar", 8, "/generate", guided, "eos_token"),
