@@ -25,7 +25,7 @@ class Key:
         # Whether this is the operator's --api-key, which may see the whole gateway.
         self.is_operator = is_operator
         self.is_alone = is_alone  # Whether the gateway has no other key.
-        self.digest = ""  # That of the one secret by which this object is found.
+        self.digest = ""  # The SHA-256 of a secret. The keyring has a copy of the key for each.
         listed = set(settings.models or ())
         self.models = served
         if listed:

@@ -18,7 +18,7 @@ from gateway.model.registry import ModelRegistry
 from gateway.model.source import ModelSource
 from gateway.server.reload import Change
 from gateway.server.served import Served
-from gateway.tokenizer.files import TOKENIZER_FILES
+from gateway.tokenizer.files import CONVERTIBLE_FILES, TOKENIZER_FILES
 
 STATE_FILE, STORE_SOCKET = "config.pickle", "store"
 
@@ -36,7 +36,10 @@ class HandedConfig(NamedTuple):
 
 
 class Handover:
-    """The parent's side. `folder` is private, since the state has the API keys' secrets."""
+    """Writes the parent process's config, and copies of its files, for the workers to read.
+
+    `folder` must be private, since the config has the API keys' secrets.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder, self._reloads = folder, 0
@@ -74,7 +77,7 @@ class Handover:
                 file = path / "config.json" if path.is_dir() else path  # An engine's folder.
                 changes[name] = self._copied(file.parent, [file]) / file.name
         if not (tokenizer_copy := self._tokenizer_copies.get(model.tokenizer_source)):
-            folder, patterns = model.tokenizer.folder, [*TOKENIZER_FILES, "*.model", "vocab.*"]
+            folder, patterns = model.tokenizer.folder, TOKENIZER_FILES + CONVERTIBLE_FILES
             files = {file for each in patterns for file in folder.glob(each) if file.is_file()}
             tokenizer_copy = self._copied(folder, sorted(files))
         return ModelSource(
@@ -97,7 +100,7 @@ class Handover:
 
 
 class FromParent:
-    """A worker's side."""
+    """Reads, in a worker, each config that its parent's `Handover` writes."""
 
     def __init__(self, folder: Path) -> None:
         self._file, self.store_socket = folder / STATE_FILE, folder / STORE_SOCKET

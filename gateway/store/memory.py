@@ -10,6 +10,7 @@ OVERHEAD_BYTES = 600  # Roughly what a record takes beside its values.
 
 Holder = tuple[int, int]  # A request that holds streams: its worker's process id, and a number.
 Record = Mapping[str, bytes]  # A stored response's values, by field.
+Places = Sequence[tuple[str, str]]  # Pairs of a record's name and one of its fields.
 
 
 class Window(NamedTuple):
@@ -70,13 +71,13 @@ class MemoryStore:
         self._bytes[owner] += size
         return True
 
-    def get(self, owner: str, places: Sequence[tuple[str, str]]) -> list[bytes]:
-        """The values at these pairs of a record's name and a field. A missing one is empty."""
+    def get(self, owner: str, places: Places) -> list[bytes]:
+        """An owner's stored values at these places. A missing one is empty."""
         records, now = self._records.get(owner, OrderedDict()), time.time()
         found = ((records.get(name), field) for name, field in places)
         return [entry[1][field] if entry and now < entry[0] else b"" for entry, field in found]
 
-    def size(self, owner: str, places: Sequence[tuple[str, str]]) -> list[int]:
+    def size(self, owner: str, places: Places) -> list[int]:
         return list(map(len, self.get(owner, places)))
 
     def delete(self, owner: str, name: str) -> bool:

@@ -4,7 +4,6 @@ A record has a name, an owner and several values. It expires, and when the store
 that has most loses its oldest records. Every method returns None if the store does not answer.
 """
 
-from collections.abc import Sequence
 from hashlib import sha256
 from itertools import chain
 
@@ -13,10 +12,8 @@ from pydantic import SecretStr
 from gateway.config.settings import ServerSettings
 from gateway.observability.metrics import RESPONSE_STORE_ERRORS
 from gateway.store.embedded import EmbeddedStore, answer_to
-from gateway.store.memory import MemoryStore, Record, size_of
+from gateway.store.memory import MemoryStore, Places, Record, size_of
 from gateway.store.redis_client import PREFIX, RedisClient
-
-Places = Sequence[tuple[str, str]]  # Pairs of a record's name and one of its fields.
 
 # `MemoryStore.put` for Redis. `totals` ranks the owners by their bytes. Each owner is a sorted set
 # of its records, as "SIZE NAME", by the time when they expire. A record has its SIZE as a field.
@@ -65,6 +62,8 @@ return redis.call('DEL', name)
 
 
 class EmbeddedRecords:
+    """Stored responses in the embedded store, for one gateway's workers."""
+
     def __init__(self, store: EmbeddedStore) -> None:
         self._call = store.call
 
@@ -82,6 +81,8 @@ class EmbeddedRecords:
 
 
 class RedisRecords:
+    """Stored responses in Redis or Valkey, for several gateways."""
+
     def __init__(self, url: SecretStr, settings: ServerSettings) -> None:
         self.client = RedisClient(
             url, "response", RESPONSE_STORE_ERRORS, "responses can be neither stored nor read"

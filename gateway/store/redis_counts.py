@@ -8,7 +8,8 @@ from gateway.observability.metrics import LIMITS_STORE_ERRORS
 from gateway.store.memory import WINDOW_S, Window
 from gateway.store.redis_client import PREFIX, Commands, RedisClient
 
-# Adds each amount to its counter, and returns their values and their milliseconds left.
+# A Lua script that adds an amount to each per-minute counter. It returns each counter's value, and
+# the milliseconds until its minute ends.
 ADD = f"""
 local windows = {{}}
 for n, name in ipairs(KEYS) do

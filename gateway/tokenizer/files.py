@@ -25,6 +25,8 @@ TOKENIZER_FILES = [
     "merges.txt",
     "spiece.model",
 ]
+# The files of older tokenizer formats, which transformers can convert to a tokenizer.json.
+CONVERTIBLE_FILES = ["*.model", "vocab.*"]
 # The demo model's Hub revision is pinned, because the docs and tests show its exact output.
 PINNED_REVISIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": "12fd25f77366fa6b3b4b768ec3050bf629380bac"

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.errors import SetupError, first_line
 from gateway.tokenizer.encoder import Encoder
-from gateway.tokenizer.files import tokenizer_config
+from gateway.tokenizer.files import CONVERTIBLE_FILES, tokenizer_config
 
 IS_CODE = (
     "{} has no tokenizer.json, and its tokenizer is Python code, which the gateway never runs: "
@@ -62,7 +62,7 @@ def _without_dummy_space(stage: Any) -> Any:
 def _converted(folder: Path) -> str:
     """The text of a tokenizer.json, made by transformers from an older tokenizer format."""
     is_code = "auto_map" in tokenizer_config(folder)
-    if not any(any(folder.glob(pattern)) for pattern in ("*.model", "vocab.*")):
+    if not any(any(folder.glob(pattern)) for pattern in CONVERTIBLE_FILES):
         no_file = f"{folder} has no tokenizer.json: give the model's own folder or name."
         raise SetupError(IS_CODE.format(folder) if is_code else no_file)
     try:

@@ -15,7 +15,8 @@ from gateway.api.common.body import NeedsStored, Reserve, check_json_limits
 from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import Continued, item_type
 from gateway.errors import BackendUnavailable, InvalidRequest, NotFound, quoted
-from gateway.store.records import Places, Records
+from gateway.store.memory import Places
+from gateway.store.records import Records
 
 T = TypeVar("T")
 
