@@ -1,7 +1,6 @@
 """The `triton-gateway` command line. Its flags are generated from the classes in `settings`."""
 
 import argparse
-import signal
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +21,7 @@ from gateway.config.settings import (
     Settings,
 )
 from gateway.errors import SetupError
+from gateway.signals import exit_on_signals
 
 COMMANDS: dict[str, tuple[type[CommandSettings], Callable[..., None]]] = {
     "serve": (Settings, commands.serve),
@@ -42,7 +42,7 @@ def main() -> None:
     flags = vars(parsed)
     name = flags.pop("command")
     settings_type, command = COMMANDS[name]
-    _exit_on_signals(status=1 if name == "check" else 0)
+    exit_on_signals(status=1 if name == "check" else 0)
     try:
         if unknown:
             raise _unknown_argument(name, unknown[0])
@@ -101,12 +101,3 @@ def _parser() -> argparse.ArgumentParser:
                 help=f"{field.description}{note}",
             )
     return parser
-
-
-def _exit_on_signals(status: int) -> None:
-    """Exit on a signal by raising SystemExit, so that child processes and files are cleaned up."""
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(signum, lambda *_: sys.exit(status))
-    # Treat SIGHUP as SIGTERM, unless it is already ignored, as it is under nohup.
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
