@@ -82,12 +82,9 @@ class Reloader:
             while not stopped.wait(0 if self._loading else POLL_S):
                 try:
                     self._step()
-                except SetupError as error:
-                    log.error("%s %s", NOT_RELOADED, error)
-                    metrics.note_reload(has_failed=True)
-                except Exception:
-                    log.exception(NOT_RELOADED)
-                    metrics.note_reload(has_failed=True)
+                except Exception as error:
+                    if not stopped.is_set():  # Shutting down cancels a load that is under way.
+                        _report_failure(error)
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -158,6 +155,14 @@ class Reloader:
             ]
             early = settings.model_copy(update={"keys": keys})
             self._apply(self._config.with_keys_of(early), False)
+
+
+def _report_failure(error: Exception) -> None:
+    if isinstance(error, SetupError):
+        log.error("%s %s", NOT_RELOADED, error)
+    else:
+        log.error(NOT_RELOADED, exc_info=error)
+    metrics.note_reload(has_failed=True)
 
 
 def keep_fixed_settings(started: Settings, new: Settings) -> Settings:

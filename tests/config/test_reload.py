@@ -194,6 +194,21 @@ async def test_a_change_that_is_replaced_while_it_waits_is_never_loaded():
     assert loaded == ["a", "c"]
 
 
+async def test_a_reload_that_shutdown_cuts_off_is_no_failure(caplog):
+    watchers, has_shut_down = [], threading.Event()
+
+    def poll():
+        watchers.append(threading.current_thread())
+        has_shut_down.wait(30)
+        raise RuntimeError("Event loop is closed")
+
+    with Reloader(Served(Settings(), None, None), poll, None, id, id).running():
+        [watcher] = await eventually(lambda: watchers)
+    has_shut_down.set()
+    watcher.join(30)
+    assert "not reloaded" not in caplog.text
+
+
 async def test_sighup_reads_a_models_files_again(triton, file, workers):
     (template := file.with_name("chat.jinja")).write_text("one {{ messages[0].content }}")
     file.write_text(config_text(triton, "chat_template = 'chat.jinja'"))
