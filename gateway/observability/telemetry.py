@@ -110,6 +110,7 @@ class GenerationTelemetry:
 
     def end(self, ending: Finish | GatewayError | None) -> None:
         """Record a generation's metrics, log line and span. `ending` is None if cancelled."""
+        self._series.in_flight.dec()
         context, times = self._context, self._times()
         fields: dict[str, Any] = {
             "route": context.route,
@@ -129,7 +130,6 @@ class GenerationTelemetry:
         elif ending:
             fields |= {"ending": ending.code, "matched_stop": getattr(ending, "stop", None)}
         self._update_token_metrics()
-        self._series.in_flight.dec()
         metrics.REQUESTS.labels(context.route, fields["ending"]).inc()
         log.info("generated", extra={"fields": fields})
         if self.span.is_recording():

@@ -137,7 +137,7 @@ async def test_a_bug_after_the_headers_is_that_streams_last_event(
         ((GrammarChecker, "output_error"), {}, {"guided_regex": ".*"}),
         ((Failover, "retry"), {"then": "fail"}, {}),
         ((Stream, "abort"), {"then": "fail"}, {}),
-        ((GenerationTelemetry, "end"), {}, {}),
+        ((GenerationTelemetry, "_times"), {}, {}),
     ],
 )
 async def test_a_bug_in_any_step_of_an_ending_gives_an_error_event(
@@ -149,6 +149,7 @@ async def test_a_bug_in_any_step_of_an_ending_gives_an_error_event(
     first, *_, last = events_of(reply)
     assert (first["choices"][0]["text"], last["error"]["code"]) == (" one", "internal_error")
     assert "[DONE]" not in reply.text
+    assert await gateway.metric("streams_in_flight") == 0
 
 
 @pytest.mark.slow
