@@ -148,12 +148,34 @@ def test_empty_values_render_and_labels_and_variables_are_strings(tmp_path):
     assert (env["Y"], env.get("GONE")) == ("1", None)
 
 
-def test_the_config_file_can_choose_a_store_but_cannot_move_the_port(tmp_path):
-    (config := tmp_path / "gateway.toml").write_text("port = 80\nresponse_store = 'off'\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "port = 80\nresponse_store = 'off'\n",
+        "\ufeffresponse-store='off'\r\nport = 80\r\n",
+        "port = 80\n# limits_store = 'redis://old'\n\"response_store\" = 'off'\n",
+    ],
+)
+def test_the_config_file_can_choose_a_store_but_cannot_move_the_port(tmp_path, text):
+    (config := tmp_path / "gateway.toml").write_text(text)
     objects = rendered("model=org/m", flags=[f"--set-file=config={config}"])
     env = Container(objects, "gateway", tmp_path).env
     assert [name for name in env if name.endswith("_STORE")] == ["GATEWAY_LIMITS_STORE"]
     assert env["GATEWAY_PORT"] == "8080"
+
+
+def test_redis_overrides_only_the_listed_stores_of_a_secret_that_the_chart_cannot_read():
+    def refusal(*settings):
+        return run("helm", "template", CHART, *(f"--set={each}" for each in settings)).stderr
+
+    def stores(*settings):
+        pod = rendered(*settings)["Deployment", "gateway"]["spec"]["template"]["spec"]
+        return [each["name"] for each in pod["containers"][0]["env"] if "_STORE" in each["name"]]
+
+    assert "redis.stores={limits,response}" in refusal("configSecret=mine")
+    assert "and not responses" in refusal("configSecret=mine", "redis.stores={responses}")
+    assert stores("configSecret=mine", "redis.stores={limits}") == ["GATEWAY_LIMITS_STORE"]
+    assert stores("configSecret=mine", "redis.enabled=false") == []
 
 
 def test_only_the_gateways_pods_may_call_triton_and_redis():
@@ -176,7 +198,9 @@ def test_only_the_gateways_pods_may_call_triton_and_redis():
 
 
 def test_the_service_monitor_finds_both_metrics_ports_and_brings_the_alerts():
-    objects = rendered("model=org/m", "serviceMonitor.enabled=true", "configSecret=mine")
+    objects = rendered(
+        "model=org/m", "serviceMonitor.enabled=true", "configSecret=mine", "redis.enabled=false"
+    )
     wanted = objects["ServiceMonitor", "gateway"]["spec"]["selector"]["matchLabels"]
     services = [each for (kind, _), each in objects.items() if kind == "Service"]
     selected = [s for s in services if wanted.items() <= s["metadata"]["labels"].items()]

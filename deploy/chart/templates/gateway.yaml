@@ -48,10 +48,16 @@ spec:
             {{- end }}
             {{- end }}
             {{- if or .Values.redis.enabled .Values.redis.url }}
-            {{- range list "limits" "response" }}
+            {{- if and .Values.configSecret (not .Values.redis.stores) }}
+            {{- fail "The chart cannot read configSecret, and its Redis would override the stores that the file sets. List those that it does not set, as in --set 'redis.stores={limits,response}', or else set redis.enabled=false." }}
+            {{- end }}
+            {{- range .Values.redis.stores | default (list "limits" "response") }}
+            {{- if not (has . (list "limits" "response")) }}
+            {{- fail (printf "redis.stores takes limits and response, and not %v." .) }}
+            {{- end }}
             {{- $variable := printf "GATEWAY_%s_STORE" (upper .) }}
             {{- /* A variable beats the file, so it would undo a `response_store = "off"` there. */}}
-            {{- if not (or (hasKey $env $variable) (regexMatch (printf `(?m)^\s*%s[_-]store\s*=` .) $config)) }}
+            {{- if not (or (hasKey $env $variable) (regexMatch (printf `(?m)^[^#\n]*%s[_-]store["']?\s*=` .) $config)) }}
             - name: {{ $variable }}
               valueFrom:
                 secretKeyRef: { name: {{ include "name" (list $ "redis") }}, key: url }
