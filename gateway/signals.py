@@ -5,11 +5,15 @@ import signal
 import sys
 import threading
 
+# Long enough for a finalizer to return. If the signal lands in another, it is sent again.
 RESEND_AFTER_S = 0.05
 
 
 def exit_on_signals(status: int) -> None:
-    """Exit on a signal by raising SystemExit, so that child processes and files are cleaned up."""
+    """Exit on a signal by raising SystemExit, so that child processes and files are cleaned up.
+
+    This also sets `sys.unraisablehook`, so that a signal is not lost inside a finalizer.
+    """
     for signum in (signal.SIGINT, signal.SIGTERM):
         signal.signal(signum, lambda *_: sys.exit(status))
     # Treat SIGHUP as SIGTERM, unless it is already ignored, as it is under nohup.

@@ -110,7 +110,7 @@ class GenerationTelemetry:
 
     def end(self, ending: Finish | GatewayError | None) -> None:
         """Record a generation's metrics, log line and span. `ending` is None if cancelled."""
-        self._series.in_flight.dec()
+        self._series.in_flight.dec()  # First, so that an error below cannot leave the gauge high.
         context, times = self._context, self._times()
         fields: dict[str, Any] = {
             "route": context.route,
