@@ -41,9 +41,6 @@ redis:
   password: ""
   # The URL of a Redis of your own. The chart then runs none.
   url: ""
-  # Which of limits and response are stored there. Empty means each that `config` does not set.
-  # With configSecret, which the chart cannot read, you must list them.
-  stores: []
 
 networkPolicy:
   enabled: true

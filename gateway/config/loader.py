@@ -22,6 +22,7 @@ from gateway.config.settings import (
     ServerSettings,
     Settings,
 )
+from gateway.config.value_types import is_off
 from gateway.errors import SetupError
 
 S = TypeVar("S", bound=CommandSettings)
@@ -61,12 +62,22 @@ def load(
         # Kubernetes sets GATEWAY_PORT=tcp://… for any Service named "gateway".
         del env["port"]
     given = {k: (variable(settings_type, k), v) for k, v in env.items() if k not in ONLY_IN_FILE}
-    given |= {name: (flag(name), value) for name, value in flags.items()}
+    given = _overridden(given, {name: (flag(name), value) for name, value in flags.items()})
     models = _read_config(Path(given["config"][1]), config) if "config" in given else [{}]
     for number, model in enumerate(models, 1):
         if len(models) > 1 and (model | given).keys().isdisjoint({"tokenizer", "model"}):
             raise SetupError(f"Model {number} of {given['config'][1]} has no tokenizer or model.")
-    return [_validated(settings_type, model | given, choices) for model in models]
+    return [_validated(settings_type, _overridden(model, given), choices) for model in models]
+
+
+def _overridden(lower: Given, higher: Given) -> Given:
+    """Two sources' settings together. The higher wins, but cannot undo `response_store = "off"`.
+
+    Tools such as the Helm chart set that variable without seeing the operator's config file.
+    """
+    if (store := lower.get("response_store")) and is_off(store[1]):
+        return lower | higher | {"response_store": store}
+    return lower | higher
 
 
 def _read_config(file: Path, content: bytes | None) -> list[Given]:

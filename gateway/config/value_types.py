@@ -84,12 +84,18 @@ def _redis_url(secret: SecretStr) -> SecretStr:
     raise ValueError("give a URL such as redis://HOST:6379, or rediss://HOST:6379 for TLS")
 
 
+def is_off(value: Any) -> bool:
+    """Whether a value says `off`, or `false`, which TOML and YAML tempt people to write."""
+    return str(value).strip().lower() in ("off", "false")
+
+
 def _response_store(value: Any) -> Any:
     if isinstance(value, SecretStr):
         return value
-    word = str(value).strip().lower()
-    if word in ("embedded", "off", "false"):  # TOML and YAML tempt people to write `false`.
-        return "embedded" if word == "embedded" else "off"
+    if is_off(value):
+        return "off"
+    if str(value).strip().lower() == "embedded":
+        return "embedded"
     try:
         return _redis_url(SecretStr(str(value)))
     except ValueError:

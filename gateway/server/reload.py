@@ -83,7 +83,8 @@ class Reloader:
                 try:
                     self._step()
                 except Exception as error:
-                    if not stopped.is_set():  # Shutting down cancels a load that is under way.
+                    # A load that shutdown has cut off fails, and the config is not to blame.
+                    if not stopped.is_set():
                         _report_failure(error)
 
         threading.Thread(target=watch, daemon=True).start()
@@ -165,10 +166,12 @@ def _report_failure(error: Exception) -> None:
     metrics.note_reload(has_failed=True)
 
 
-def keep_fixed_settings(started: Settings, new: Settings) -> Settings:
-    """The reloaded settings, except that those which need a restart keep their start-up values."""
+def keep_fixed_settings(current: Settings, new: Settings) -> Settings:
+    """The reloaded settings, except that those which need a restart keep their current values."""
     names = ServerSettings.model_fields.keys() - RELOADABLE
-    fixed = {name: getattr(started, name) for name in names}
+    if new.response_store == "off":  # Opening a store needs a restart, but leaving one must not.
+        names.remove("response_store")
+    fixed = {name: getattr(current, name) for name in names}
     for name in sorted(fixed):
         if getattr(new, name) != fixed[name]:
             log.warning("The new value of %s needs a restart.", name)

@@ -78,8 +78,9 @@ def serve(
         handover.publish(config, is_reload=False)
 
         def pass_on(new: Served, is_reload: bool) -> None:
-            fixed = keep_fixed_settings(settings, new.settings)
-            handover.publish(new._replace(settings=fixed), is_reload)
+            nonlocal settings
+            settings = keep_fixed_settings(settings, new.settings)
+            handover.publish(new._replace(settings=settings), is_reload)
 
         if file or config.undecided:
             poll = changes_to(file, run_blocking)

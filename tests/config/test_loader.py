@@ -92,6 +92,25 @@ def test_flags_beat_variables_and_variables_beat_the_file(config, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("in_file", "variable", "flag", "expected"),
+    [
+        ("'off'", "redis://a", "embedded", "off"),
+        ("false", "embedded", "redis://a", "off"),
+        ("'embedded'", "OFF", "redis://a", "off"),
+        ("'redis://a'", "embedded", "off", "off"),
+        ("'redis://a'", "redis://b", "embedded", "embedded"),
+    ],
+)
+def test_storing_no_responses_wins_wherever_it_is_set(
+    config, monkeypatch, in_file, variable, flag, expected
+):
+    config.write_text(f"response_store = {in_file}")
+    monkeypatch.setenv("GATEWAY_RESPONSE_STORE", variable)
+    [settings] = load(Settings, {"config": config, "response_store": flag})
+    assert settings.response_store == expected
+
+
+@pytest.mark.parametrize(
     ("text", "sentence"),
     [
         ("max_stream = 5", "max_stream in .* the nearest is max_streams"),

@@ -89,6 +89,30 @@ async def test_a_key_is_rotated_and_models_change_under_load(triton, script, fil
         assert "secret" not in served.output()
 
 
+async def test_a_reload_turns_stored_responses_off_until_a_restart(triton, file, workers):
+    def write(top):
+        return partial(file.write_text, config_text(triton, top))
+
+    write("")()
+    async with serving_file(file, "--workers", workers) as (served, gateway):
+
+        async def respond():
+            return (await gateway.post("/v1/responses", json={"input": "a"})).json()
+
+        await all_workers_answer(served, gateway, workers)
+        earlier = f"/v1/responses/{(await respond())['id']}"
+        assert (await gateway.get(earlier)).is_success
+        await reloaded(served, workers, write("response_store = 'off'"))
+        assert (await respond())["store"] is False
+        assert (await gateway.get(earlier)).status_code == 404
+        assert "needs a restart" not in served.output()
+        await reloaded(served, workers, write(""))
+        assert "response_store needs a restart" in served.output()
+        for worker in workers_of(served):  # Their replacements must not start storing again.
+            worker.kill()
+        assert (await respond())["store"] is False
+
+
 async def test_a_broken_file_changes_nothing_even_for_a_new_worker(triton, script, file, workers):
     file.write_text(good := config_text(triton, models=[FIRST], keys=team_with("a")))
     async with (

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 import pytest
 import yaml
 
+from gateway.config.loader import load
+from gateway.config.settings import Settings
 from tests.deploy.tools import DEPLOY, run
 from tests.support.gateway import Client, command
 from tests.support.teams import free_port
@@ -164,18 +166,20 @@ def test_the_config_file_can_choose_a_store_but_cannot_move_the_port(tmp_path, t
     assert env["GATEWAY_PORT"] == "8080"
 
 
-def test_redis_overrides_only_the_listed_stores_of_a_secret_that_the_chart_cannot_read():
-    def refusal(*settings):
-        return run("helm", "template", CHART, *(f"--set={each}" for each in settings)).stderr
+def test_the_charts_redis_cannot_undo_off_in_a_secret_that_the_chart_cannot_read(
+    tmp_path, monkeypatch
+):
+    objects = rendered("model=org/m", "configSecret=mine") | {("Secret", "mine"): {"data": {}}}
+    env = Container(objects, "gateway", tmp_path).env
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    [storing], [not_storing] = (load(Settings, {}, text) for text in (b"", b"response_store='off'"))
+    assert storing.response_store.get_secret_value() == env["GATEWAY_RESPONSE_STORE"]
+    assert not_storing.response_store == "off"
 
-    def stores(*settings):
-        pod = rendered(*settings)["Deployment", "gateway"]["spec"]["template"]["spec"]
-        return [each["name"] for each in pod["containers"][0]["env"] if "_STORE" in each["name"]]
 
-    assert "redis.stores={limits,response}" in refusal("configSecret=mine")
-    assert "and not responses" in refusal("configSecret=mine", "redis.stores={responses}")
-    assert stores("configSecret=mine", "redis.stores={limits}") == ["GATEWAY_LIMITS_STORE"]
-    assert stores("configSecret=mine", "redis.enabled=false") == []
+def test_a_config_that_is_not_text_is_refused_by_name():
+    assert "TOML" in run("helm", "template", CHART, "--set=config.max_queue=5").stderr
 
 
 def test_only_the_gateways_pods_may_call_triton_and_redis():
@@ -198,9 +202,7 @@ def test_only_the_gateways_pods_may_call_triton_and_redis():
 
 
 def test_the_service_monitor_finds_both_metrics_ports_and_brings_the_alerts():
-    objects = rendered(
-        "model=org/m", "serviceMonitor.enabled=true", "configSecret=mine", "redis.enabled=false"
-    )
+    objects = rendered("model=org/m", "serviceMonitor.enabled=true", "configSecret=mine")
     wanted = objects["ServiceMonitor", "gateway"]["spec"]["selector"]["matchLabels"]
     services = [each for (kind, _), each in objects.items() if kind == "Service"]
     selected = [s for s in services if wanted.items() <= s["metadata"]["labels"].items()]

@@ -7,6 +7,9 @@
 {{- $name := include "name" (list . "gateway") }}
 {{- $labels := include "labels" (list . "gateway") }}
 {{- $config := .Values.config | default "" }}
+{{- if not (kindIs "string" $config) }}
+{{- fail "config must be the text of a TOML file, as in --set-file config=gateway.toml." }}
+{{- end }}
 {{- $env := dict "GATEWAY_CONFIG" "/config/gateway.toml" "GATEWAY_PORT" 8080 "GATEWAY_METRICS_PORT" 9090 "GATEWAY_SHUTDOWN_GRACE" 100 "GATEWAY_LOG_FORMAT" "json" }}
 {{- if include "runsTriton" . }}
 {{- $_ := set $env "GATEWAY_TRITON" (printf "%s:8001" (include "name" (list . "triton"))) }}
@@ -48,16 +51,10 @@ spec:
             {{- end }}
             {{- end }}
             {{- if or .Values.redis.enabled .Values.redis.url }}
-            {{- if and .Values.configSecret (not .Values.redis.stores) }}
-            {{- fail "The chart cannot read configSecret, and its Redis would override the stores that the file sets. List those that it does not set, as in --set 'redis.stores={limits,response}', or else set redis.enabled=false." }}
-            {{- end }}
-            {{- range .Values.redis.stores | default (list "limits" "response") }}
-            {{- if not (has . (list "limits" "response")) }}
-            {{- fail (printf "redis.stores takes limits and response, and not %v." .) }}
-            {{- end }}
+            {{- range list "limits" "response" }}
             {{- $variable := printf "GATEWAY_%s_STORE" (upper .) }}
-            {{- /* A variable beats the file, so it would undo a `response_store = "off"` there. */}}
-            {{- if not (or (hasKey $env $variable) (regexMatch (printf `(?m)^[^#\n]*%s[_-]store["']?\s*=` .) $config)) }}
+            {{- /* A variable beats the file, so it is left out if `config` sets that store. */}}
+            {{- if not (or (hasKey $env $variable) (regexMatch (printf `(?m)^[\x{FEFF}\s"']*%s[_-]store["']?\s*=` .) $config)) }}
             - name: {{ $variable }}
               valueFrom:
                 secretKeyRef: { name: {{ include "name" (list $ "redis") }}, key: url }
