@@ -150,7 +150,7 @@ def _tagged(lead: str, marked: Callable[..., str]) -> tuple[TaggedArguments, str
     padding, _, gap = gap.partition(value_end)
     key_start = common_suffix(lead, gap).lstrip()
     key_start = key_start[key_start.index(pieces(key_start)[-1]) :]
-    # What the two arguments have between them, besides the second's tag, ends the first.
+    # A value's end tag is all the markup from that value to the tag that opens the next key.
     value_end = (value_end + gap.removesuffix(key_start)).rstrip()
 
     for_text, _, after_text = after_key(TEXT).partition(TEXT)

@@ -163,7 +163,8 @@ class _ArgumentsReader:
                 if self._has_guessed:
                     raise Malformed
                 write((yield from self._without_padding(found + space, own_ends)))
-                # If a value opens after this one's end tag, the tags of its key were broken.
+                # No tag followed the end tag, so it was kept as text. If a value now opens, this
+                # one did end there and the next key's tags are broken, so the call is malformed.
                 tags += (syntax.value_start,) if syntax.value_start not in ("", *tags) else ()
             elif is_quoting or found in self._openers:
                 # A tag that is named for its argument may be ended by a later call's, so give up.
