@@ -22,7 +22,7 @@ from gateway.config.settings import (
     ServerSettings,
     Settings,
 )
-from gateway.config.value_types import is_off
+from gateway.config.value_types import names_a_store
 from gateway.errors import SetupError
 
 S = TypeVar("S", bound=CommandSettings)
@@ -74,8 +74,9 @@ def _overridden(lower: Given, higher: Given) -> Given:
     """Two sources' settings together. The higher wins, but cannot undo `response_store = "off"`.
 
     Tools such as the Helm chart set that variable without seeing the operator's config file.
+    An invalid value is kept too, so that it is refused: it may be a misspelt `off`.
     """
-    if (store := lower.get("response_store")) and is_off(store[1]):
+    if (store := lower.get("response_store")) and not names_a_store(store[1]):
         return lower | higher | {"response_store": store}
     return lower | higher
 

@@ -84,22 +84,24 @@ def _redis_url(secret: SecretStr) -> SecretStr:
     raise ValueError("give a URL such as redis://HOST:6379, or rediss://HOST:6379 for TLS")
 
 
-def is_off(value: Any) -> bool:
-    """Whether a value says `off`, or `false`, which TOML and YAML tempt people to write."""
-    return str(value).strip().lower() in ("off", "false")
-
-
 def _response_store(value: Any) -> Any:
     if isinstance(value, SecretStr):
         return value
-    if is_off(value):
-        return "off"
-    if str(value).strip().lower() == "embedded":
-        return "embedded"
+    word = str(value).strip().lower()
+    if word in ("embedded", "off", "false"):  # TOML and YAML tempt people to write `false`.
+        return "embedded" if word == "embedded" else "off"
     try:
         return _redis_url(SecretStr(str(value)))
     except ValueError:
         raise ValueError("give embedded, off, or a URL such as redis://HOST:6379") from None
+
+
+def names_a_store(value: Any) -> bool:
+    """Whether a value of `response_store` is valid, and is not `off`."""
+    try:
+        return bool(_response_store(value) != "off")
+    except ValueError:
+        return False
 
 
 class Lora(NamedTuple):

@@ -169,7 +169,7 @@ def _report_failure(error: Exception) -> None:
 def keep_fixed_settings(current: Settings, new: Settings) -> Settings:
     """The reloaded settings, except that those which need a restart keep their current values."""
     names = ServerSettings.model_fields.keys() - RELOADABLE
-    if new.response_store == "off":  # Opening a store needs a restart, but leaving one must not.
+    if new.response_store == "off":  # Only turning storing on, or moving it, needs a restart.
         names.remove("response_store")
     fixed = {name: getattr(current, name) for name in names}
     for name in sorted(fixed):

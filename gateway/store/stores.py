@@ -25,6 +25,11 @@ class Stores:
         elif settings.response_store == "embedded":
             self.responses = EmbeddedRecords(self.embedded)
 
+    def configure(self, settings: ServerSettings) -> None:
+        """Apply a reloaded config, which can turn storing off, but not on."""
+        if settings.response_store == "off":
+            self.responses = None
+
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         in_redis = RedisCounts | RedisRecords

@@ -110,6 +110,14 @@ def test_storing_no_responses_wins_wherever_it_is_set(
     assert settings.response_store == expected
 
 
+@pytest.mark.parametrize("misspelt", ["'none'", "'disabled'", "0", "''"])
+def test_a_misspelt_off_is_refused_although_a_variable_names_a_store(config, monkeypatch, misspelt):
+    config.write_text(f"response_store = {misspelt}")
+    monkeypatch.setenv("GATEWAY_RESPONSE_STORE", "redis://a")
+    with pytest.raises(SetupError, match=r"response_store in .*: give embedded, off"):
+        load(Settings, {"config": config})
+
+
 @pytest.mark.parametrize(
     ("text", "sentence"),
     [

@@ -49,8 +49,7 @@ class AppContext:
         self.settings, self.all_models, self.keyring = settings, models, keyring
         self.admission.configure(settings, models, keyring)
         self.bodies.budget.configure(settings)
-        if settings.response_store == "off":
-            self.stores.responses = None
+        self.stores.configure(settings)
 
     def models_for(self, request: Request) -> ModelRegistry:
         """The models that an authenticated request may see."""

@@ -24,7 +24,7 @@ def routers(context: AppContext) -> list[Router]:
     missing = router.error_responses("not_found")
 
     def stored() -> StoredResponses:
-        return StoredResponses(context.stores.responses)
+        return StoredResponses(context.stores)
 
     @post("/v1/responses", reply=shapes.ResponseObject, event=shapes.ResponseEvent)
     async def responses(request: Request) -> Response:

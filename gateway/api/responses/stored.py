@@ -16,7 +16,7 @@ from gateway.api.responses.errors import PreviousResponseNotFound
 from gateway.api.responses.input_items import Continued, item_type
 from gateway.errors import BackendUnavailable, InvalidRequest, NotFound, quoted
 from gateway.store.memory import Places
-from gateway.store.records import Records
+from gateway.store.stores import Stores
 
 T = TypeVar("T")
 
@@ -32,21 +32,25 @@ WHY_MISSING = "It has expired, was deleted or not stored, or belongs to another 
 
 
 class StoredResponses:
-    """The current request's view of the store, which has only its own key's responses."""
+    """The current request's view of the store, which has only its own key's responses.
 
-    def __init__(self, records: Records | None) -> None:
-        self._records, self._owner = records, request_context.current().key_name or ""
+    It looks the store up at each use, because a reload may turn it off while the request runs.
+    """
+
+    def __init__(self, stores: Stores) -> None:
+        self._stores, self._owner = stores, request_context.current().key_name or ""
         self._fetched: dict[tuple[str, str], bytes] | None = None
 
     @property
     def is_on(self) -> bool:
-        return self._records is not None
+        return self._stores.responses is not None
 
     async def save(self, response: Any, input_json: bytes) -> bool:
         """Store a response. Returns False if it is too large, or the store does not answer."""
         values = {"response": orjson.dumps(response), "output": orjson.dumps(response["output"])}
         record = {field: FORMAT + data for field, data in (values | {"input": input_json}).items()}
-        return bool(self._records and await self._records.put(self._owner, response["id"], record))
+        records = self._stores.responses
+        return bool(records and await records.put(self._owner, response["id"], record))
 
     async def response_json(self, response_id: str, reserve: Reserve) -> bytes:
         is_id = RESPONSE_ID.fullmatch(response_id)
@@ -55,7 +59,7 @@ class StoredResponses:
         return found
 
     async def delete(self, response_id: str) -> None:
-        records = self._records if RESPONSE_ID.fullmatch(response_id) else None
+        records = self._stores.responses if RESPONSE_ID.fullmatch(response_id) else None
         if not (records and _answered(await records.delete(self._owner, response_id))):
             raise self._not_found(response_id)
 
@@ -90,14 +94,14 @@ class StoredResponses:
 
     async def _get(self, places: Places, reserve: Reserve) -> list[bytes]:
         """The JSON at these places, or nothing where there is none. Memory is reserved first."""
-        if not self._records:
+        if not (records := self._stores.responses):
             return [b""] * len(places)
-        await reserve(sum(_answered(await self._records.size(self._owner, places))))
-        values = _answered(await self._records.get(self._owner, places))
+        await reserve(sum(_answered(await records.size(self._owner, places))))
+        values = _answered(await records.get(self._owner, places))
         return [data.removeprefix(FORMAT) if data.startswith(FORMAT) else b"" for data in values]
 
     def _not_found(self, response_id: str) -> NotFound:
-        why = WHY_MISSING if self.is_on else "This server stores none (--response-store off)."
+        why = WHY_MISSING if self.is_on else "This server stores none: response_store is off."
         return NotFound(f"There is no response {quoted(response_id)}. {why}")
 
 

@@ -1,5 +1,6 @@
 """Stored responses. Each scripted reply is filed under the whole conversation that it continues."""
 
+import asyncio
 import signal
 import stat
 from contextlib import AsyncExitStack
@@ -114,6 +115,19 @@ async def test_a_response_says_truly_whether_it_was_stored(triton, settings, is_
         response = (await gateway.post(ROUTE, json=body)).json()
         fetched = await gateway.get(f"{ROUTE}/{response['id']}")
     assert response["store"] == fetched.is_success == is_stored
+
+
+async def test_a_running_request_is_not_stored_once_storing_is_turned_off(triton, script):
+    async with running_gateway(triton.address) as gateway:
+        played = script("Yes", prompt=await gateway.chat_ids(turns("Still on?")), gate_at=0)
+        running = asyncio.create_task(gateway.post(ROUTE, json={"input": "Still on?"}))
+        await played.received()
+        context = gateway.context
+        off = context.settings.model_copy(update={"response_store": "off"})
+        context.configure(off, context.all_models, context.keyring)
+        played.open_gate()
+        response = (await running).json()
+    assert (response["status"], response["store"]) == ("completed", False)
 
 
 async def test_stored_items_count_toward_the_limit_of_a_body(gateway):
