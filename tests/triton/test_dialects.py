@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gateway.triton.dialects import DIALECTS
-from gateway.triton.dialects.base import ABILITIES
+from gateway.triton.dialects.abilities import ABILITIES
 from tests.support.gateway import events_of, running_gateway, texts
 from tests.support.tokenizers import folder, ids
 from tests.support.triton import eventually

@@ -22,7 +22,8 @@ from gateway.request import (
 from gateway.tokenizer import Tokenizer
 from gateway.triton import token_protocol
 from gateway.triton.chunks import Chunk, IdChunk, PromptChunk
-from gateway.triton.dialects.base import ABILITIES, BackendStops, Dialect, EncodedRequest
+from gateway.triton.dialects.abilities import ABILITIES
+from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest
 from gateway.triton.dialects.vllm import check_bad_words, check_ranges
 from gateway.triton.facts import Facts
 from gateway.triton.tensors import Signature

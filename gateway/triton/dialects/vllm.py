@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from gateway.errors import InvalidRequest, Unsupported, quoted
 from gateway.request import EmbedRequest, GenerateRequest, Grammar, GrammarEngine, Request
 from gateway.tokenizer import Tokenizer
-from gateway.triton.dialects.base import ABILITIES, BackendStops, Dialect, EncodedRequest, spellings
+from gateway.triton.dialects.abilities import ABILITIES
+from gateway.triton.dialects.base import BackendStops, Dialect, EncodedRequest, spellings
 from gateway.triton.dialects.text import report_tensors
 from gateway.triton.dialects.vllm_readers import VllmTextReader, read_embedding, read_ids
 
