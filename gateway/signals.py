@@ -5,7 +5,8 @@ import signal
 import sys
 import threading
 
-# Long enough for a finalizer to return. If the signal lands in another, it is sent again.
+# The wait before a signal that was lost inside a finalizer is sent again.
+# It gives the finalizer time to return.
 RESEND_AFTER_S = 0.05
 
 

@@ -71,10 +71,11 @@ def load(
 
 
 def _overridden(lower: Given, higher: Given) -> Given:
-    """Two sources' settings together. The higher wins, but cannot undo `response_store = "off"`.
+    """Merge the settings of two sources, such as the config file and the environment.
 
-    Tools such as the Helm chart set that variable without seeing the operator's config file.
-    An invalid value is kept too, so that it is refused: it may be a misspelt `off`.
+    `higher` wins, except that it cannot undo `response_store = "off"`: the Helm chart sets
+    GATEWAY_RESPONSE_STORE without seeing the operator's config file. An invalid `response_store`
+    is kept too, so that it is refused: it may be a misspelt `off`.
     """
     if (store := lower.get("response_store")) and not names_a_store(store[1]):
         return lower | higher | {"response_store": store}

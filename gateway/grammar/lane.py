@@ -13,7 +13,9 @@ from typing import Any
 from gateway.scheduler import Claim, Pool, Scheduler
 
 CACHED_ANSWERS = 128
-AT_ONCE = 2  # One check runs and one is ready, so the subprocess never waits for the event loop.
+# How many grammar checks may be under way. One runs and one is ready, so that the subprocess never
+# waits for the event loop.
+AT_ONCE = 2
 # The signals that kill a grammar check when it exhausts its CPU time or stack.
 TOO_COMPLEX_SIGNALS = {signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT}
 

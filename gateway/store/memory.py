@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 WINDOW_S = 60
-OVERHEAD_BYTES = 600  # Roughly what a record takes beside its values.
+OVERHEAD_BYTES = 600  # Roughly the memory that a record takes besides its values.
 
 Holder = tuple[int, int]  # A request that holds streams: its worker's process id, and a number.
 Record = Mapping[str, bytes]  # A stored response's values, by field.

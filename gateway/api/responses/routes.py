@@ -49,7 +49,7 @@ def routers(context: AppContext) -> list[Router]:
 
     @router.delete("/v1/responses/{id}", responses=missing)
     async def delete(id: str) -> shapes.Deleted:
-        """Delete a stored response. Responses that continued it still have its text."""
+        """Delete a stored response. Later turns of its conversation keep their copy of it."""
         await stored().delete(id)
         return {"id": id, "object": "response.deleted", "deleted": True}
 

@@ -24,7 +24,8 @@ T = TypeVar("T")
 # release may write to the same Redis, counts as missing.
 FORMAT = b"format 1\n"
 RESPONSE_ID = re.compile(r"resp_[0-9a-f]{24}")
-ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_\d+")  # It has the random part of its response's id.
+# An output item's id. The group is the random part of its response's id.
+ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{24})_\d+")
 MAX_SOURCES = 2000
 STORE_DOWN = "The store of responses does not answer. Try again, or send the whole conversation."
 SEND_ALL = "Send the whole conversation in input."
@@ -32,9 +33,9 @@ WHY_MISSING = "It has expired, was deleted or not stored, or belongs to another 
 
 
 class StoredResponses:
-    """The current request's view of the store, which has only its own key's responses.
+    """The stored responses that the current request may use: those of its own API key.
 
-    It looks the store up at each use, because a reload may turn it off while the request runs.
+    The store is looked up at each use, because a config reload may turn it off in mid-request.
     """
 
     def __init__(self, stores: Stores) -> None:
@@ -46,7 +47,7 @@ class StoredResponses:
         return self._stores.responses is not None
 
     async def save(self, response: Any, input_json: bytes) -> bool:
-        """Store a response. Returns False if it is too large, or the store does not answer."""
+        """Store a response. Returns False if it is too large, or the store is off or down."""
         values = {"response": orjson.dumps(response), "output": orjson.dumps(response["output"])}
         record = {field: FORMAT + data for field, data in (values | {"input": input_json}).items()}
         records = self._stores.responses

@@ -16,7 +16,8 @@ from gateway.chat.reply.parts import ToolCall
 from gateway.chat.reply.tool_format import Framing
 from gateway.request import ReasoningTags
 
-PARSER = import_module("re._parser")  # It is private, and tests/grammar has a test of it.
+# Python's regex parser. The module is private, so tests/grammar has a test of it.
+PARSER = import_module("re._parser")
 THOUGHT_FIELDS = ("thinking", "reasoning_content", "reasoning")
 # The calls of families whose chat templates write none, by a tag that only their templates have.
 CALLS_BY_HINT: dict[str, dict[str, Any]] = {

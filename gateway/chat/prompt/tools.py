@@ -29,7 +29,7 @@ REFERENCE = re.compile(r'"\$ref": "#/(\$defs|definitions)/([^"/]+)')
 MAX_DEPTH, MAX_CHARACTERS = 4, 1_000_000
 # A made-up field's name. It is long because gpt-oss's template drops the long types of items.
 FIELD = "probe_field_" * 5
-# Two values of each JSON type.
+# Two made-up values of each JSON type, to test whether a template renders them differently.
 VALUES: dict[str, list[Any]] = {
     "string": ["one", "two"],
     "integer": [1, 2],

@@ -163,8 +163,9 @@ class _ArgumentsReader:
                 if self._has_guessed:
                     raise Malformed
                 write((yield from self._without_padding(found + space, own_ends)))
-                # No tag followed the end tag, so it was kept as text. If a value now opens, this
-                # one did end there and the next key's tags are broken, so the call is malformed.
+                # An argument's end tag with no tag after it was just kept as part of the value.
+                # If the start tag of another value follows, that end tag was real and the next
+                # key's tags are broken. So watch for one, which makes the call malformed.
                 tags += (syntax.value_start,) if syntax.value_start not in ("", *tags) else ()
             elif is_quoting or found in self._openers:
                 # A tag that is named for its argument may be ended by a later call's, so give up.
