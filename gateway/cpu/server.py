@@ -19,7 +19,7 @@ from typing import Any, NoReturn
 import psutil
 
 from gateway.errors import SetupError
-from gateway.server.sockets import address_of, listen
+from gateway.server.sockets import address_of, reserve
 
 READY = "Started GRPCInferenceService"
 POLL_S = 0.05
@@ -93,11 +93,9 @@ def running_triton(
     repository: Path, host: str = "127.0.0.1", port: int = 0, flags: Sequence[str] = ()
 ) -> Iterator[Triton]:
     """Start Triton with only its gRPC port, wait until it is ready, and clean up afterwards."""
-    # Check that the port is free, because Triton would silently share one that is in use.
-    with listen(host, port) as probe:
-        address = address_of(probe)
-    with tempfile.TemporaryDirectory(prefix="triton-gateway-") as name:
-        folder = Path(name)
+    # Triton would silently share a port that is in use, and binds it only once its models load.
+    with reserve(host, port) as held, tempfile.TemporaryDirectory(prefix="triton-gateway-") as name:
+        address, folder = address_of(held), Path(name)
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 [*WITH_PARENT, *_command(repository, address, folder), *flags],

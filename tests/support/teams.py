@@ -1,8 +1,9 @@
 """Gateways with named keys, and a real Redis for them."""
 
+import atexit
 from contextlib import asynccontextmanager
 
-from gateway.server.sockets import listen
+from gateway.server.sockets import reserve
 from tests.support.gateway import Client, command, running_gateway, workers_of
 from tests.support.tokenizers import folder
 
@@ -61,8 +62,10 @@ async def on_worker(served, worker):
 
 
 def free_port():
-    with listen("127.0.0.1", 0) as probe:
-        return probe.getsockname()[1]
+    """A port for a server to listen on, which stays reserved so that no other test takes it."""
+    reservation = reserve("127.0.0.1", 0)
+    atexit.register(reservation.close)
+    return reservation.getsockname()[1]
 
 
 @asynccontextmanager
